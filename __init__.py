@@ -1,0 +1,38 @@
+"""FP8 and NVFP4 checkpoints for ComfyUI, WanVideoWrapper and plain PyTorch.
+
+The names below load on first use, so importing the pack costs ComfyUI's start nothing and needs no host.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from .loaders.errors import CheckpointError
+    from .loaders.hosts.module import load_model
+    from .loaders.report import Report, inspect
+    from .loaders.state_dict import load_state_dict
+
+__version__ = "0.1.0"
+__all__ = ["CheckpointError", "Report", "inspect", "load_model", "load_state_dict"]
+
+WEB_DIRECTORY = "./web"
+
+_HOMES = {
+    "CheckpointError": ".loaders.errors",
+    "Report": ".loaders.report",
+    "inspect": ".loaders.report",
+    "load_model": ".loaders.hosts.module",
+    "load_state_dict": ".loaders.state_dict",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name], __name__), name)
+
+
+def comfy_entrypoint() -> Any:
+    from .nodes.extension import QuantLoaderExtension
+
+    return QuantLoaderExtension()

@@ -1,0 +1,82 @@
+"""How a packed linear layer runs in a host: smoothing, the kernel, and its LoRAs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import torch
+import torch.nn.functional as F
+from comfy_kitchen.tensor import QuantizedTensor
+
+from ...ops.packed import PackedWeight
+from ...ops.scheme import GROUP_SIZE
+from ...ops.side_branch import SideBranch
+from ...ops.swizzle import round_up, swizzle, unswizzle
+
+
+@dataclass(frozen=True)
+class Rewrite:
+    """Patches that have no low-rank form. They are applied to the dequantized weight on every call."""
+
+    apply: Callable[[torch.Tensor], torch.Tensor]
+    kinds: str  # For the report: "DoRA", "LoKr, model merge".
+    nbytes: int  # What they keep on the device.
+
+
+def float_weight(weight: torch.Tensor, pre_quant_scale: torch.Tensor | None, dtype: torch.dtype) -> torch.Tensor:
+    """The weight that the layer had before smoothing, which is the one that LoRAs were trained against."""
+    values = weight.to(dtype)
+    if isinstance(values, QuantizedTensor):
+        values = values.dequantize()
+    return values if pre_quant_scale is None else values * pre_quant_scale.to(values.device, dtype)
+
+
+class PackedLayer:
+    """A mixin for a host's linear module whose weight is a `QuantizedTensor`.
+
+    The LoRA attributes are not buffers, so offloading and block swap leave them on the device.
+    """
+
+    pre_quant_scale: torch.Tensor | None
+    side_branch: SideBranch | None = None
+    rewrite: Rewrite | None = None
+    lora_note: str = ""  # For the report. It outlives the LoRA's tensors, which an unload frees.
+    left_kernel: bool = False  # Likewise: the last run patched a dequantized weight.
+
+    def run(
+        self, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, step: torch.Tensor | None = None
+    ) -> torch.Tensor:
+        """`weight` and `bias` are this layer's, brought to `x`'s device by the host."""
+        smoothing = self.pre_quant_scale
+        if self.rewrite is not None:
+            return F.linear(x, self.rewrite.apply(float_weight(weight, smoothing, torch.float32)).to(x.dtype), bias)
+        y = F.linear(x if smoothing is None else x * smoothing.to(x.device, x.dtype), weight, bias)
+        return y if self.side_branch is None else self.side_branch.add_to(y, x, step)
+
+    @property
+    def lora_bytes(self) -> int:
+        return sum(part.nbytes for part in (self.side_branch, self.rewrite) if part is not None)
+
+    def free_lora(self) -> None:
+        self.side_branch = self.rewrite = None
+
+
+def fitted(weight: PackedWeight, shape: tuple[int, int]) -> PackedWeight | None:
+    """The weight at the shape that a model gives it, or None unless all that this cuts off is zero padding."""
+    scheme = weight.scheme
+    if shape == scheme.shape:
+        return weight
+    rows, columns = shape
+    if weight.block_scale is None or rows > scheme.shape[0] or columns > scheme.shape[1]:
+        return None
+    per_byte, magnitude = (2, 0x77) if scheme.codes == "e2m1" else (1, 0x7F)
+    if (weight.qdata[rows:] & magnitude).any() or (weight.qdata[:, -(-columns // per_byte) :] & magnitude).any():
+        return None
+    group = GROUP_SIZE[scheme.layout]
+    kept_rows, kept_columns = round_up(rows, group), round_up(columns, group)
+    if (kept_rows, kept_columns) != weight.padded_shape:  # Some producers pad further than the layout does.
+        qdata = weight.qdata[:kept_rows, : kept_columns // per_byte].contiguous()
+        block_scale = swizzle(unswizzle(weight.block_scale)[:kept_rows, : kept_columns // group])
+        weight = replace(weight, qdata=qdata, block_scale=block_scale)
+    return replace(weight, scheme=replace(scheme, shape=shape), scale=weight.scale[:rows])

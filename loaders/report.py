@@ -1,0 +1,173 @@
+"""What a checkpoint holds and how it runs: one report for the log, the command line and the browser."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections import Counter
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+import torch
+
+from ..ops import routes
+from ..ops.scheme import Scheme
+from .errors import printable
+from .options import Options
+from .reading import read_checkpoint
+from .spec import Notice, Reading
+from .state_dict import planned
+
+REPORT_VERSION = 1
+UNQUANTIZED = "unquantized"
+
+
+@dataclass(frozen=True)
+class LayerReport:
+    name: str
+    format: str
+    shape: tuple[int, ...]
+    nbytes: int
+    route: str
+    kernel: str
+    reason: str = ""
+    fallback: bool = False
+    remedy: str = ""
+    lora: str = ""  # How LoRAs and other patches apply to it, if any do.
+
+
+@dataclass(frozen=True)
+class GroupReport:
+    """The layers that share a format, a kernel and its reason."""
+
+    format: str
+    route: str
+    kernel: str
+    reason: str
+    fallback: bool
+    remedy: str
+    layers: int
+    nbytes: int
+
+
+@dataclass
+class Report:
+    path: str
+    producer: str
+    device: str
+    file_bytes: int
+    loaded_bytes: int
+    bf16_bytes: int
+    layers: list[LayerReport]
+    evidence: list[str] = field(default_factory=list)
+    warnings: list[Notice] = field(default_factory=list)
+
+    @property
+    def formats(self) -> dict[str, int]:
+        """The number of layers in each format."""
+        return dict(Counter(layer.format for layer in self.layers))
+
+    @property
+    def loras(self) -> dict[str, int]:
+        """The number of layers for each way that patches apply."""
+        return dict(Counter(layer.lora for layer in self.layers if layer.lora))
+
+    @property
+    def groups(self) -> list[GroupReport]:
+        sizes: dict[tuple[str, str, str, str, bool, str], list[int]] = {}
+        for layer in self.layers:
+            kind = (layer.format, layer.route, layer.kernel, layer.reason, layer.fallback, layer.remedy)
+            sizes.setdefault(kind, []).append(layer.nbytes)
+        groups = [GroupReport(*kind, len(each), sum(each)) for kind, each in sizes.items()]
+        return sorted(groups, key=lambda group: (group.format == UNQUANTIZED, -group.nbytes))
+
+    def to_dict(self) -> dict[str, Any]:
+        summary = {"formats": self.formats, "loras": self.loras, "groups": [asdict(group) for group in self.groups]}
+        return {"version": REPORT_VERSION, **asdict(self), **summary}
+
+    def text(self, layers: bool = False) -> str:
+        share = f", {self.loaded_bytes / self.bf16_bytes:.0%} of BF16" if self.bf16_bytes else ""
+        lines = [f"{os.path.basename(self.path)}: {self.producer}, {size_text(self.loaded_bytes)}{share}"]
+        for group in self.groups:
+            line = f"  {group.format}: {_layers_text(group.layers)}, {size_text(group.nbytes)}"
+            if group.format != UNQUANTIZED:
+                line += f" -> {group.kernel} on {self.device}{' [fallback]' * group.fallback} ({group.reason})"
+            lines.append(f"{line} {group.remedy}".rstrip())
+        lines += [f"  LoRA: {_layers_text(count)}, {how}" for how, count in self.loras.items()]
+        lines += [f"  Evidence: {sentence}" for sentence in self.evidence]
+        lines += [f"  Warning: {notice.message} {notice.remedy}".rstrip() for notice in self.warnings]
+        if layers:
+            for layer in self.layers:
+                shape = "x".join(map(str, layer.shape))
+                lines.append(f"  {layer.name}  {shape}  {layer.format}  {layer.kernel}  {layer.lora}".rstrip())
+        return "\n".join(map(printable, lines))
+
+    def __str__(self) -> str:
+        return self.text()
+
+
+def size_text(nbytes: float) -> str:
+    for unit, size in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if nbytes >= size:
+            return f"{nbytes / size:.1f} {unit}"
+    return f"{nbytes:.0f} B"
+
+
+def _layers_text(count: int) -> str:
+    return f"{count} layer{'s' * (count != 1)}"
+
+
+def default_device() -> torch.device:
+    if torch.cuda.is_available():
+        return torch.device("cuda", torch.cuda.current_device())
+    return torch.device("mps" if torch.backends.mps.is_available() else "cpu")
+
+
+def packed_layer(name: str, scheme: Scheme, nbytes: int, choice: routes.Choice, lora: str = "") -> LayerReport:
+    route = (choice.route, choice.title, choice.reason, choice.fallback, choice.remedy)
+    return LayerReport(name, scheme.format, scheme.shape, nbytes, *route, lora)
+
+
+def foreign_layer(name: str, format: str, shape: tuple[int, ...], nbytes: int) -> LayerReport:
+    return LayerReport(name, format, shape, nbytes, "host", "comfy-kitchen's own", "it is not FP8 or NVFP4")
+
+
+def float_layer(name: str, shape: tuple[int, ...], nbytes: int) -> LayerReport:
+    return LayerReport(name, UNQUANTIZED, shape, nbytes, "torch", "PyTorch")
+
+
+def describe(reading: Reading, options: Options, device: torch.device) -> Report:
+    """The report of a checkpoint that is not loaded yet."""
+    layers = []
+    choices: dict[Scheme, routes.Choice] = {}
+    for name, spec in reading.layers.items():
+        if spec.scheme not in choices:
+            choices[spec.scheme] = routes.describe(spec.scheme.with_policy(options.matmul, options.activations), device)
+        layers.append(packed_layer(name, spec.scheme, spec.nbytes, choices[spec.scheme]))
+    layers += [foreign_layer(name, spec.format, spec.shape, spec.nbytes) for name, spec in reading.foreign.items()]
+    loaded_bytes = sum(layer.nbytes for layer in layers) + sum(spec.nbytes for spec in reading.tensors.values())
+    shapes = [layer.shape for layer in layers] + [spec.shape for spec in reading.tensors.values()]
+    layers += [
+        float_layer(key.removesuffix(".weight"), spec.shape, spec.nbytes)
+        for key, spec in reading.tensors.items()
+        if key.endswith(".weight") and len(spec.shape) >= 2
+    ]
+    bf16_bytes = 2 * sum(map(math.prod, shapes))
+    sizes = (reading.file_bytes, loaded_bytes, bf16_bytes)
+    notes = (list(reading.evidence), list(reading.warnings))
+    return Report(str(reading.path), reading.producer, str(device), *sizes, layers, *notes)
+
+
+def inspect(
+    path: str | os.PathLike[str],
+    *,
+    device: torch.device | str | None = None,
+    matmul: str = "auto",
+    activations: str = "auto",
+    dialect: str = "auto",
+    quantize: str | None = None,
+) -> Report:
+    """Reports on a checkpoint without loading its weights. `device` defaults to the best one here."""
+    options = Options(matmul, activations, dialect=dialect, quantize=quantize or "none")
+    reading = planned(read_checkpoint(path, dialect), options)
+    return describe(reading, options, default_device() if device is None else torch.device(device))

@@ -1,0 +1,1 @@
+"""Node definitions: widgets in, one call out."""

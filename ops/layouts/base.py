@@ -1,0 +1,73 @@
+"""What our comfy-kitchen layouts share. The tensors themselves are described in `ops/packed.py`."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from comfy_kitchen.tensor import BaseLayoutParams, QuantizedLayout, QuantizedTensor
+
+from ..custom_ops import dequantize_op
+from ..packed import PackedWeight
+from ..scheme import Scheme
+
+
+@dataclass(frozen=True)
+class PackedParams(BaseLayoutParams):
+    """All that a layer's behaviour depends on, since ComfyUI rebuilds weights from their params alone."""
+
+    scale: torch.Tensor
+    orig_dtype: torch.dtype
+    orig_shape: tuple[int, ...]  # Of this view: see `swapped`. Leading axes are broadcast.
+    scheme: Scheme
+    block_scale: torch.Tensor | None = None
+    input_scale: torch.Tensor | None = None
+    swapped: bool = False  # Not named `transposed`, which makes kitchen assume two axes.
+
+    def _tensor_fields(self) -> list[str]:
+        return [name for name in ("scale", "block_scale", "input_scale") if getattr(self, name) is not None]
+
+    @classmethod
+    def of(cls, weight: PackedWeight, dtype: torch.dtype) -> PackedParams:
+        return cls(weight.scale, dtype, weight.scheme.shape, weight.scheme, weight.block_scale, weight.input_scale)
+
+    def packed(self, qdata: torch.Tensor) -> PackedWeight:
+        return PackedWeight(self.scheme, qdata, self.scale, self.block_scale, self.input_scale)
+
+
+class PackedLayout(QuantizedLayout):
+    Params = PackedParams
+    DEFAULT_FORMAT: str
+
+    @classmethod
+    def quantize(
+        cls, tensor: torch.Tensor, like: PackedWeight | None = None, stochastic_rounding: int | None = None, **_: Any
+    ) -> tuple[torch.Tensor, PackedParams]:
+        from ..quantizers import quantize, requantize
+
+        if like is None:
+            weight = quantize(tensor, cls.DEFAULT_FORMAT)
+        else:
+            weight = requantize(tensor, like, seed=stochastic_rounding or 0)
+        return weight.qdata, PackedParams.of(weight, tensor.dtype)
+
+    @classmethod
+    def requantize_kwargs(cls, qtensor: QuantizedTensor) -> dict[str, Any]:
+        return {"like": qtensor._params.packed(qtensor._qdata)}
+
+    @classmethod
+    def dequantize(cls, qdata: torch.Tensor, params: PackedParams) -> torch.Tensor:
+        values = dequantize_op(params.orig_dtype, params.scheme.text, qdata, params.scale, params.block_scale)
+        if params.swapped:
+            values = values.t()
+        return values if len(params.orig_shape) == 2 else values.expand(params.orig_shape)
+
+    @classmethod
+    def get_plain_tensors(cls, qtensor: QuantizedTensor) -> tuple[torch.Tensor, ...]:
+        params = qtensor._params
+        return qtensor._qdata, *(getattr(params, name) for name in params._tensor_fields())
+
+    @staticmethod
+    def _scalar_if_single(scale: torch.Tensor) -> torch.Tensor:
+        return scale.reshape(()) if scale.numel() == 1 else scale

@@ -1,0 +1,1 @@
+"""Fixtures' building blocks. They share no code with the pack, so that they can be its independent truth."""

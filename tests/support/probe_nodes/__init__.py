@@ -1,0 +1,54 @@
+"""Nodes that let a test feed a server's graph and see what ran in it."""
+
+import os
+import sys
+import uuid
+from collections import Counter
+from typing import ClassVar
+
+import folder_paths
+import torch
+from safetensors.torch import save_file
+
+
+class ProbeInputs:
+    RETURN_TYPES = ("CONDITIONING", "LATENT")
+    FUNCTION = "make"
+
+    @classmethod
+    def INPUT_TYPES(cls):
+        width = ("INT", {"max": 1 << 16})
+        return {"required": {"text": width, "pooled": width, "latent": ("STRING", {})}}
+
+    def make(self, text, pooled, latent):
+        generator = torch.Generator().manual_seed(0)
+        context = torch.randn(1, 8, text, generator=generator)
+        extras = {"pooled_output": torch.randn(1, pooled, generator=generator)} if pooled else {}
+        return [[context, extras]], {"samples": torch.zeros([int(size) for size in latent.split(",")])}
+
+
+class ProbeResult:
+    RETURN_TYPES = ()
+    FUNCTION = "keep"
+    OUTPUT_NODE = True
+    seen: ClassVar = Counter()
+
+    @classmethod
+    def INPUT_TYPES(cls):
+        return {"required": {"latent": ("LATENT",)}}
+
+    @classmethod
+    def IS_CHANGED(cls, **_):
+        return float("nan")
+
+    def keep(self, latent):
+        path = os.path.join(folder_paths.get_output_directory(), f"{uuid.uuid4().hex}.safetensors")
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        save_file({"samples": latent["samples"].contiguous()}, path)
+        routes = [module for name, module in list(sys.modules.items()) if name.endswith("quantloader.ops.routes")]
+        totals = routes[0].call_totals() if routes else Counter()
+        calls, ProbeResult.seen = totals - self.seen, totals
+        return {"ui": {"path": [path], "calls": [dict(calls)]}}
+
+
+NODE_CLASS_MAPPINGS = {"ProbeInputs": ProbeInputs, "ProbeResult": ProbeResult}
