@@ -1,0 +1,102 @@
+"""Quantizing a changed weight again, on the grid that it had."""
+
+import torch
+import torch.nn.functional as F
+
+from ..decode import BLOCK_SCALE_CODES, code_table
+from ..packed import CODE_MAX, PackedWeight
+from ..scheme import GROUP_SIZE, Scheme
+from ..swizzle import swizzle, unswizzle
+from .blocks import SMALLEST_PEAK, as_blocks, block_peaks, peak_of, row_chunks
+from .codes import encode_, grid_step, power_of_two_above, round_
+from .mxfp8 import encode_e8m0, fitting_scales
+
+# Up to here, clipping one value costs less than moving its whole block to a new scale.
+_CLIP_UP_TO = {"e4m3": 464.0, "e5m2": 61440.0, "e2m1": 6.5}
+
+
+def _values(codes: str, data: torch.Tensor) -> torch.Tensor:
+    return code_table(codes, data.device)[data.int()].flatten(1)
+
+
+def _peaks(weight: torch.Tensor, width: int) -> torch.Tensor:
+    return torch.cat([block_peaks(as_blocks(weight[rows], width).abs_()) for rows in row_chunks(weight)])
+
+
+def _grown(scale: torch.Tensor, peaks: torch.Tensor, height: int, top: float, limit: float) -> torch.Tensor:
+    """Scales that overflow grow by a power of two, which keeps every old value on the grid."""
+    peaks = F.pad(peaks, (0, 0, 0, -len(peaks) % height)).view(len(scale), height, -1).amax(1)
+    base = torch.where(scale == 0, SMALLEST_PEAK, scale)
+    return torch.where(peaks > scale.abs() * limit, base * power_of_two_above(peaks / top / base.abs()), scale)
+
+
+def _new_scales(weight: torch.Tensor, like: PackedWeight, groups: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """`scale`, and the values of `block_scale`, for a layout that has both."""
+    scheme, scale = like.scheme, like.scale
+    top, limit, height = CODE_MAX[scheme.codes], _CLIP_UP_TO[scheme.codes], scheme.block_size[0]
+    peaks = _peaks(weight, GROUP_SIZE[scheme.layout])
+
+    def by_row(values: torch.Tensor) -> torch.Tensor:
+        return values.abs().clamp(min=torch.finfo(torch.float32).tiny).repeat_interleave(height, 0)[: len(weight)]
+
+    if scheme.layout == "mxfp8":
+        peaks /= by_row(scale)
+        return scale, torch.where(peaks > groups * limit, fitting_scales(peaks, scheme.codes), groups)
+    most = CODE_MAX["e4m3"]
+    scale = _grown(scale, peaks.amax(1, keepdim=True), height, top * most, limit * most)
+    groups = round_(groups * (by_row(like.scale) / by_row(scale)), "e4m3")
+    needed = peaks / by_row(scale) / top
+    step = grid_step(needed, "e4m3")
+    return scale, torch.where(needed * top > groups * limit, ((needed / step).ceil() * step).clamp(max=most), groups)
+
+
+def _steps(scheme: Scheme, scale: torch.Tensor, groups: torch.Tensor | None, rows: slice) -> torch.Tensor:
+    """What a code of 1 is worth, for each value of these rows."""
+    height, width = scheme.block_size
+    steps = scale[torch.arange(rows.start, rows.stop, device=scale.device) // height]
+    if groups is not None:
+        steps, width = steps * groups[rows], GROUP_SIZE[scheme.layout]
+    return steps.repeat_interleave(width, 1)[:, : scheme.shape[1]] if steps.shape[1] > 1 else steps
+
+
+@torch.no_grad()
+def requantize(weight: torch.Tensor, like: PackedWeight, seed: int = 0) -> PackedWeight:
+    """`weight` in the scheme and on the scales of `like`, which grow only where it would overflow.
+
+    Seed 0 rounds to nearest. Any other rounds stochastically, so that a small change survives on average.
+    """
+    scheme = like.scheme
+    if tuple(weight.shape) != scheme.shape:
+        raise ValueError(f"A weight of shape {tuple(weight.shape)} cannot replace one of shape {scheme.shape}.")
+    peak_of(weight)
+    like = like.to(weight.device)
+    generator = None
+    if seed:
+        generator = torch.Generator(weight.device if weight.is_cuda else "cpu").manual_seed(seed % (1 << 63))
+
+    outputs, inputs = scheme.shape
+    old_groups = groups = block_scale = None
+    if like.block_scale is None:
+        height, width = scheme.block_size
+        scale = _grown(like.scale, _peaks(weight, width), height, CODE_MAX[scheme.codes], _CLIP_UP_TO[scheme.codes])
+    else:
+        grid = unswizzle(like.block_scale).clone()
+        used = grid[:outputs, : -(-inputs // GROUP_SIZE[scheme.layout])]
+        old_groups = _values(BLOCK_SCALE_CODES[scheme.layout], used)
+        scale, groups = _new_scales(weight, like, old_groups)
+        used.copy_(encode_e8m0(groups) if scheme.layout == "mxfp8" else encode_(groups.clone(), "e4m3"))
+        block_scale = swizzle(grid)
+
+    qdata = like.qdata.clone()
+    for rows in row_chunks(weight):
+        codes = _values(scheme.codes, like.qdata[rows])
+        old_codes, new = codes[:, :inputs], weight[rows]
+        old_steps, steps = _steps(scheme, like.scale, old_groups, rows), _steps(scheme, scale, groups, rows)
+        old = old_codes * old_steps
+        # The caller saw the old value through its own dtype, or through a bfloat16 model's. That is not a change.
+        unchanged = (new == old.to(new.dtype)) | (new == old.bfloat16().to(new.dtype))
+        target = torch.where(unchanged, old_codes * (old_steps / steps), new.float() / steps)
+        rounded = round_(target.nan_to_num_(0.0), scheme.codes, generator)
+        old_codes.copy_(torch.where(rounded == old_codes, old_codes, rounded))  # Keeps the sign of a zero.
+        qdata[rows] = encode_(codes, scheme.codes)
+    return PackedWeight(scheme, qdata, scale, block_scale, like.input_scale)
