@@ -1,23 +1,105 @@
-"""The CPU route: decodes a few rows at a time and multiplies them while they are in cache."""
+"""The CPU route: decodes a panel of rows, multiplies it, and moves on, never holding the whole float weight."""
+
+from collections.abc import Callable
+from functools import cache
 
 import torch
+import torch.nn.functional as F
 
-from ..decode import decode, decode_rows
 from ..packed import PackedWeight
+from .cpu_decode import LOOK_UP_ELEMENTS, RowDecoder, decode_small
 
-_ELEMENTS_AT_ONCE = 1 << 20
+# With the decoder's few MiB, these bound a call's scratch at any token count.
+PANEL_BYTES = 10 << 20  # Decoded rows of the weight.
+INPUT_BYTES = 8 << 20  # Tokens that need a cast or a contiguous copy.
+PRODUCT_BYTES = 4 << 20  # Their product, on its way into the result.
+
+MANY_TOKENS = 32  # From here the matmul outweighs the decoding.
+ONEDNN_TOKENS = 2
+
+Matmul = Callable[[torch.Tensor, torch.Tensor, torch.Tensor | None], torch.Tensor]
+
+
+@cache
+def has_bf16_matmul() -> bool:
+    """Without these instructions torch emulates a BF16 matmul, several times slower than a float32 one."""
+    has_instructions = getattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)()
+    return has_instructions and torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+
+
+def _onednn_linear(x: torch.Tensor, panel: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+    return torch.ops.mkldnn._linear_pointwise(x, panel, bias, "none", [], "")
+
+
+@cache
+def has_onednn_linear() -> bool:
+    """`F.linear` takes float32 to MKL, which runs at half speed on AMD's AVX-512. The oneDNN op is private to torch."""
+    if torch.backends.cpu.get_cpu_capability() != "AVX512":
+        return False
+    ones = torch.ones((2, 2), dtype=torch.float32, device="cpu")
+    try:
+        return bool((_onednn_linear(ones, ones, ones[0]) == 3).all())
+    except (AttributeError, RuntimeError):
+        return False
+
+
+def _choose_matmul(tokens: int, dtype: torch.dtype) -> tuple[Matmul, torch.dtype]:
+    if dtype == torch.float64:
+        return F.linear, dtype
+    if tokens >= ONEDNN_TOKENS and torch.backends.mkldnn.enabled:
+        if dtype == torch.bfloat16 and tokens >= MANY_TOKENS and has_bf16_matmul():
+            return F.linear, dtype
+        if has_onednn_linear():
+            return _onednn_linear, torch.float32
+    return F.linear, torch.float32
+
+
+def _cast(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """Contiguous and of `dtype`, with one copy at most."""
+    return tensor.contiguous() if tensor.dtype == dtype else tensor.to(dtype, memory_format=torch.contiguous_format)
+
+
+def _is_small(weight: PackedWeight) -> bool:
+    return weight.qdata.numel() <= LOOK_UP_ELEMENTS
 
 
 def dequantize(weight: PackedWeight, dtype: torch.dtype) -> torch.Tensor:
-    return decode(weight, dtype)
+    """A new contiguous tensor of the weight's logical shape, computed in float32 and rounded once."""
+    if _is_small(weight):
+        return _cast(decode_small(weight), dtype)
+    return RowDecoder(weight).fill(weight.qdata.new_empty(weight.scheme.shape, dtype=dtype), 0)
 
 
 def linear(x: torch.Tensor, weight: PackedWeight, bias: torch.Tensor | None) -> torch.Tensor:
+    """As `routes.linear`. Activations stay unquantized, and sums are kept in float32 or wider."""
+    tokens = x.shape[0]
     outputs, inputs = weight.scheme.shape
-    dtype = torch.promote_types(x.dtype, torch.float32)
-    wide = x.to(dtype)
-    result = x.new_empty((len(x), outputs))
-    for rows in torch.arange(outputs, device=x.device).split(max(1, _ELEMENTS_AT_ONCE // inputs)):
-        product = wide @ decode_rows(weight, rows, dtype).t()
-        result[:, rows] = (product if bias is None else product + bias[rows]).to(x.dtype)
+    if tokens < MANY_TOKENS and _is_small(weight):
+        dtype = torch.float64 if x.dtype == torch.float64 else torch.float32
+        bias = None if bias is None else _cast(bias, dtype)
+        return _cast(F.linear(_cast(x, dtype), _cast(decode_small(weight), dtype), bias), x.dtype)
+
+    matmul, dtype = _choose_matmul(tokens, x.dtype)
+    decoder = RowDecoder(weight)
+    row_bytes = inputs * dtype.itemsize
+    # Each panel costs a pass over `x`. With few tokens that is cheap, and a panel that stays in cache wins.
+    chunks = max(1, PANEL_BYTES // (decoder.chunk_rows * row_bytes)) if tokens >= MANY_TOKENS else 1
+    rows = min(outputs, chunks * decoder.chunk_rows)
+    most_tokens = max(1, PRODUCT_BYTES // (rows * dtype.itemsize))
+    if tokens * row_bytes <= INPUT_BYTES:
+        source = _cast(x, dtype)
+    else:
+        source = x
+        if x.dtype != dtype or not x.is_contiguous():
+            most_tokens = min(most_tokens, max(1, INPUT_BYTES // row_bytes))
+    batches = -(-tokens // most_tokens)
+
+    result = x.new_empty((tokens, outputs))
+    scratch = x.new_empty((rows, inputs), dtype=dtype)
+    parts = list(zip(source.tensor_split(batches), result.tensor_split(batches), strict=True))
+    for start in range(0, outputs, rows):
+        panel = decoder.fill(scratch[: outputs - start], start)
+        panel_bias = None if bias is None else _cast(bias[start : start + rows], dtype)
+        for batch, target in parts:
+            target[:, start : start + rows] = matmul(_cast(batch, dtype), panel, panel_bias)
     return result
