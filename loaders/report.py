@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import os
 from collections import Counter
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 import torch
@@ -20,6 +20,7 @@ from .state_dict import planned
 
 REPORT_VERSION = 1
 UNQUANTIZED = "unquantized"
+_ADDITIVE = ("file_bytes", "loaded_bytes", "bf16_bytes", "layers", "evidence", "warnings")
 
 
 @dataclass(frozen=True)
@@ -80,6 +81,14 @@ class Report:
             sizes.setdefault(kind, []).append(layer.nbytes)
         groups = [GroupReport(*kind, len(each), sum(each)) for kind, each in sizes.items()]
         return sorted(groups, key=lambda group: (group.format == UNQUANTIZED, -group.nbytes))
+
+    def joined(self, other: Report) -> Report:
+        """One report for two files that load as one model. It keeps this one's path."""
+        return replace(
+            self,
+            producer=" and ".join(dict.fromkeys([self.producer, other.producer])),
+            **{name: getattr(self, name) + getattr(other, name) for name in _ADDITIVE},
+        )
 
     def to_dict(self) -> dict[str, Any]:
         summary = {"formats": self.formats, "loras": self.loras, "groups": [asdict(group) for group in self.groups]}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import weakref
 from dataclasses import replace
 
@@ -10,8 +11,10 @@ from comfy_kitchen.tensor import QuantizedTensor
 
 from ...ops import routes
 from ...ops.layouts import is_packed, unwrap
+from ..errors import printable
 from ..options import Options
 from ..report import LayerReport, Report, float_layer, foreign_layer, packed_layer
+from ..spec import Notice
 
 _LEFT_KERNEL = routes.Choice(
     "patched",
@@ -51,9 +54,27 @@ def remember(model: torch.nn.Module, loaded: Report, options: Options) -> None:
     _loaded[model] = loaded, options
 
 
+def warn(model: torch.nn.Module, notice: Notice) -> None:
+    """Logs a warning, and adds it to the report of the model or of any part of it."""
+    logging.warning("quantloader: %s", printable(f"{notice.message} {notice.remedy}"))
+    for module in model.modules():
+        if module in _loaded and notice not in _loaded[module][0].warnings:
+            _loaded[module][0].warnings.append(notice)
+
+
+def log_left_kernel(layers: int, how: str) -> None:
+    message = "quantloader: %d layers left their fast kernel to be %s. %s"
+    logging.warning(message, layers, how, _LEFT_KERNEL.remedy)
+
+
 def latest_report(path: str, options: Options) -> Report | None:
     """The report of the model last loaded from this file with these options, if the host still holds it."""
-    for model, (loaded, loaded_options) in reversed(list(_loaded.items())):
-        if loaded.path == path and loaded_options == options:
-            return model_report(model, loaded)
-    return None
+    held = [
+        (model, loaded) for model, (loaded, used) in list(_loaded.items()) if (loaded.path, used) == (path, options)
+    ]
+    if not held:
+        return None
+    latest = held[-1][1]
+    # A full checkpoint gives several models that share one report.
+    parts = [model_report(model, loaded) for model, loaded in held if loaded is latest]
+    return replace(latest, layers=[layer for part in parts for layer in part.layers])

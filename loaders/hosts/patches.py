@@ -22,9 +22,12 @@ def _schedule(patch: Patch) -> list[float]:
     return [float(value) for value in (patch[0] if isinstance(patch[0], list) else [patch[0]])]
 
 
+def _is_tagged(patch: Patch, tag: str) -> bool:
+    return isinstance(patch[1], tuple) and isinstance(patch[1][0], str) and patch[1][0] == tag
+
+
 def has_effect(patch: Patch) -> bool:
-    replaces = isinstance(patch[1], tuple) and isinstance(patch[1][0], str) and patch[1][0] == "set"
-    return any(_schedule(patch)) or patch[2] != 1.0 or replaces
+    return any(_schedule(patch)) or patch[2] != 1.0 or _is_tagged(patch, "set")
 
 
 def low_rank(key: str, patch: Patch, shape: tuple[int, int]) -> tuple[LowRank, float] | None:
@@ -105,7 +108,9 @@ class PatchedOnTheFly:
 
     def __call__(self, weight: torch.Tensor) -> torch.Tensor:
         patches = [(schedule[min(self.step, len(schedule) - 1)], *rest) for schedule, *rest in self.patches]
-        return comfy.lora.calculate_weight(patches, weight, self.key)
+        needs_original = any(_is_tagged(patch, "model_as_lora") for patch in patches)
+        original = {self.key: [(weight.clone(), None)]} if needs_original else None
+        return comfy.lora.calculate_weight(patches, weight, self.key, original_weights=original)
 
 
 def attach(

@@ -1,6 +1,8 @@
 """Nodes that let a test feed a server's graph and see what ran in it."""
 
+import importlib
 import os
+import pkgutil
 import sys
 import uuid
 from collections import Counter
@@ -52,3 +54,5 @@ class ProbeResult:
 
 
 NODE_CLASS_MAPPINGS = {"ProbeInputs": ProbeInputs, "ProbeResult": ProbeResult}
+for _module in pkgutil.iter_modules([os.path.dirname(__file__)]):
+    NODE_CLASS_MAPPINGS |= importlib.import_module(f".{_module.name}", __name__).NODE_CLASS_MAPPINGS

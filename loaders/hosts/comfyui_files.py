@@ -1,0 +1,55 @@
+"""Reading a checkpoint inside ComfyUI, for native graphs and the wrapper alike."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import comfy.model_management
+import comfy.quant_ops
+import comfy.utils
+import torch
+
+from ...ops.layouts import unwrap, wrap
+from ..key_names import native_names
+from ..options import Options
+from ..reading import read_checkpoint
+from ..spec import Reading
+from ..state_dict import materialize, planned
+from .layer import fitted
+
+
+def _open_with_host(path: Path) -> dict[str, torch.Tensor]:
+    """Dynamic VRAM streams weights straight from the disk, but only from storages that ComfyUI mapped itself."""
+    if path.suffix.lower() not in (".safetensors", ".sft"):
+        raise ValueError("ComfyUI would unpickle a file of this name.")
+    return comfy.utils.load_torch_file(str(path), safe_load=True)
+
+
+def read_file(path: str, options: Options) -> Reading:
+    # With --disable-mmap the host reads a file whole, which quantizing layer by layer is meant to avoid.
+    open_file = _open_with_host if options.quantize == "none" else None
+    reading = read_checkpoint(
+        path, options.dialect, open_file=open_file, host_formats=tuple(comfy.quant_ops.QUANT_ALGOS)
+    )
+    return planned(native_names(reading), options)
+
+
+def load_file(
+    path: str, options: Options, dtype: torch.dtype = torch.bfloat16, *, foreign: bool = True
+) -> tuple[Reading, dict[str, torch.Tensor]]:
+    """The file's tensors under the names that the hosts know, with a progress bar that can be cancelled."""
+    reading = read_file(path, options)
+    bar = comfy.utils.ProgressBar(1)
+
+    def progress(done: int, total: int) -> None:
+        comfy.model_management.throw_exception_if_processing_interrupted()
+        bar.update_absolute(done, total)
+
+    tensors = materialize(reading, dtype, options, progress, foreign=foreign)
+    for name in reading.layers:
+        # The hosts size a model from its weights' shapes, so padding has to go first. A bias gives the true height.
+        bias, weight = tensors.get(f"{name}.bias"), unwrap(tensors[f"{name}.weight"])
+        if bias is not None and bias.dim() == 1:
+            cropped = fitted(weight, (len(bias), weight.scheme.shape[1]))
+            tensors[f"{name}.weight"] = wrap(cropped or weight, dtype)
+    return reading, tensors

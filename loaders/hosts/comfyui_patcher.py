@@ -1,0 +1,219 @@
+"""Keeps ComfyUI's patcher from merging LoRAs into packed weights.
+
+Patches stay in `patcher.patches`, where clones, merges and other packs expect them. They are hidden from ComfyUI
+only while it loads or offloads the model, and are then attached to the layers.
+"""
+
+from __future__ import annotations
+
+import uuid
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from functools import cache
+from typing import TYPE_CHECKING, Any
+
+import torch
+from comfy.patcher_extension import CallbacksMP
+
+from . import live
+from .comfyui_ops import PackedLinear
+from .comfyui_saving import saving_packed_layers
+from .patches import Patch, attach, device_bytes
+
+if TYPE_CHECKING:
+    from comfy.model_patcher import ModelPatcher as _Host
+else:
+    _Host = object
+
+_MERGED = "quantloader_merged"  # Set on a model whose last load was told to bake every patch in.
+
+
+def packed_layers(model: torch.nn.Module) -> dict[str, PackedLinear]:
+    """By the key that patches use. Compiling a block adds `_orig_mod` to its layers' names."""
+    return {
+        f"{name}.weight".replace("_orig_mod.", ""): module
+        for name, module in model.named_modules()
+        if isinstance(module, PackedLinear)
+    }
+
+
+class SideBranchPatcher(_Host):
+    """A mixin over whichever patcher class ComfyUI chose."""
+
+    patches: dict[str, list[Patch]]
+    _hiding = False
+    _stays_on_device = False
+
+    def _is_diverted(self, layer: PackedLinear) -> bool:
+        if getattr(self.model, _MERGED, False):
+            return False
+        # When ComfyUI patches an offloaded weight, it knows nothing of `pre_quant_scale`.
+        return layer.lora_mode != "merge" or layer.pre_quant_scale is not None
+
+    def _patches_of(self, key: str, layer: PackedLinear) -> list[Patch]:
+        patches = list(self.patches.get(key, ())) if self._is_diverted(layer) else []
+        active = {hook.hook_ref: hook.strength for hook in getattr(self.current_hooks, "hooks", ())}
+        for hook_ref, hook_patches in self.hook_patches.items():
+            for strength, value, strength_model, *rest in hook_patches.get(key, ()):
+                if hook_ref in active:
+                    patches.append((strength * active[hook_ref], value, strength_model, *rest))
+                elif hasattr(value, "weights"):
+                    patches.append((0.0, value, 1.0, *rest))
+        return patches
+
+    def _lora_dtype(self, layer: PackedLinear) -> torch.dtype:
+        forced = self.object_patches.get("manual_cast_dtype") or getattr(self.model, "manual_cast_dtype", None)
+        return forced or layer.weight.dtype
+
+    def _attach_loras(self) -> None:
+        if self._hiding or self.model.current_weight_patches_uuid is None:
+            return
+        left_kernel: Counter[str] = Counter()
+        for key, layer in packed_layers(self.model).items():
+            had_left = layer.left_kernel
+            shape, dtype = tuple(layer.weight.shape), self._lora_dtype(layer)
+            attach(layer, key, self._patches_of(key, layer), shape, self.load_device, dtype)
+            if layer.weight_function:
+                layer.left_kernel, layer.lora_note = True, "patched on the fly (by ComfyUI)"
+            elif key in self.patches and not self._is_diverted(layer):
+                layer.lora_note = "merged and rounded again"
+            if layer.left_kernel and not had_left:
+                left_kernel[layer.lora_note] += 1
+        for how, count in left_kernel.items():
+            live.log_left_kernel(count, how)
+
+    def _wanted_lora_bytes(self) -> int:
+        if not self.patches and not self.hook_patches:
+            return 0
+        return sum(
+            device_bytes(self._patches_of(key, layer), tuple(layer.weight.shape), self._lora_dtype(layer))
+            for key, layer in packed_layers(self.model).items()
+        )
+
+    def _held_lora_bytes(self) -> int:
+        return sum(layer.lora_bytes for layer in packed_layers(self.model).values())
+
+    @contextmanager
+    def _host_view(self) -> Iterator[None]:
+        """Within this, the patcher has no patches on diverted layers, and its sizes leave the LoRAs out."""
+        if self._hiding:
+            yield
+            return
+        layers = packed_layers(self.model)
+        for layer in layers.values():
+            layer.rewrap()
+        patches = self.patches
+        self.patches = {k: v for k, v in patches.items() if k not in layers or not self._is_diverted(layers[k])}
+        self._hiding = True
+        try:
+            yield
+        finally:
+            self.patches, self._hiding, self._stays_on_device = patches, False, False
+        self._attach_loras()
+
+    def _expect_merge(self, force_patch_weights: bool) -> None:
+        """Nodes that read the weights afterwards ask for `force_patch_weights`, and must find the LoRAs in them."""
+        if not self._hiding and force_patch_weights != getattr(self.model, _MERGED, False):
+            setattr(self.model, _MERGED, force_patch_weights)
+            if self.model.current_weight_patches_uuid is not None:
+                self.model.current_weight_patches_uuid = uuid.uuid4()  # No clone's, so the weights are restored.
+
+    def model_size(self) -> int:
+        return super().model_size() + (0 if self._hiding else self._wanted_lora_bytes())
+
+    def loaded_size(self) -> int:
+        return super().loaded_size() + (0 if self._hiding else self._held_lora_bytes())
+
+    def load(
+        self,
+        device_to: Any = None,
+        lowvram_model_memory: float = 0,
+        force_patch_weights: bool = False,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        self._expect_merge(force_patch_weights)
+        with self._host_view():
+            return super().load(device_to, lowvram_model_memory, force_patch_weights, *args, **kwargs)
+
+    def partially_load(
+        self, device_to: Any, extra_memory: float = 0, force_patch_weights: bool = False, **kwargs: Any
+    ) -> Any:
+        self._expect_merge(force_patch_weights)
+        extra_memory -= self._wanted_lora_bytes() - self._held_lora_bytes()
+        if not self.model.model_loaded_weight_memory:
+            extra_memory = max(extra_memory, 0.1)  # ComfyUI's "load nothing". Less would skip its set-up.
+        with self._host_view():
+            # When the patches change, ComfyUI moves the whole model off the device and back, to restore weights.
+            stays = self._stays_on_device = not self.is_dynamic() and self.model.device == device_to
+            loaded = super().partially_load(device_to, extra_memory, force_patch_weights, **kwargs)
+            if stays and self.model.model_lowvram:
+                for module in self.model.modules():
+                    if hasattr(module, "prev_comfy_cast_weights") and not getattr(module, "comfy_patched_weights", 0):
+                        module.to(self.offload_device)  # It fitted before and no longer does.
+        return loaded
+
+    def partially_unload(self, *args: Any, **kwargs: Any) -> Any:
+        with self._host_view():
+            return super().partially_unload(*args, **kwargs)
+
+    def unpatch_model(self, device_to: Any = None, unpatch_weights: bool = True) -> None:
+        stays, self._stays_on_device = self._stays_on_device, False
+        if not unpatch_weights:
+            super().unpatch_model(device_to, unpatch_weights)
+            return
+        with self._host_view():
+            super().unpatch_model(None if stays else device_to, unpatch_weights)
+        if not stays:
+            for layer in packed_layers(self.model).values():
+                layer.free_lora()
+
+    def get_combined_hook_patches(self, hooks: Any) -> dict[str, list[Patch]]:
+        layers = packed_layers(self.model)
+        return {key: each for key, each in super().get_combined_hook_patches(hooks).items() if key not in layers}
+
+    def patch_hooks(self, hooks: Any) -> None:
+        hooked = self.current_hooks is not None or hooks is not None
+        with self._host_view() if hooked else nullcontext():
+            super().patch_hooks(hooks)
+
+    def unpatch_hooks(self, *args: Any, **kwargs: Any) -> None:
+        with self._host_view() if self.current_hooks is not None else nullcontext():
+            super().unpatch_hooks(*args, **kwargs)
+
+    def model_state_dict(self, filter_prefix: str | None = None) -> dict[str, torch.Tensor]:
+        """Whole weights. Merges and hooks look each key up as an attribute, which a scale's key is not."""
+        state = super().model_state_dict(filter_prefix)
+        for key, layer in packed_layers(self.model).items():
+            if key in state:
+                for stored in layer.state_dict(prefix=key.removesuffix("weight")):
+                    if not stored.endswith((".weight", ".bias")):
+                        state.pop(stored, None)
+                state[key] = layer.weight
+        return state
+
+    def model_state_dict_for_saving(self, model: Any = None, prefix: str = "") -> dict[str, torch.Tensor]:
+        layers = {key: layer for key, layer in packed_layers(self.model).items() if key.startswith(prefix)}
+        with saving_packed_layers(self, layers) as tensors:
+            state = super().model_state_dict_for_saving(model, prefix)
+        state.update({key.removeprefix(prefix): tensor for key, tensor in tensors.items()})
+        return state
+
+
+@cache
+def _with_mixin(host_class: type) -> type:
+    # ComfyUI and other packs log and compare the class's name.
+    return type(host_class.__name__, (SideBranchPatcher, host_class), {})
+
+
+def _on_clone(source: Any, clone: Any) -> None:
+    clone.size = source.size  # The clone was given a size that includes the LoRAs.
+    if not isinstance(clone, SideBranchPatcher):  # A non-dynamic clone is made from ComfyUI's own class.
+        clone.__class__ = _with_mixin(type(clone))
+
+
+def adopt(patcher: Any) -> None:
+    patcher.size = 0  # It may have been measured before the weights arrived.
+    patcher.__class__ = _with_mixin(type(patcher))
+    patcher.add_callback_with_key(CallbacksMP.ON_CLONE, "quantloader", _on_clone)
