@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from .decode import decode
+from .kernels import cpu
 from .packed import PackedWeight
 from .scheme import Scheme
 
@@ -30,15 +31,20 @@ def call_totals() -> Counter[str]:
 
 def describe(scheme: Scheme, device: torch.device) -> Choice:
     """The route that a layer gets on a device, as far as is known now. Runs no kernel."""
+    if device.type == "cpu" and scheme.matmul != "exact":
+        return Choice("cpu", "chunked decode and matmul", "it runs on a CPU")
     return Choice("exact", "dequantize, then matmul", "it is the only route")
 
 
 def dequantize(weight: PackedWeight, dtype: torch.dtype) -> torch.Tensor:
     """A new contiguous tensor of the weight's logical shape."""
-    return decode(weight, dtype)
+    return cpu.dequantize(weight, dtype) if weight.qdata.is_cpu else decode(weight, dtype)
 
 
 def linear(x: torch.Tensor, weight: PackedWeight, bias: torch.Tensor | None) -> torch.Tensor:
     """A new contiguous [M, N] of `x`'s dtype. `x` is [M, K] with M > 0 and any strides; `bias` is [N], of its dtype."""
+    if x.is_cpu and weight.scheme.matmul != "exact":
+        calls[weight.scheme]["cpu"] += 1
+        return cpu.linear(x, weight, bias)
     calls[weight.scheme]["exact"] += 1
     return F.linear(x, dequantize(weight, x.dtype), bias)
