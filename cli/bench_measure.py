@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import statistics
 import time
 from collections.abc import Callable, Mapping
@@ -24,30 +25,34 @@ def _synchronize(device: torch.device) -> None:
         backend.synchronize(*(() if device.type == "mps" else (device,)))
 
 
-def _sample(call: Call, count: int, device: torch.device, clock: Clock) -> float:
+def _elapsed(call: Call, count: int, device: torch.device, clock: Clock) -> float:
     _synchronize(device)
     start = clock()
     for _ in range(count):
         call()
     _synchronize(device)
-    return (clock() - start) / count
+    return clock() - start
 
 
 def median_seconds(
     calls: Mapping[Key, Call], device: torch.device, repeats: int, clock: Clock = time.perf_counter
 ) -> dict[Key, float]:
     """The calls take turns, so that heat and other programs slow them all alike. Each must have run once before."""
-    counts = {
-        key: max(1, round(SAMPLE_SECONDS / _sample(call, 1, device, time.perf_counter))) for key, call in calls.items()
-    }
-    rounds = [{key: _sample(call, counts[key], device, clock) for key, call in calls.items()} for _ in range(repeats)]
-    return {key: statistics.median(sample[key] for sample in rounds) for key in calls}
+    counts = dict.fromkeys(calls, 1)
+    samples: dict[Key, list[float]] = {key: [] for key in calls}
+    for _ in range(repeats):
+        for key, call in calls.items():
+            while (seconds := _elapsed(call, counts[key], device, clock)) < SAMPLE_SECONDS:
+                counts[key] *= 2
+            samples[key].append(seconds / counts[key])
+    return {key: statistics.median(values) for key, values in samples.items()}
 
 
 def peak_bytes(call: Call, device: torch.device) -> int | None:
     """The most that torch's allocator held for the call, its result included. None if the device does not tell."""
     if device.type == "cpu":
         # The CPU allocator keeps no statistics, but reports each allocation to a profiler.
+        os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # Or it logs each start and stop, and a missing GPU as an error.
         with torch.autograd.profiler.profile(profile_memory=True) as profile:
             call()
         events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]

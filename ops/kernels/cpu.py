@@ -15,7 +15,7 @@ INPUT_BYTES = 8 << 20  # Tokens that need a cast or a contiguous copy.
 PRODUCT_BYTES = 4 << 20  # Their product, on its way into the result.
 
 MANY_TOKENS = 32  # From here the matmul outweighs the decoding.
-ONEDNN_TOKENS = 2
+ONEDNN_TOKENS = 8  # Below this MKL starts up quicker.
 
 Matmul = Callable[[torch.Tensor, torch.Tensor, torch.Tensor | None], torch.Tensor]
 
