@@ -1,0 +1,126 @@
+"""The `quantization_config` of Hugging Face exports, from the header or from a `config.json` beside the file."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from ..checkpoint import Checkpoint
+from ..errors import CheckpointError
+from ..header import ASK_AUTHOR, parse_json, whole_numbers
+from ..shards import owns_folder, read_text_file
+
+HEADER_KEY = "quantization_config"
+MODELOPT = "NVIDIA ModelOpt"
+COMPRESSED_TENSORS = "compressed-tensors"
+DEEPSEEK = "DeepSeek or transformers"
+
+_SIDECARS = ("config.json", "hf_quant_config.json")
+_METHODS = {"compressed-tensors": COMPRESSED_TENSORS, "compressed_tensors": COMPRESSED_TENSORS, "fp8": DEEPSEEK}
+
+
+def _table(value: Any) -> dict[str, Any]:
+    return value if isinstance(value, dict) else {}
+
+
+@dataclass(frozen=True)
+class QuantizationConfig:
+    fields: dict[str, Any]
+    place: str  # For people: "the header" or the sidecar's name.
+
+    @property
+    def in_header(self) -> bool:
+        return self.place not in _SIDECARS
+
+    @cached_property
+    def producer(self) -> str:
+        method = str(self.fields.get("quant_method")).lower()
+        if method.startswith("modelopt") or _table(self.fields.get("producer")).get("name") == "modelopt":
+            return MODELOPT
+        return _METHODS.get(method, "")
+
+    @cached_property
+    def _groups(self) -> list[dict[str, Any]]:
+        return [_table(group) for group in _table(self.fields.get("config_groups")).values()]
+
+    @cached_property
+    def tiles(self) -> list[tuple[tuple[int, int], list[str]]]:
+        """Each declared tile size, with the layer names or patterns that it is for."""
+        declared = [(self.fields.get("weight_block_size"), None)]
+        for group in self._groups:
+            weights = _table(group.get("weights"))
+            if weights.get("num_bits") != 4:
+                declared.append(
+                    (weights.get("block_structure") or [1, weights.get("group_size")], group.get("targets"))
+                )
+        return [
+            ((size[0], size[1]), [str(target) for target in targets] if isinstance(targets, list) else [])
+            for size, targets in declared
+            if whole_numbers(size, 1) and len(size) == 2
+        ]
+
+    def covers(self, bits: set[int]) -> bool:
+        """Whether it provides for weights of all these widths. One that names no width provides for any."""
+        declared = [_table(group.get("weights")).get("num_bits") for group in self._groups]
+        algorithm = str(self.fields.get("quant_algo"))
+        if not declared and "FP" in algorithm:
+            declared = [4 if "FP4" in algorithm else 8]
+        return not declared or all(width in declared for width in bits)
+
+
+class Sidecar:
+    """Finds the config that belongs to a checkpoint. `bits` are the widths of the file's scaled weights."""
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self.bits: set[int] = set()
+        self.remark = ""  # Why a sidecar that is there was not used.
+        self._checkpoint = checkpoint
+        self._fault: CheckpointError | None = None
+
+    def _from_header(self) -> QuantizationConfig | None:
+        path, text = self._checkpoint.path, self._checkpoint.metadata.get(HEADER_KEY)
+        if text is None:
+            return None
+        fields = parse_json(text, path, f"The header's {HEADER_KEY}")
+        if not isinstance(fields, dict):
+            raise CheckpointError(path, f"The header's {HEADER_KEY} is not a JSON object.", ASK_AUTHOR)
+        return QuantizationConfig(fields, "the header")
+
+    def _from_folder(self) -> QuantizationConfig | None:
+        for name in _SIDECARS:
+            path = self._checkpoint.files[0].with_name(name)
+            if not os.path.isfile(path):
+                continue
+            if not owns_folder(self._checkpoint.files):
+                self.remark = f"{name} is not used, since the folder is shared with other models."
+                return None
+            try:
+                content = _table(parse_json(read_text_file(path), path, "It"))
+            except CheckpointError as error:
+                self._fault = CheckpointError(path, error.cause, "Download it again, or remove it from the folder.")
+                self.remark = f"{name} is not used, since it cannot be read."
+                return None
+            if "quantization" in content and "producer" in content:
+                return QuantizationConfig(_table(content["quantization"]) | {"producer": content["producer"]}, name)
+            if fields := _table(content.get(HEADER_KEY) or content.get("compression_config")):
+                return QuantizationConfig(fields, name)
+        return None
+
+    @cached_property
+    def config(self) -> QuantizationConfig | None:
+        config = self._from_header() or self._from_folder()
+        if config is not None and not config.in_header and not config.covers(self.bits):
+            self.remark = f"{config.place} is not used, since it describes other formats than this file holds."
+            return None
+        return config
+
+    def needed(self) -> QuantizationConfig | None:
+        """`config`, for a decision that the tensors leave open. Only then is a damaged sidecar an error."""
+        if self.config is None and self._fault is not None:
+            raise self._fault
+        return self.config
+
+    def names(self, producer: str) -> bool:
+        return self.config is not None and self.config.producer == producer

@@ -1,0 +1,54 @@
+"""NVFP4 from LightX2V: low nibble first, swizzled scales, and global scales that divide.
+
+Calibration replaces `weight_global_scale` by `alpha`, which is 1 / (weight_global_scale * input_global_scale).
+"""
+
+import torch
+
+from ...ops.packed import CODE_MAX
+from .canonical import Grouped
+from .scale_order import find_order, order_of
+from .stored import Lazy, Source, Specs, StoredLayer
+
+_LARGEST_VALUE = CODE_MAX["e4m3"] * CODE_MAX["e2m1"]
+
+
+def claims(layer: StoredLayer) -> bool:
+    weight = layer.parts.get("weight")
+    if weight is None or weight.dtype != torch.uint8 or "weight_scale_2" in layer.parts:
+        return False
+    return any(name in layer.parts for name in ("weight_global_scale", "input_global_scale", "alpha"))
+
+
+def _weight_scale(layer: StoredLayer) -> Lazy:
+    if divisor := layer.take("weight_global_scale"):
+        layer.take("alpha")  # It follows from the two global scales.
+        return layer.scalar(divisor, inverted=True)
+    alpha = layer.scalar(layer.need("alpha"))
+    if "input_global_scale" not in layer.parts:
+        raise layer.error("This layer's input_global_scale is missing, and its alpha means nothing without it.")
+    factor = layer.scalar(layer.parts["input_global_scale"])
+    return lambda: layer.finite(alpha() * factor(), "alpha times input_global_scale")
+
+
+def _input_scale(layer: StoredLayer) -> Lazy | None:
+    largest = layer.input_scale("input_absmax")
+    given = layer.input_scale("input_global_scale", inverted=True)
+    return given if given or not largest else lambda: largest() / _LARGEST_VALUE
+
+
+def read(layers: list[StoredLayer], source: Source) -> Specs:
+    items = [
+        Grouped(
+            layer, "nvfp4", layer.need("weight"), layer.need("weight_scale"), _weight_scale(layer), _input_scale(layer)
+        )
+        for layer in layers
+    ]
+    order, why = find_order(items)
+    source.producers["LightX2V"] += len(layers)
+    scales = "its scales are swizzled" if order is None else why
+    source.evidence.append(
+        f"A global scale or alpha beside weight is LightX2V's NVFP4: low nibble first, and {scales}."
+    )
+    for item in items:
+        yield item.layer, item.spec(swizzled=order_of(item, order is not False), low_first=True)

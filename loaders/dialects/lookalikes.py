@@ -1,0 +1,149 @@
+"""NVFP4 and MXFP8 from ComfyUI, convert_to_quant and ModelOpt, whose names, dtypes and shapes can be identical.
+
+ComfyUI puts the even column in the high nibble and swizzles the scales. ModelOpt puts it in the low nibble, and
+swizzles NVFP4 scales on request without recording that.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import NoReturn
+
+import torch
+
+from ...ops.scheme import GROUP_SIZE
+from ...ops.swizzle import swizzled_shape
+from ..spec import Notice
+from .canonical import Grouped, two_level_nvfp4
+from .config import MODELOPT
+from .declarations import MXFP8_FORMATS, NVFP4_FORMATS
+from .scale_order import find_order, order_of
+from .stored import Source, Specs, StoredLayer
+
+_COMFYUI = "ComfyUI"
+_TRY = "If the output is noise, set dialect to {}."
+
+
+@dataclass(frozen=True)
+class _Verdict:
+    producer: str
+    swizzled: bool
+    reason: str
+    doubt: str = ""  # The other dialects that remain possible.
+    undecided: bool = False
+
+
+def _is_nvfp4(layer: StoredLayer) -> bool:
+    if "weight_scale_2" in layer.parts or (layer.format in NVFP4_FORMATS and not layer.parts["weight"].is_fp8):
+        return True
+    scales = layer.parts.get("weight_scale")
+    return layer.parts["weight"].dtype == torch.uint8 and scales is not None and scales.is_fp8
+
+
+def claims(layer: StoredLayer) -> bool:
+    weight, scales = layer.parts.get("weight"), layer.parts.get("weight_scale")
+    if weight is None or (weight.is_float and scales is None):
+        return False
+    if _is_nvfp4(layer) or layer.format in MXFP8_FORMATS:
+        return True
+    if scales is None or scales.dtype != torch.uint8 or len(scales.shape) != 2 or len(weight.shape) != 2:
+        return False
+    # Fewer e8m0 scales than this are tiles.
+    return scales.shape[0] >= weight.shape[0] and scales.shape[1] * GROUP_SIZE["mxfp8"] >= weight.shape[1]
+
+
+def _grouped(layer: StoredLayer) -> Grouped:
+    if _is_nvfp4(layer):
+        return two_level_nvfp4(layer)
+    return Grouped(layer, "mxfp8", layer.need("weight"), layer.need("weight_scale"), input_scale=layer.input_scale())
+
+
+def _unlike_comfyui(item: Grouped) -> bool:
+    """ComfyUI pads the codes to whole groups on both axes, and the scales no further than the swizzle needs."""
+    padded = all(length % GROUP_SIZE[item.layout] == 0 for length in item.stored_shape)
+    return not padded or item.grid != swizzled_shape(item.stored_shape[0], item.groups)
+
+
+def _modelopt_trace(source: Source, declared_by: str) -> str:
+    """Where the file names ModelOpt, if that can be about these layers."""
+    config = source.sidecar.config if declared_by else source.sidecar.needed()
+    if config is None or config.producer != MODELOPT:
+        return ""
+    # ModelOpt writes no comfy_quant. With those, a sidecar is another model's, and a header is inherited if ComfyUI
+    # saved the file (it adds the prompt) or the config does not provide for what the file holds.
+    inherited = "prompt" in source.checkpoint.metadata or not config.covers(source.sidecar.bits)
+    return "" if declared_by == "comfy_quant" and (inherited or not config.in_header) else config.place
+
+
+def _decide(items: list[Grouped], source: Source) -> _Verdict:
+    declared_by, nvfp4 = items[0].layer.declared_by, items[0].layout == "nvfp4"
+    if source.dialect != "auto":
+        chosen = _COMFYUI if source.dialect == "comfyui" else MODELOPT
+        swizzled = chosen == _COMFYUI or (nvfp4 and source.dialect == "modelopt-swizzled")
+        return _Verdict(chosen, swizzled, f'dialect is set to "{source.dialect}"')
+
+    order, why = find_order(items)
+    if place := _modelopt_trace(source, declared_by):
+        doubt = ""
+        if nvfp4 and order is None and place == "the header":
+            doubt = '"modelopt-swizzled"'
+        if nvfp4 and order is not False and (declared_by == "comfy_quant" or (order and place != "the header")):
+            doubt = '"comfyui"'
+        swizzled = declared_by == "comfy_quant" if order is None else order
+        return _Verdict(MODELOPT, swizzled, f"{place} names ModelOpt, and {why}", doubt)
+    if order is False:
+        return _Verdict(MODELOPT, False, why)
+    if declared_by:
+        return _Verdict(_COMFYUI, True, "ComfyUI's markers declare them, and nothing of this file's names ModelOpt")
+    if not nvfp4:
+        return _Verdict(_COMFYUI, True, why) if order else _Verdict(MODELOPT, False, why, undecided=True)
+    if order and any(map(_unlike_comfyui, items)):
+        return _Verdict(MODELOPT, True, f"{why}, and the padding is not ComfyUI's")
+    return _Verdict(_COMFYUI, True, f"no marker or config names their producer, and {why}", undecided=True)
+
+
+def _refuse(layer: StoredLayer, notice: Notice) -> NoReturn:
+    raise layer.error(notice.message, notice.remedy)
+
+
+def _read_alike(items: list[Grouped], source: Source) -> Specs:
+    verdict, name = _decide(items, source), items[0].layout.upper()
+    low_first = verdict.producer == MODELOPT
+    if verdict.undecided:
+        # The report can still describe the file, so the refusal waits until a weight is loaded.
+        others = '"modelopt-swizzled", then "modelopt"' if name == "NVFP4" else '"modelopt"'
+        refusal = Notice(
+            f"The byte order of the {name} layers is ambiguous: {verdict.reason}.",
+            f'Set dialect to "comfyui"; if the output is noise, try {others}.',
+        )
+        source.warnings.append(refusal)
+    else:
+        nibbles = f"{'low' if low_first else 'high'} nibble first, " * (name == "NVFP4")
+        order = f"{nibbles}{'swizzled' if verdict.swizzled else 'linear'} scales"
+        source.evidence.append(f"{name} layers are read as {verdict.producer}'s ({order}): {verdict.reason}.")
+    if verdict.doubt:
+        message = f"The evidence on the byte order of the {name} layers is not conclusive: {verdict.reason}."
+        source.warnings.append(Notice(message, _TRY.format(verdict.doubt)))
+
+    for item in items:
+        swizzled = order_of(item, verdict.swizzled) if source.dialect == "auto" and low_first else verdict.swizzled
+        spec = item.spec(swizzled=swizzled, low_first=low_first)
+        if verdict.undecided:
+            spec = replace(spec, load=partial(_refuse, item.layer, refusal))
+        by_ctq = not low_first and "orig_dtype" in item.layer.declaration
+        source.producers[
+            "unknown producer" if verdict.undecided else "convert_to_quant" if by_ctq else verdict.producer
+        ] += 1
+        yield item.layer, spec
+
+
+def read(layers: list[StoredLayer], source: Source) -> Specs:
+    kinds: dict[tuple[str, str], list[Grouped]] = {}
+    for layer in layers:
+        item = _grouped(layer)
+        kinds.setdefault((item.layout, layer.declared_by), []).append(item)
+    if [layer for layer in layers if layer.format == "hybrid_mxfp8" and layer.take("weight_scalar")]:
+        source.evidence.append("weight_scalar only approximates the MXFP8 block scales, which are used in its place.")
+    for items in kinds.values():
+        yield from _read_alike(items, source)

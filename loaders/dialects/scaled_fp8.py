@@ -1,0 +1,137 @@
+"""FP8 codes times a grid of scales. Most producers write this, and differ only in the scale's key and shape."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+
+from ...ops.packed import FP8_DTYPES
+from ...ops.scheme import PER_CHANNEL, PER_TENSOR
+from ..header import E8M0, Entry
+from ..spec import Notice, TensorSpec
+from .canonical import decoded_spec, fp8_codes, fp8_spec, matrix_shape
+from .config import COMPRESSED_TENSORS, DEEPSEEK, MODELOPT
+from .stored import CODES, Lazy, Source, Specs, StoredLayer, some, suffix
+from .tiles import Scaled, find_tiles
+
+SCALE_KEYS = ("weight_scale", "scale_weight", "weight_scale_inv")  # All three multiply.
+
+
+def _scale_key(layer: StoredLayer) -> str | None:
+    key = next((key for key in SCALE_KEYS if key in layer.parts), None)
+    # DeepSeek's own inference code calls its tile grid `scale`, as many models call a parameter of their own.
+    if key is None and layer.parts["weight"].is_fp8 and (scale := layer.parts.get("scale")):
+        return "scale" if len(scale.shape) == 2 == len(layer.parts["weight"].shape) and not scale.is_fp8 else None
+    return key
+
+
+def claims(layer: StoredLayer) -> bool:
+    return "weight" in layer.parts and _scale_key(layer) is not None
+
+
+def _producer(item: Scaled) -> str:
+    layer, key = item.layer, suffix(item.scale)
+    if layer.format.startswith("float8"):
+        return "convert_to_quant" if layer.format.count("_") > 1 or "orig_dtype" in layer.declaration else "ComfyUI"
+    if key == "scale_weight":
+        return "legacy scaled FP8" if layer.marker and item.scale.numel == 1 else "Musubi Tuner"
+    if key != "weight_scale":
+        return DEEPSEEK
+    if layer.format or len(item.scale.shape) == 4 or layer.source.sidecar.names(MODELOPT):
+        return MODELOPT
+    return COMPRESSED_TENSORS if layer.source.sidecar.names(COMPRESSED_TENSORS) else "scaled FP8"
+
+
+def _scale_values(item: Scaled) -> Lazy:
+    layer, scale = item.layer, item.scale
+    exponents = scale.type_name == E8M0 or (scale.dtype == torch.uint8 and suffix(scale) == "weight_scale_inv")
+    return layer.powers_of_two(scale) if exponents else layer.floats(scale)
+
+
+def _plain_block(item: Scaled) -> tuple[int, int] | None:
+    """The block, where the scale's shape alone gives it."""
+    (rows, columns), shape = matrix_shape(item.layer, item.codes), item.scale.shape
+    if item.scale.numel == 1:
+        return PER_TENSOR
+    if shape in ((rows,), (rows, 1), (rows, 1, 1)):  # On a square weight too, [N] is for the rows.
+        return PER_CHANNEL
+    if len(shape) == 3 and shape[::2] == (rows, 1) and shape[1] and columns % shape[1] == 0:
+        return 1, columns // shape[1]
+    return None
+
+
+def _code_values(layer: StoredLayer, codes: Entry, scale: torch.Tensor) -> torch.Tensor:
+    stored = layer.tensor(codes)
+    if codes.is_fp8:
+        return stored.float()
+    if not codes.is_float:
+        return stored.view(FP8_DTYPES[fp8_codes(layer, codes)]).float()
+    # Codes that were widened still need their scale. A weight that was never divided by it must not get it.
+    values = stored.float()
+    if (scale == 1).all() or any(torch.equal(values, values.to(dtype).float()) for dtype in CODES):
+        return values
+    cause = f"It has a scale, but its weight is {codes.type_name} and holds no FP8 values, so the scale may be stale."
+    raise layer.error(cause, "Use the original model, or a version that was quantized from it.")
+
+
+def _decoded(item: Scaled) -> TensorSpec:
+    """A convolution or a vector, or a matrix in a type that no kernel takes."""
+    layer, shape, load_scale = item.layer, item.codes.shape, _scale_values(item)
+    if not item.codes.dtype.is_floating_point:
+        fp8_codes(layer, item.codes)
+    flat, grid = shape, item.scale.shape
+    if item.scale.numel == 1:
+        grid = ()
+    elif shape and grid[:1] == shape[:1] and item.scale.numel == shape[0]:
+        grid = (shape[0],) + (1,) * (len(shape) - 1)
+    elif len(grid) != len(shape) or any(size not in (1, full) for size, full in zip(grid, shape, strict=True)):
+        by_row = len(grid) == 3 and grid[::2] == (*shape[:1], 1) and grid[1] and math.prod(shape[1:]) % grid[1] == 0
+        if not by_row:
+            raise layer.wrong_shape(item.scale, shape)
+        flat = (shape[0], grid[1], math.prod(shape[1:]) // grid[1])
+
+    def load() -> torch.Tensor:
+        scale = load_scale().reshape(grid)
+        values = _code_values(layer, item.codes, scale).reshape(flat) * scale
+        return values.masked_fill_(scale == 0, 0).reshape(shape)
+
+    return decoded_spec(item.codes, load)
+
+
+def fp8_specs(items: list[Scaled], source: Source) -> Specs:
+    blocks: dict[StoredLayer, tuple[int, int] | None] = {}
+    for item in items:
+        if len(item.codes.shape) == 2 and item.codes.dtype in (*CODES, torch.uint8):
+            blocks[item.layer] = _plain_block(item)
+    blocks |= find_tiles([item for item in items if blocks.get(item.layer, PER_TENSOR) is None], source)
+    for item in items:
+        if block := blocks.get(item.layer):
+            yield item.layer, fp8_spec(item.layer, item.codes, _scale_values(item), block, item.layer.input_scale())
+        else:
+            yield item.layer, _decoded(item)
+
+
+def _declared_tile(layer: StoredLayer) -> tuple[int, int] | None:
+    size = layer.declaration.get("group_size")
+    return (size, size) if type(size) is int and size > 0 else None
+
+
+def read(layers: list[StoredLayer], source: Source) -> Specs:
+    items = [
+        Scaled(layer, layer.parts["weight"], layer.need(_scale_key(layer) or ""), _declared_tile(layer))
+        for layer in layers
+    ]
+    for item in items:
+        item.layer.take("weight")
+        if not item.codes.dtype.is_floating_point and item.codes.dtype != torch.uint8:
+            cause = f"Its weight holds {item.codes.type_name} integers in a format that ComfyUI does not declare."
+            raise item.layer.error(cause, "Use an FP8 or NVFP4 version of the model.")
+        source.producers[_producer(item)] += 1
+    keys = " and ".join(sorted({suffix(item.scale) for item in items}))
+    source.evidence.append(f"FP8 weights are multiplied by their {keys}, whose shape gives each layer's blocks.")
+    untyped = [i.layer.name for i in items if i.codes.dtype == torch.uint8 and not (i.layer.format or i.layer.marker)]
+    if untyped:
+        message = f"The weight of {some(untyped)} is stored as bytes of no declared type, and is read as FP8 e4m3."
+        source.warnings.append(Notice(message, "If the output is noise, use another version of the model."))
+    return fp8_specs(items, source)

@@ -1,0 +1,164 @@
+"""The tile size behind a grid of FP8 scales. Edge tiles are short, so division does not give it."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+
+from ...ops.packed import CODE_MAX, FP8_DTYPES
+from ..header import Entry
+from ..spec import Notice
+from .canonical import fp8_codes
+from .config import DEEPSEEK
+from .stored import Source, StoredLayer, some, suffix
+
+Tile = tuple[int, int]
+
+_NARROWEST = 8  # A narrower tile that nothing declares is more likely a scale of the wrong shape.
+_MOST_SAMPLES = 8
+_LARGEST_SAMPLE = 1 << 22
+_OWN_FOLDER = "Put the model in a folder of its own with its config.json, or download it again."
+
+
+@dataclass(frozen=True)
+class Scaled:
+    layer: StoredLayer
+    codes: Entry
+    scale: Entry
+    declared: Tile | None = None
+
+    @property
+    def grid(self) -> tuple[int, ...]:
+        shape = self.scale.shape
+        return shape[::2] if len(shape) == 4 and shape[1::2] == (1, 1) else shape  # ModelOpt keeps the tiles' axes.
+
+    def fits(self, tile: Tile) -> bool:
+        return self.grid == tuple(-(-length // size) for length, size in zip(self.codes.shape, tile, strict=True))
+
+    def effective(self, tile: Tile) -> Tile:
+        return min(tile[0], self.codes.shape[0]), min(tile[1], self.codes.shape[1])
+
+    def guesses(self) -> list[Tile]:
+        """Powers of two first, then sizes that divide the weight evenly."""
+        if len(self.grid) != 2 or not all(self.grid):
+            return []
+        least = [-(-length // count) for length, count in zip(self.codes.shape, self.grid, strict=True)]
+        powers = [1 << (size - 1).bit_length() for size in least]
+        even = [size for size, length in zip(least, self.codes.shape, strict=True) if length % size == 0]
+        tiles = [(max(powers),) * 2, (powers[0], powers[1]), (max(even, default=1),) * 2]
+        if len(even) == 2:
+            tiles.append((even[0], even[1]))
+        return [tile for tile in dict.fromkeys(tiles) if tile[1] >= _NARROWEST and self.fits(tile)]
+
+
+def _text(tiles: list[Tile]) -> str:
+    return " or ".join(f"{rows}x{columns}" for rows, columns in list(dict.fromkeys(tiles))[:4])
+
+
+def _top_code_in_every_tile(item: Scaled, tile: Tile) -> bool:
+    codes = fp8_codes(item.layer, item.codes)
+    values = item.layer.source.checkpoint.sample(item.codes, _LARGEST_SAMPLE).view(FP8_DTYPES[codes]).float()
+    peaks = F.max_pool2d(values.view(1, *item.codes.shape).abs(), item.effective(tile), ceil_mode=True)
+    return bool(torch.all((peaks == CODE_MAX[codes]) | (peaks == 0)))
+
+
+def _choose(items: list[Scaled], tiles: list[Tile], source: Source) -> Tile:
+    """One of the sizes that reproduce every grid of these layers."""
+    differing = [item for item in items if len({item.effective(tile) for tile in tiles}) > 1]
+    if not differing:
+        return tiles[0]
+    samples = [item for item in differing if item.codes.nbytes <= _LARGEST_SAMPLE][:_MOST_SAMPLES]
+    passing = [tile for tile in tiles if all(_top_code_in_every_tile(item, tile) for item in samples)] or tiles
+    if len({tuple(item.effective(tile) for item in differing) for tile in passing}) > 1:
+        names = some([item.layer.name for item in differing])
+        message = (
+            f"The tile size of {names} is ambiguous: {_text(passing)} would fit, and {_text(passing[:1])} is used."
+        )
+        source.warnings.append(Notice(message, "Put the model in a folder of its own with its config.json."))
+    return passing[0]
+
+
+def _guess(items: list[Scaled], source: Source) -> dict[StoredLayer, Tile]:
+    guesses = {item.layer: item.guesses() for item in items}
+    proposed = Counter(tile for tiles in guesses.values() for tile in tiles).most_common(16)
+    ranked = sorted((tile for tile, _ in proposed), key=lambda t: (any(s & (s - 1) for s in t), t[0] != t[1]))
+    if shared := [tile for tile in ranked if all(item.fits(tile) for item in items)]:
+        tile = _choose(items, shared, source)
+        source.evidence.append(f"No tile size is declared; {_text([tile])} reproduces every scale grid.")
+        return dict.fromkeys(guesses, tile)
+
+    alike: dict[tuple[Tile, ...], list[Scaled]] = {}
+    for item in items:
+        if not guesses[item.layer]:
+            raise item.layer.wrong_shape(item.scale, item.codes.shape, _OWN_FOLDER)
+        alike.setdefault(tuple(guesses[item.layer]), []).append(item)
+    found = {}
+    for tiles, members in alike.items():
+        found.update(dict.fromkeys((item.layer for item in members), _choose(members, list(tiles), source)))
+    message = (
+        f"No tile size is declared, and the layers differ ({_text(list(found.values()))}), so each one is a guess."
+    )
+    source.warnings.append(Notice(message, "Put the model in a folder of its own with its config.json."))
+    return found
+
+
+def _targets(targets: list[str], name: str) -> bool:
+    """Whether a config group is for this layer. Patterns are matched as plain text, since they come from a file."""
+    for target in targets:
+        plain = target.removeprefix("re:").replace("\\.", ".").strip("^$()")
+        if target == name or (target != plain and any(_in_order(option, name) for option in plain.split("|"))):
+            return True
+    return False
+
+
+def _in_order(pattern: str, name: str) -> bool:
+    position = 0
+    for piece in pattern.split(".*"):
+        position = name.find(piece, position)
+        if position < 0:
+            return False
+    return True
+
+
+def _from_config(items: list[Scaled], source: Source) -> dict[StoredLayer, Tile]:
+    config = source.sidecar.needed() if items else None
+    if config is None or not config.tiles:
+        return {}
+    # Only DeepSeek's kind of config goes with weight_scale_inv.
+    items = [item for item in items if (suffix(item.scale) != "weight_scale") == (config.producer == DEEPSEEK)]
+    options = {item.layer: [(t, names) for t, names in config.tiles[:64] if item.fits(t)] for item in items}
+    misfits = [item for item in items if not options[item.layer]]
+    if not items or 2 * len(misfits) > len(items):
+        source.evidence.append(f"The tile size in {config.place} does not fit these scales, and is not used.")
+        return {}
+    declared = _text([tile for tile, _ in config.tiles])
+    if misfits:
+        item = misfits[0]
+        cause = (
+            f"Its scale grid {list(item.grid)} does not fit {declared} tiles on a weight of {list(item.codes.shape)}."
+        )
+        raise item.layer.error(cause, f"Download it again, and check that {config.place} belongs to this model.")
+    found = {}
+    for item in items:
+        named = [tile for tile, names in options[item.layer] if _targets(names, item.layer.name)]
+        general = [tile for tile, names in options[item.layer] if "Linear" in names]
+        found[item.layer] = _choose([item], named[:1] or general or [t for t, _ in options[item.layer]], source)
+    source.evidence.append(f"The tile size, {declared}, is declared in {config.place}.")
+    return found
+
+
+def find_tiles(items: list[Scaled], source: Source) -> dict[StoredLayer, Tile]:
+    found: dict[StoredLayer, Tile] = {}
+    for item in items:
+        if item.declared:
+            tiles = [tile for tile in (item.declared, (1, item.declared[1])) if item.fits(tile)]
+            if not tiles:
+                raise item.layer.wrong_shape(item.scale, item.codes.shape)
+            found[item.layer] = tiles[0]
+    undeclared = [item for item in items if not item.declared and item.layer.declared_by != "comfy_quant"]
+    found |= _from_config([item for item in undeclared if suffix(item.scale) != "scale_weight"], source)
+    rest = [item for item in items if item.layer not in found]
+    return found | _guess(rest, source) if rest else found

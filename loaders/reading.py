@@ -1,0 +1,112 @@
+"""From a path to a `Reading`: groups the file's tensors into layers, and gives each to the dialect that claims it."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Collection
+from pathlib import Path
+
+import torch
+
+from ..ops.scheme import GROUP_SIZE
+from .checkpoint import Checkpoint, OpenFile
+from .dialects import DIALECTS, config, declarations, torchao
+from .dialects.leftovers import read_leftovers
+from .dialects.other_kinds import refuse_other_kinds
+from .dialects.scaled_fp8 import SCALE_KEYS
+from .dialects.stored import Source, StoredLayer
+from .errors import CheckpointError
+from .options import Options
+from .spec import ForeignLayer, LayerSpec, Reading
+
+
+def _group(source: Source) -> dict[str, StoredLayer]:
+    layers: dict[str, StoredLayer] = {}
+    for key, entry in source.checkpoint.entries.items():
+        name, _, suffix = key.rpartition(".")
+        if not name and suffix != "scaled_fp8":  # A key with no layer name cannot be a layer's weight.
+            suffix = f".{key}" if suffix == "weight" or key != suffix else key
+        if name not in layers:
+            layers[name] = StoredLayer(source, name)
+        layers[name].parts[suffix] = entry
+    return layers
+
+
+def _survey(source: Source, layers: dict[str, StoredLayer]) -> None:
+    """What the whole file holds, which tells whether a sidecar can be its own."""
+    for layer in layers.values():
+        scale = next((layer.parts[key] for key in (*SCALE_KEYS, "_weight_scale") if key in layer.parts), None)
+        codes = layer.parts.get("weight") or layer.parts.get("weight_packed")
+        if scale is not None and codes is not None:
+            source.sidecar.bits.add(4 if codes.dtype == torch.uint8 and not scale.is_float else 8)
+        has_input_scale = "input_scale" in layer.parts or "scale_input" in layer.parts
+        source.has_scales |= scale is not None or layer.marker is not None or has_input_scale
+
+
+def _refuse_transforms(source: Source) -> None:
+    found = source.sidecar.config
+    if found and found.fields.get("transform_config") and config.COMPRESSED_TENSORS in source.producers:
+        cause = f"Its weights were rotated ({found.place} has a transform_config), and this pack cannot undo that."
+        raise CheckpointError(source.checkpoint.path, cause, "Use a version that was quantized without transforms.")
+
+
+def _model_metadata(metadata: dict[str, str]) -> dict[str, str]:
+    """Without what describes the stored bytes, which would be wrong for any file written from this reading."""
+    spent = {config.HEADER_KEY, declarations.HEADER_KEY, *torchao.header_keys(metadata)}
+    return {key: value for key, value in metadata.items() if key not in spent}
+
+
+def read_checkpoint(
+    path: str | os.PathLike[str],
+    dialect: str = "auto",
+    *,
+    open_file: OpenFile | None = None,
+    host_formats: Collection[str] = (),
+) -> Reading:
+    """Understands a safetensors file, any one of its shards, a shard index or a folder, without loading weights.
+
+    `open_file` lets a host map each shard its own way. `host_formats` are further `comfy_quant` formats that the host
+    can load: layers in those become `ForeignLayer`s.
+    """
+    Options(dialect=dialect)
+    checkpoint = Checkpoint(Path(path), open_file)
+    source = Source(checkpoint, config.Sidecar(checkpoint), dialect, host_formats)
+    if len(checkpoint.files) > 1:
+        source.evidence.append(f"Its {len(checkpoint.files)} shards are read as one model.")
+    layers = _group(source)
+    declarations.read_declarations(source, layers)
+    refuse_other_kinds(source, layers)
+    _survey(source, layers)
+
+    metadata = _model_metadata(checkpoint.metadata)
+    reading = Reading(
+        checkpoint.path, checkpoint.file_bytes, metadata, "", {}, {}, {}, source.evidence, source.warnings
+    )
+    specs = {}
+    for reader in DIALECTS:
+        claimed = [layer for name, layer in layers.items() if name and name not in specs and reader.claims(layer)]
+        if claimed:
+            specs.update({layer.name: spec for layer, spec in reader.read(claimed, source)})
+    quantized = {}
+    for name, layer in layers.items():  # In the file's order, which reads fastest.
+        if (spec := specs.get(name)) is None:
+            continue
+        if "weight" in layer.parts:
+            raise layer.error("It has a weight in two formats at once.")
+        if isinstance(spec, LayerSpec):
+            reading.layers[name] = spec
+            quantized[name] = spec.scheme.shape, 2 * GROUP_SIZE.get(spec.scheme.layout, 0)
+        elif isinstance(spec, ForeignLayer):
+            reading.foreign[name] = spec
+            quantized[name] = spec.shape, 0
+        else:
+            reading.tensors[f"{name}.weight"] = spec
+            quantized[name] = spec.shape, 0
+    reading.tensors.update(read_leftovers(source, layers, quantized))
+
+    if source.has_scales:
+        _refuse_transforms(source)
+    if source.sidecar.remark:
+        source.evidence.append(source.sidecar.remark)
+    reading.producer = ", ".join(name for name, _ in source.producers.most_common()) or "unquantized"
+    return reading
