@@ -103,3 +103,16 @@ def linear(x: torch.Tensor, weight: PackedWeight, bias: torch.Tensor | None) -> 
         for batch, target in parts:
             target[:, start : start + rows] = matmul(_cast(batch, dtype), panel, panel_bias)
     return result
+
+
+def add_low_rank(y: torch.Tensor, x: torch.Tensor, down: torch.Tensor, gains: torch.Tensor, up: torch.Tensor) -> None:
+    """Adds `(x @ down * gains) @ up` to the 2-D `y`, on the matmul that `linear` uses. Not for autograd or compile."""
+    matmul, dtype = _choose_matmul(x.shape[0], x.dtype)
+    if matmul is F.linear and dtype == x.dtype:
+        y.addmm_((x @ down).mul_(gains), up)
+        return
+    down, up = _cast(down.t(), dtype), _cast(up.t(), dtype)
+    most_tokens = max(1, PRODUCT_BYTES // ((x.shape[1] + y.shape[1]) * dtype.itemsize))
+    for batch, target in zip(x.split(most_tokens), y.split(most_tokens), strict=True):
+        hidden = matmul(_cast(batch, dtype), down, None).mul_(gains)
+        target.add_(matmul(hidden, up, None).to(y.dtype))

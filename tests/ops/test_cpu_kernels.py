@@ -10,6 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from quantloader.cli.bench_measure import peak_bytes
 from quantloader.ops.decode import decode
 from quantloader.ops.kernels import cpu, cpu_decode
+from quantloader.ops.layouts import wrap
 from quantloader.ops.packed import FP8_DTYPES, PackedWeight
 from quantloader.ops.scheme import PER_CHANNEL, PER_TENSOR, Scheme
 from support.random_weights import random_weight
@@ -180,6 +181,7 @@ def test_16_bit_inputs_avoid_emulated_matmuls(monkeypatch, dtype, tokens, onednn
     (weight, value), x = make("block"), randn(tokens, 330, dtype=dtype)
     with MatmulDtypes() as matmuls:
         y = cpu.linear(x, weight, None)
+        cpu.add_low_rank(y.clone(), x, randn(330, 4, dtype=dtype), torch.ones(1, 4), randn(4, 300, dtype=dtype))
     assert matmuls.seen == {torch.float32}
     assert relative_error(y, x.double() @ value.t()) < TOLERANCE[dtype]
 
@@ -191,3 +193,25 @@ def test_scratch_is_bounded(shape, tokens):
     x = torch.ones(tokens, shape[1], dtype=torch.float16)
     peak = peak_bytes(lambda: cpu.linear(x, weight, None), x.device)
     assert 0 < peak - tokens * shape[0] * x.element_size() <= 32 << 20
+
+
+@pytest.mark.parametrize("dtype", TOLERANCE)
+@pytest.mark.parametrize("tokens", [0, 1, 41])
+def test_add_low_rank(monkeypatch, dtype, tokens):
+    monkeypatch.setattr(cpu, "PRODUCT_BYTES", 10 * (50 + 70) * 4)
+    y, x, down, up = (randn(*shape, dtype=dtype) for shape in ((tokens, 50), (tokens, 70), (70, 3), (3, 50)))
+    gains = torch.tensor([[0.5, 0.0, -2.0]])
+    expected = y.double() + (x.double() @ down.double() * gains) @ up.double()
+    cpu.add_low_rank(y, STRIDES["transposed"](x), down, gains, up)
+    assert (y - expected).norm() <= TOLERANCE[dtype] * expected.norm()
+
+
+@pytest.mark.parametrize("mode", [torch.inference_mode, torch.no_grad])
+@pytest.mark.parametrize("tokens", [1, 40])
+def test_f_linear_under_autocast(route_calls, mode, tokens):
+    (weight, value), x = make("block"), randn(tokens, 330)
+    with mode(), torch.autocast("cpu", torch.bfloat16):
+        y = torch.nn.functional.linear(x, wrap(weight, torch.float32))
+    assert route_calls() == {"cpu": 1}
+    assert y.dtype == torch.bfloat16
+    assert relative_error(y, x.double() @ value.t()) < TOLERANCE[torch.bfloat16]
