@@ -1,0 +1,228 @@
+"""From the table and the verdicts to a plan: the route for each size class of one kind of layer on one device."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cache, cached_property, partial
+from importlib import import_module
+from typing import NamedTuple, cast
+
+import torch
+import torch.nn.functional as F
+
+from . import devices, trials
+from .decode import decode
+from .devices import Card
+from .kernels.operands import Kernel, Passes, dense
+from .packed import PackedWeight
+from .route_table import FLOATS, ROUTES, Obstacle, Route, triton_remedy
+from .scheme import Scheme
+from .trials import Linear
+from .verdicts import SIZE_CLASSES, Store, Verdict
+
+CLEARLY_FASTER = 1.1
+EXACT_TITLE = "dequantize, then matmul"
+PASS_TITLES = {"triton": "Triton", "torch": "PyTorch's FP8 dequantizer"}
+
+logger = logging.getLogger("quantloader")
+
+Dequantize = Callable[[PackedWeight, torch.dtype], torch.Tensor]
+
+
+class Step(NamedTuple):
+    """What one size class runs."""
+
+    route: str
+    title: str
+    linear: Linear
+    key: str = ""  # Of the verdict that a failure overturns. The last resort has none.
+    speedup: float = 0.0  # 0 until it has been timed.
+
+
+@dataclass
+class Plan:
+    steps: tuple[Step, ...]
+    obstacles: list[Obstacle] = field(default_factory=list)  # What keeps a faster kernel out of use.
+    slower: bool = False  # A kernel passed its check, so a size class on the exact route lost nothing by it.
+    checked: bool = False  # It rests on verdicts, not only on hope.
+    used: list[bool] = field(default_factory=lambda: [False] * SIZE_CLASSES)
+
+
+@cache
+def load_passes(name: str) -> Passes:
+    return cast(Passes, import_module(f".kernels.{name}_passes", __package__))
+
+
+def exact_linear(dequantize: Dequantize) -> Linear:
+    return lambda x, weight, bias: F.linear(x, dequantize(weight, x.dtype), bias)
+
+
+def dequantizer(passes: str) -> Dequantize:
+    """Without a name, the plain decoder. Nothing is imported before the first call."""
+    if not passes:
+        return decode
+
+    def dequantize(weight: PackedWeight, dtype: torch.dtype) -> torch.Tensor:
+        with devices.activate(weight.qdata.device):
+            return load_passes(passes).dequantize(weight, dtype)
+
+    return dequantize
+
+
+class Bound:
+    """A route with its passes. It imports nothing before its first call, so a report never loads Triton."""
+
+    def __init__(self, route: Route, passes: str) -> None:
+        self.route, self.passes = route, passes
+
+    @cached_property
+    def _loaded(self) -> tuple[Kernel, Passes]:
+        return self.route.load(), load_passes(self.passes)
+
+    def __call__(self, x: torch.Tensor, weight: PackedWeight, bias: torch.Tensor | None) -> torch.Tensor:
+        kernel, passes = self._loaded
+        with devices.activate(x.device):
+            return kernel(dense(x), weight, bias, passes)
+
+
+def error_text(error: BaseException) -> str:
+    lines = [line.strip() for line in str(error).splitlines() if line.strip()]
+    # Triton's compiler puts the source first and the message last.
+    line = lines[-1 if type(error).__module__.startswith("triton") else 0] if lines else ""
+    return f"{type(error).__name__}: {line[:200]}".rstrip(": ")
+
+
+def _key(name: str, scheme: Scheme, dtype: torch.dtype, *more: str) -> str:
+    sizes = ("{}x{}".format(*pair) for pair in (scheme.shape, scheme.block))
+    return " ".join([name, scheme.layout, scheme.codes, *sizes, str(dtype).removeprefix("torch."), *more])
+
+
+class Chooser:
+    """Plans for one device. Given a weight, it runs the checks that are due; given none, it assumes that they pass."""
+
+    def __init__(self, device: torch.device, card: Card, store: Store) -> None:
+        self.device, self.card, self.store = device, card, store
+        self._failures: dict[str, Verdict] = {}  # Seen by this process, which does not try them again.
+        self._warned: set[str] = set()
+
+    def switch_off(self, key: str, error: Exception) -> None:
+        """For a kernel that passed its check and raised later. The next process gives it another chance."""
+        self._failures[key] = Verdict("raised", error_text(error))
+
+    def _verdict(self, key: str, trial: Callable[[], Verdict] | None) -> Verdict | None:
+        name = key.split()[0]
+
+        def known() -> Verdict | None:
+            verdict = self._failures.get(key) or self.store.get(name) or self.store.get(key)
+            # An error costs little to see again, and its cause may be gone: a missing compiler, or Ctrl-C in one.
+            is_due = trial and verdict and verdict.state == "raised" and key not in self._failures
+            return None if is_due else verdict
+
+        if trial is None or known():
+            return known()
+        with self.store.exclusive(), devices.activate(self.device):
+            if verdict := known():
+                return verdict
+            devices.synchronize(self.device)  # An earlier kernel's error is not this one's.
+            with self.store.marked(name):
+                verdict = self._run(trial)
+            self.store.put(name if verdict.state == "crashed" else key, verdict)
+        if verdict.state == "raised":
+            self._failures[key] = verdict
+        return verdict
+
+    def _run(self, trial: Callable[[], Verdict]) -> Verdict:
+        try:
+            return trial()
+        except Exception as error:
+            if devices.is_out_of_memory(error):
+                raise
+            try:
+                devices.synchronize(self.device)
+            except RuntimeError:  # CUDA does not recover from a bad memory access: the process is as good as dead.
+                return Verdict("crashed", error_text(error))
+            return Verdict("raised", error_text(error))
+
+    def _obstacle(self, title: str, verdict: Verdict, warn: bool) -> Obstacle:
+        what = {"wrong": "failed its check", "raised": "raised an error", "crashed": "crashed"}[verdict.state]
+        if verdict.state != "raised":
+            remedy = f"To check it again, run `quantloader doctor --reset` or delete {self.store.path}, and restart."
+        elif title == PASS_TITLES["triton"]:
+            remedy = triton_remedy(self.card)
+        else:
+            remedy = "It is tried again after a restart. A newer GPU driver or PyTorch may cure it."
+        obstacle = Obstacle(f"{title} {what} and is switched off: {verdict.detail}", remedy)
+        if warn and title not in self._warned:
+            self._warned.add(title)
+            logger.warning("quantloader: on %s, %s. Layers take a slower route. %s", self.card.name, *obstacle)
+        return obstacle
+
+    def passes(self, scheme: Scheme, dtype: torch.dtype, check: bool) -> tuple[str, str, list[Obstacle]]:
+        """The best passes whose dequantizer works, its verdict's key, and what rules out better ones.
+
+        Triton's check here also guards all other use of it, so a broken install fails once, not once a route.
+        """
+        obstacles: list[Obstacle] = []
+        names = ["torch"]
+        if self.card.kind == "amd" or self.card.capability >= (8, 0):
+            if self.card.triton:
+                names.insert(0, "triton")
+            else:
+                obstacles.append(Obstacle("Triton is not installed", triton_remedy(self.card)))
+
+        def trial(name: str) -> Verdict:
+            fault = trials.dequantizer_fault(load_passes(name), scheme, self.device, dtype)
+            return Verdict("wrong" if fault else "passed", fault)
+
+        for name in names if dtype in FLOATS else ():
+            key = _key(name, scheme, dtype)
+            verdict = self._verdict(key, partial(trial, name) if check else None)
+            if verdict is None or verdict.state == "passed":
+                return name, key, obstacles
+            obstacles.append(self._obstacle(PASS_TITLES[name], verdict, check))
+        return "", "", obstacles
+
+    def _trial(self, route: Route, linear: Linear, exact: Linear, weight: PackedWeight, dtype: torch.dtype) -> Verdict:
+        if fault := trials.linear_fault(linear, weight.scheme, self.device, dtype, route.requantizes):
+            return Verdict("wrong", fault)
+        return Verdict("passed", "", trials.speedups(linear, exact, weight, dtype))
+
+    def plan(self, scheme: Scheme, dtype: torch.dtype, weight: PackedWeight | None = None) -> Plan:
+        check = weight is not None
+        best, key, obstacles = self.passes(scheme, dtype, check)
+        exact = Step("exact", EXACT_TITLE, exact_linear(dequantizer(best)), key, 1.0)
+        routes = [route for route in ROUTES if scheme.matmul != "exact" and route.fits(scheme, self.card)]
+        if routes and scheme.full_precision and scheme.matmul != "fast":
+            flag = Obstacle("the file asks for full precision in this layer", "Set matmul to fast to overrule it.")
+            return Plan((exact,) * SIZE_CLASSES, [flag, *obstacles])
+        if routes and dtype not in FLOATS:
+            wide = Obstacle(f"no quantized kernel takes {dtype} inputs", "Run the model in bf16, fp16 or fp32.")
+            return Plan((exact,) * SIZE_CLASSES, [wide])
+
+        steps, passed, checked = [exact] * SIZE_CLASSES, False, False
+        for route in routes:
+            if dtype not in route.dtypes or (route.triton and best != "triton"):
+                continue
+            if unmet := [obstacle for need in route.needs if (obstacle := need(scheme, self.card))]:
+                # Rows are in order of promise, so only one above every working route is a loss.
+                obstacles += [] if passed else unmet
+                continue
+            for passes in ["triton"] if route.triton else ["triton", "torch"] if best == "triton" else ["torch"]:
+                key, linear = _key(route.id, scheme, dtype, scheme.activations, passes), Bound(route, passes)
+                trial = None if weight is None else partial(self._trial, route, linear, exact.linear, weight, dtype)
+                verdict = self._verdict(key, trial)
+                checked |= self.store.get(key) is not None
+                if verdict is not None and verdict.state != "passed":
+                    failure = self._obstacle(f"the {route.title}", verdict, check and not passed)
+                    obstacles += [] if passed else [failure]
+                    continue
+                for size, speedup in enumerate(
+                    verdict.speedups if verdict and verdict.speedups else [0.0] * len(steps)
+                ):
+                    if speedup >= steps[size].speedup * CLEARLY_FASTER > 0 or not (speedup or passed):
+                        steps[size] = Step(route.id, route.title, linear, key, speedup)
+                passed = True
+                break
+        return Plan(tuple(steps), list(dict.fromkeys(obstacles)), passed, checked)

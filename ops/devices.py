@@ -1,0 +1,144 @@
+"""What a device is and which libraries serve it. Asking runs no kernel and does not import Triton."""
+
+from __future__ import annotations
+
+import ctypes
+import re
+import sys
+from contextlib import AbstractContextManager, nullcontext, suppress
+from dataclasses import dataclass, replace
+from functools import cache
+from importlib import metadata, util
+
+import torch
+
+_TRITON_DISTRIBUTIONS = ("triton-windows", "triton", "pytorch-triton", "triton-rocm", "pytorch-triton-rocm")
+
+
+@dataclass(frozen=True)
+class Card:
+    """All that a route's verdict depends on. Versions are empty for what is not installed."""
+
+    kind: str  # "nvidia", "amd", "absent" for a GPU that this machine lacks, or torch's name for the device type.
+    name: str
+    capability: tuple[int, int] = (0, 0)  # NVIDIA's alone. ROCm reports numbers here that look like NVIDIA's.
+    architecture: str = ""  # As "sm_89" or "gfx1201".
+    driver: str = ""
+    runtime: str = ""  # The CUDA or ROCm that torch was built with.
+    torch: str = ""
+    triton: str = ""
+    kitchen: str = ""
+    kitchen_cuda: bool = False  # Whether comfy-kitchen's own CUDA kernels are on.
+    windows: bool = False
+
+    @property
+    def is_gpu(self) -> bool:
+        """Whether any of our GPU kernels could run on it."""
+        return self.kind in ("nvidia", "amd")
+
+    @property
+    def family(self) -> str:
+        """Which FP8 tensor cores it has, if any. AMD's gfx942 has them for another encoding than the files'."""
+        if self.kind == "amd":
+            return "amd" if self.architecture.startswith(("gfx12", "gfx95")) else ""
+        if self.capability < (8, 9):
+            return ""
+        return {8: "ada", 9: "hopper", 12: "blackwell-geforce"}.get(self.capability[0], "blackwell")
+
+
+def release(version: str) -> tuple[int, ...]:
+    """The first two numbers of a version, so that a nightly counts as the release it leads to."""
+    return tuple(map(int, re.findall(r"\d+", version)[:2]))
+
+
+def _installed(module: str, *distributions: str) -> str:
+    try:
+        if util.find_spec(module) is None:
+            return ""
+    except ValueError:  # Some node packs put a stub into sys.modules.
+        return ""
+    for distribution in distributions:
+        with suppress(metadata.PackageNotFoundError):
+            return metadata.version(distribution) or "unknown"
+    return "unknown"
+
+
+def _nvidia_driver() -> str:
+    with suppress(OSError, AttributeError):
+        nvml = ctypes.CDLL("nvml.dll" if sys.platform == "win32" else "libnvidia-ml.so.1")
+        if nvml.nvmlInit_v2() == 0:
+            text = ctypes.create_string_buffer(96)
+            nvml.nvmlSystemGetDriverVersion(text, len(text))
+            nvml.nvmlShutdown()  # Counted, so other users of the library keep it.
+            return text.value.decode("ascii", "replace")
+    return ""
+
+
+def _has_kitchen_cuda() -> bool:
+    from comfy_kitchen.registry import registry
+
+    # ComfyUI switches the backend off below CUDA 13; saying so here too makes `doctor` agree with it.
+    if release(torch.version.cuda or "") < (13,) or not registry.is_available("cuda"):
+        return False
+    return registry.get_constraints("cuda", "int8_linear") is not None  # Absent if cuBLASLt did not load.
+
+
+def indexed(device: torch.device) -> torch.device:
+    """The device as its tensors name it."""
+    if device.type == "cuda" and device.index is None and torch.cuda.is_available():
+        return torch.device("cuda", torch.cuda.current_device())
+    if device.type in ("cpu", "meta"):
+        return torch.device(device.type)
+    return torch.device(device.type, device.index or 0)
+
+
+@cache
+def identify(device: torch.device) -> Card:
+    """`device` is `indexed`."""
+    card = Card(
+        "absent" if device.type == "cuda" else device.type,
+        str(device),
+        torch=str(torch.__version__),
+        triton=_installed("triton", *_TRITON_DISTRIBUTIONS),
+        kitchen=_installed("comfy_kitchen", "comfy-kitchen"),
+        windows=sys.platform == "win32",
+    )
+    if device.type != "cuda" or not torch.cuda.is_available() or device.index >= torch.cuda.device_count():
+        return card
+    properties = torch.cuda.get_device_properties(device)
+    if torch.version.hip:
+        architecture = properties.gcnArchName.split(":")[0]
+        return replace(card, kind="amd", name=properties.name, architecture=architecture, runtime=torch.version.hip)
+    return replace(
+        card,
+        kind="nvidia",
+        name=properties.name,
+        capability=(properties.major, properties.minor),
+        architecture=f"sm_{properties.major}{properties.minor}",
+        driver=_nvidia_driver(),
+        runtime=torch.version.cuda or "",
+        kitchen_cuda=_has_kitchen_cuda(),
+    )
+
+
+def activate(device: torch.device) -> AbstractContextManager[object]:
+    """Triton, kitchen and torch's checks of the architecture all act on the current device, not the tensor's."""
+    return torch.cuda.device(device.index) if device.type == "cuda" else nullcontext()
+
+
+def synchronize(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+
+
+def is_capturing(device: torch.device) -> bool:
+    """Whether a CUDA graph is being recorded on the active device."""
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Torch has a class for it; the driver, Triton and cuBLAS only have words."""
+    words = str(error).lower()
+    return isinstance(error, (torch.cuda.OutOfMemoryError, MemoryError)) or any(
+        phrase in words for phrase in ("out of memory", "alloc_failed", "can't allocate memory")
+    )

@@ -1,0 +1,176 @@
+"""The vendor GEMMs on a CPU, as strict as CUDA's.
+
+Torch's CPU kernels and fake tensors accept much that a card refuses. The rules here are those of PyTorch's
+`ScaledBlas.cpp`, of cuBLASLt and of comfy-kitchen's CUDA backend. Nothing is shared with the code under test.
+"""
+
+import math
+import re
+
+import torch
+from comfy_kitchen.backends.eager import quantization as kitchen_eager
+from comfy_kitchen.float_utils import from_blocked
+
+E4M3, E5M2, E8M0, FP4 = torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e8m0fnu, torch.float4_e2m1fn_x2
+HALVES = (torch.float16, torch.bfloat16)
+E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
+
+
+class CudaRuleError(RuntimeError):
+    """A call that a real card would refuse, or get wrong."""
+
+
+def require(condition, rule):
+    if not condition:
+        raise CudaRuleError(rule)
+
+
+def release(version):
+    return tuple(map(int, re.findall(r"\d+", version)[:2]))
+
+
+def _up(value, multiple):
+    return math.ceil(value / multiple) * multiple
+
+
+def _values(codes):
+    if codes.dtype != FP4:
+        return codes.float()
+    pairs = codes.view(torch.uint8).long()
+    return torch.stack([E2M1[pairs & 15], E2M1[pairs >> 4]], dim=2).flatten(1)
+
+
+def _with_groups(codes, scale, group, dtype):
+    values = _values(codes)
+    rows, groups = len(values), values.shape[1] // group
+    require(scale.dtype == dtype, f"scales for groups of {group} must be {dtype}")
+    require(scale.is_contiguous(), "swizzled scales must be contiguous")
+    require(scale.numel() == _up(rows, 128) * _up(groups, 4), "swizzled scales must be padded to 128 x 4")
+    stored = scale.view(torch.uint8).view(_up(rows, 128), -1)
+    grid = from_blocked(stored, *stored.shape).contiguous().view(dtype).float()
+    require(not grid[:, groups:].isnan().any(), "the padding of swizzled scales is read, and must not be NaN")
+    return values * grid[:rows, :groups].repeat_interleave(group, 1)
+
+
+class Vendor:
+    """One card's GEMMs. `calls` names the recipe of each call that was accepted."""
+
+    def __init__(self, card):
+        self.card, self.calls = card, []
+
+    def _check_operands(self, a, b, bias, out_dtype, *scales):
+        card = self.card
+        has_fp8 = card.capability >= (8, 9) or card.architecture in ("gfx950", "gfx1200", "gfx1201")
+        require(has_fp8, "the scaled matmul needs compute capability 8.9")
+        require(a.dim() == b.dim() == 2 and a.shape[1] == b.shape[0], "the shapes cannot be multiplied")
+        require({a.dtype, b.dtype} <= {E4M3, E5M2} or a.dtype == b.dtype == FP4, "operands must be FP8 or FP4")
+        require(not a.dtype == b.dtype == E5M2, "two e5m2 matrices cannot be multiplied")
+        require(a.is_contiguous() and b.t().is_contiguous(), "A must be row-major and B column-major")
+        require(b.shape[0] % 16 == 0 and b.shape[1] % 16 == 0, "K and N must be multiples of 16")
+        require(out_dtype in (*HALVES, torch.float32), "the output must be a 16- or 32-bit float")
+        if bias is not None:
+            require(out_dtype in HALVES, "a float32 output takes no bias")
+            require(bias.dtype == out_dtype, "the bias must have the output's dtype")
+            require(bias.numel() == b.shape[1] and bias.is_contiguous(), "the bias must be N contiguous values")
+        for tensor in (a, b, bias, *scales):
+            require(tensor is None or tensor.data_ptr() % 16 == 0, "pointers must be aligned to 16 bytes")
+
+    def _product(self, recipe, a, b, bias, out_dtype, alpha=1.0):
+        self.calls.append(recipe)
+        y = (a.double() @ b.double().t()).float() * alpha
+        return (y if bias is None else y + bias.float()).to(out_dtype)
+
+    def _require_blackwell(self):
+        require(self.card.capability >= (10, 0), "block-scaled GEMMs need Blackwell")
+        require(release(self.card.torch) >= (2, 8), "block-scaled GEMMs need torch 2.8")
+
+    def scaled_mm(self, a, b, scale_a, scale_b, bias=None, scale_result=None, out_dtype=None, use_fast_accum=False):
+        """`torch._scaled_mm`, which tells the recipe from the scales."""
+        self._check_operands(a, b, bias, out_dtype, scale_a, scale_b)
+        require(release(self.card.torch) >= (2, 5), "this signature needs torch 2.5")
+        if scale_a.dtype == E8M0:
+            self._require_blackwell()
+            require(a.dtype != FP4 and a.shape[1] % 32 == 0, "MXFP8 needs FP8 codes and K in multiples of 32")
+            operands = _with_groups(a, scale_a, 32, E8M0), _with_groups(b.t(), scale_b, 32, E8M0)
+            return self._product("mxfp8", *operands, bias, out_dtype)
+        if a.dtype == FP4:
+            require(not use_fast_accum, "FP4 has no fast accumulation")
+            return self._nvfp4(a, b, scale_a, scale_b, bias, out_dtype, 1.0)
+        require(scale_a.dtype == scale_b.dtype == torch.float32, "scales must be float32")
+        if scale_a.numel() == scale_b.numel() == 1:
+            alpha = scale_a.reshape(()) * scale_b.reshape(())
+            return self._product("tensor", a.float(), b.t().float(), bias, out_dtype, alpha)
+        require(scale_a.shape == (len(a), 1) and scale_b.shape == (1, b.shape[1]), "invalid scaling configuration")
+        require(scale_a.is_contiguous() and scale_b.stride(1) == 1, "row-wise scales must be contiguous")
+        require(not self.card.windows, "the row-wise kernel is not built on Windows")
+        require(self.card.capability in ((8, 9), (9, 0)), "the row-wise kernel is not dependable on this card")
+        on_stream = self.card.capability != (8, 9) or release(self.card.torch) >= (2, 12)
+        require(on_stream, "the row-wise kernel ignores the current stream")
+        require(out_dtype == torch.bfloat16 and b.dtype == E4M3, "row-wise needs e4m3 weights and a bfloat16 output")
+        return self._product("row", a.float(), b.t().float(), bias, out_dtype, scale_a * scale_b)
+
+    def _nvfp4(self, a, b, scale_a, scale_b, bias, out_dtype, alpha):
+        self._require_blackwell()
+        operands = _with_groups(a, scale_a, 16, E4M3), _with_groups(b.t(), scale_b, 16, E4M3)
+        return self._product("nvfp4", *operands, bias, out_dtype, alpha)
+
+    def scaled_mm_v2(
+        self,
+        a,
+        b,
+        scale_a,
+        scale_recipe_a,
+        scale_b,
+        scale_recipe_b,
+        swizzle_a=None,
+        swizzle_b=None,
+        bias=None,
+        output_dtype=torch.bfloat16,
+        use_fast_accum=False,
+    ):
+        """`F.scaled_mm`, for the recipes that we or kitchen's eager backend ask of it."""
+        require(release(self.card.torch) >= (2, 10), "F.scaled_mm needs torch 2.10")
+        if isinstance(scale_a, list):
+            self._check_operands(a, b, bias, output_dtype, *scale_a, *scale_b)
+            for outer in (scale_a[1], scale_b[1]):
+                require(outer.dtype == torch.float32 and outer.numel() == 1, "tensor scales must be one float32")
+            return self._nvfp4(a, b, scale_a[0], scale_b[0], bias, output_dtype, scale_a[1] * scale_b[1])
+        if (scale_recipe_a.name, scale_recipe_b.name) != ("BlockWise1x128", "BlockWise128x128"):
+            return self.scaled_mm(a, b, scale_a, scale_b, bias, None, output_dtype, use_fast_accum)
+        self._check_operands(a, b, bias, output_dtype, scale_a, scale_b)
+        require(self.card.capability[0] == 9, "128x128 scaling needs Hopper")
+        require(release(self.card.runtime) >= (12, 9), "128x128 scaling needs cuBLASLt 12.9")
+        (m, k), n = a.shape, b.shape[1]
+        tiles = math.ceil(k / 128)
+        require(m % 4 == 0 and not use_fast_accum, "128x128 scaling needs M in multiples of 4, and full accumulation")
+        require(scale_a.dtype == scale_b.dtype == torch.float32, "scales must be float32")
+        require(scale_a.shape == (m, tiles) and scale_a.stride() == (1, m), "A's scales must be M-major")
+        require(scale_b.shape == (_up(tiles, 4), math.ceil(n / 128)), "B's scales must be padded to 4 along K")
+        require(scale_b.stride() == (1, _up(tiles, 4)), "B's scales must be K-major")
+        spread = scale_b.t().repeat_interleave(128, 0).repeat_interleave(128, 1)[:n, :k]
+        operands = a.float() * scale_a.repeat_interleave(128, 1)[:, :k], b.t().float() * spread
+        return self._product("tile", *operands, bias, output_dtype)
+
+    def kitchen_nvfp4(
+        self, a, b, tensor_scale_a, tensor_scale_b, block_scale_a, block_scale_b, bias=None, out_dtype=None
+    ):
+        """`scaled_mm_nvfp4` of kitchen's CUDA backend."""
+        require(a.dtype == b.dtype == torch.uint8, "kitchen takes FP4 codes as uint8")
+        require(len(a) % 16 == 0, "kitchen's own callers pad M to 16")
+        require(out_dtype in HALVES, "kitchen's NVFP4 GEMM has only 16-bit outputs")
+        for codes, scale in ((a, block_scale_a), (b, block_scale_b)):
+            require(scale.shape == (_up(len(codes), 128), _up(codes.shape[1] // 8, 4)), "invalid block scale shape")
+        alpha = tensor_scale_a * tensor_scale_b
+        require(alpha.dtype == torch.float32 and alpha.shape in ((), (1,)), "alpha must be one float32")
+        a, b = a.view(FP4), b.view(FP4).t()
+        self._check_operands(a, b, bias, out_dtype, block_scale_a, block_scale_b)
+        return self._nvfp4(a, b, block_scale_a, block_scale_b, bias, out_dtype, alpha)
+
+    def kitchen_int8(self, x, weight, weight_scale, bias=None, out_dtype=None, convrot=False, convrot_groupsize=256):
+        """`int8_linear` of kitchen's CUDA backend. The numbers are its eager backend's."""
+        require(self.card.kitchen_cuda and self.card.capability >= (7, 5), "kitchen's INT8 kernels are not available")
+        require(weight.dtype == torch.int8 and weight_scale.dtype == torch.float32, "INT8 needs float32 scales")
+        require(x.shape[1] == weight.shape[1] and x.shape[1] % convrot_groupsize == 0, "K must fit the rotation")
+        require(len(weight) % 8 == 0, "cuBLAS's INT8 GEMM needs N in multiples of 8")
+        self.calls.append("int8")
+        return kitchen_eager.int8_linear(x, weight, weight_scale, bias, out_dtype, convrot, convrot_groupsize)
