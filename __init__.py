@@ -27,6 +27,12 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
+    if name == "NODE_CLASS_MAPPINGS":
+        # Every ComfyUI asks for this first, and only recent ones go on to `comfy_entrypoint` if it is None.
+        from .nodes.host_version import update_notice
+
+        globals()[name] = update_notice()
+        return globals()[name]
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(import_module(_HOMES[name], __name__), name)

@@ -1,0 +1,129 @@
+"""The reports that the browser shows on a node, from the node's type and the values of its widgets."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from functools import reduce
+from typing import TYPE_CHECKING, Any
+
+import folder_paths
+
+from ..loaders.errors import CheckpointError, shortened
+from ..loaders.options import CHOICES, Options
+
+if TYPE_CHECKING:
+    from ..loaders.report import Report
+
+INSPECTOR = "QuantLoaderInspect"
+FOLDERS = ("diffusion_models", "text_encoders", "checkpoints")
+
+_TEXT_ENCODER = "QuantLoaderTextEncoder"
+_FILE_INPUTS = {
+    "QuantLoaderModel": ("diffusion_models", "unet_name"),
+    "QuantLoaderWanVideoModel": ("diffusion_models", "model"),
+    "QuantLoaderCheckpoint": ("checkpoints", "ckpt_name"),
+    _TEXT_ENCODER: ("text_encoders", "clip_name"),
+}
+_MOST_METADATA = 200
+
+
+class NotListed(FileNotFoundError):
+    def __init__(self, folder: str, name: object) -> None:
+        self.cause = f"{shortened(str(name))} is not in ComfyUI's {shortened(folder)} folder."
+        self.remedy = "Put it there and press R to refresh the lists, or pick another file."
+        super().__init__(f"{self.cause} {self.remedy}")
+
+
+def listed_path(folder: str, name: Any) -> str:
+    """Only a name from ComfyUI's own list becomes a path."""
+    listed = folder in FOLDERS and name in folder_paths.get_filename_list(folder)
+    path = folder_paths.get_full_path(folder, name) if listed else None
+    if path is None:
+        raise NotListed(folder, name)
+    return str(path)
+
+
+def inspector_files() -> list[str]:
+    return [f"{folder}/{name}" for folder in FOLDERS for name in folder_paths.get_filename_list(folder)]
+
+
+def inspector_path(file: Any) -> str:
+    folder, _, name = str(file).partition("/")
+    return listed_path(folder, name)
+
+
+def file_report(path: str, options: Options, device: Any = None) -> tuple[Report, dict[str, str]]:
+    """The report and the metadata, from the header: nothing is mapped, and no file stays open."""
+    import comfy.model_management
+
+    from ..loaders.hosts.comfyui_files import read_file
+    from ..loaders.report import describe
+
+    reading = read_file(path, options)
+    return describe(reading, options, device or comfy.model_management.get_torch_device()), reading.metadata
+
+
+def _loader_report(node: str, paths: list[str], options: Options, on_cpu: bool) -> tuple[Report, bool]:
+    """The report, and whether it is of a model that has been loaded."""
+    import comfy.model_management
+    import torch
+
+    from ..loaders.hosts.live import latest_report
+
+    live = latest_report(paths[0], options)
+    if node != _TEXT_ENCODER:
+        return (live, True) if live else (file_report(paths[0], options)[0], False)
+    device = torch.device("cpu") if on_cpu else comfy.model_management.text_encoder_device()
+    planned = reduce(lambda one, other: one.joined(other), (file_report(path, options, device)[0] for path in paths))
+    # A loaded model is found by its first file alone, so it may have had another second one, or another device.
+    if live and (live.file_bytes, live.device) == (planned.file_bytes, planned.device):
+        return live, True
+    return planned, False
+
+
+def _without_folders(text: str) -> str:
+    """Where the server keeps its models is none of the browser's business."""
+    roots = {root for folder in FOLDERS for root in folder_paths.get_folder_paths(folder)}
+    for root in sorted(roots | set(map(os.path.realpath, roots)), key=len, reverse=True):
+        text = text.replace(os.path.join(root, ""), "").replace(root, os.path.basename(root))
+    return text
+
+
+def _public(report: Report) -> dict[str, Any]:
+    fields = report.to_dict()
+    return fields | {
+        "path": os.path.basename(report.path),
+        "evidence": [_without_folders(sentence) for sentence in report.evidence],
+        "warnings": [{key: _without_folders(text) for key, text in notice.items()} for notice in fields["warnings"]],
+    }
+
+
+def _answer(node: str, inputs: Mapping[str, Any]) -> dict[str, Any]:
+    chosen = {name: inputs[name] for name in CHOICES if name in inputs}
+    if node == INSPECTOR:
+        report, metadata = file_report(inspector_path(inputs.get("file")), Options(**chosen))
+        entries = [[shortened(key), shortened(value, 2000)] for key, value in metadata.items()]
+        return {"report": _public(report), "loaded": False, "metadata": entries[:_MOST_METADATA]}
+
+    if node not in _FILE_INPUTS:
+        raise ValueError(f"node must be one of {', '.join([*_FILE_INPUTS, INSPECTOR])}.")
+    folder, file_input = _FILE_INPUTS[node]
+    names = [inputs.get(file_input)]
+    if node == _TEXT_ENCODER and inputs.get("clip_name2", "none") != "none":
+        names.append(inputs["clip_name2"])
+    paths = [listed_path(folder, name) for name in names]
+    report, loaded = _loader_report(node, paths, Options(**chosen), inputs.get("device") == "cpu")
+    return {"report": _public(report) | {"layers": []}, "loaded": loaded}  # A card needs only the groups.
+
+
+def preview(node: str, inputs: Mapping[str, Any]) -> dict[str, Any]:
+    """`{"report", "loaded"}`, or `{"error"}` for a file that is missing or cannot be read."""
+    try:
+        return _answer(node, inputs)
+    except NotListed as error:
+        return {"error": {"cause": error.cause, "remedy": error.remedy}}
+    except CheckpointError as error:
+        place = os.path.basename(error.path) + (f", layer {shortened(error.layer)}" if error.layer else "")
+        cause = f"{place}: {shortened(_without_folders(error.cause), 1000)}"
+        return {"error": {"cause": cause, "remedy": _without_folders(error.remedy)}}

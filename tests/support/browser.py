@@ -1,0 +1,143 @@
+"""ComfyUI's real front end in Chromium, on a test server."""
+
+import contextlib
+import os
+import shutil
+
+import pytest
+
+_FLAGS = (
+    *("--disable-gpu", "--disable-quic", "--no-first-run"),
+    *("--disable-background-networking", "--disable-component-update", "--disable-sync"),
+)
+_PATIENCE_MS = 120_000
+_SETTINGS = {
+    "Comfy.TutorialCompleted": True,
+    "Comfy.Minimap.Visible": False,
+    "Comfy.Notification.ShowVersionUpdates": False,
+    "Comfy.Workflow.Persist": False,
+    "Comfy.EnableTooltips": False,
+    "Comfy.Locale": "en",
+}
+_EMPTY = {"nodes": [], "links": [], "version": 0.4, "extra": {"ds": {"scale": 1, "offset": [0, 0]}}}
+
+
+@contextlib.contextmanager
+def chromium():
+    api = pytest.importorskip("playwright.sync_api", reason="no Playwright: install the browser extra")
+    names = (os.environ.get("CHROMIUM_PATH"), "chromium", "chromium-browser", "google-chrome")
+    program = next(filter(None, (name and shutil.which(name) for name in names)), None)
+    if program is None:
+        pytest.skip("no Chromium: put it on PATH, or set CHROMIUM_PATH")
+    api.expect.set_options(timeout=_PATIENCE_MS)
+    with api.sync_playwright() as playwright:
+        with contextlib.closing(playwright.chromium.launch(executable_path=program, args=_FLAGS)) as browser:
+            yield browser
+
+
+def expect(locator):
+    from playwright.sync_api import expect
+
+    return expect(locator)
+
+
+class Editor:
+    """Nodes are named by their ids, as strings. Mouse and keyboard are used wherever a user's step is the point."""
+
+    def __init__(self, browser, server, renderer="classic", theme="dark", **context_options):
+        self.server, self.vue = server, renderer == "vue"
+        looks = {"Comfy.VueNodes.Enabled": self.vue, "Comfy.ColorPalette": theme}
+        server.request("/settings", _SETTINGS | looks)
+        self.context = browser.new_context(**{"viewport": {"width": 1400, "height": 1000}} | context_options)
+        self.context.set_default_timeout(_PATIENCE_MS)
+        self.context.route(lambda url: not url.startswith(f"{server.url}/"), lambda route: route.abort())
+        self.page = self.context.new_page()
+        self.errors = []
+        self.page.on("pageerror", lambda error: self._note(error.stack or ""))
+        self.page.on("console", lambda message: message.type == "error" and self._note(message.text))
+        self.open()
+
+    def _note(self, text):
+        if "quantloader" in text:
+            self.errors.append(text)
+
+    def open(self):
+        self.page.goto(self.server.url)
+        self.page.wait_for_function("window.app?.extensionManager?.workflow?.activeWorkflow && window.LiteGraph")
+        self.page.wait_for_function("!app.extensionManager.spinner")
+
+    def close(self):
+        self.context.close()
+
+    def js(self, body, **values):
+        """Runs the body of an async function, which sees `values` and `node(id)`."""
+        prelude = "const node = (id) => app.canvas.graph.getNodeById(id);"
+        return self.page.evaluate(f"async ({{{', '.join(values)}}}) => {{ {prelude} {body} }}", values)
+
+    def load(self, workflow=_EMPTY):
+        self.js("app.extensionManager.toast.removeAll(); await app.loadGraphData(workflow)", workflow=workflow)
+
+    def refresh_lists(self):
+        self.js("await app.refreshComboInNodes(); app.extensionManager.toast.removeAll()")
+
+    def add(self, kind, position=(150, 200), **values):
+        return self.js(
+            """const added = LiteGraph.createNode(kind);
+            added.pos = position;
+            app.canvas.graph.add(added);
+            for (const [name, value] of Object.entries(values)) added.widgets.find((w) => w.name === name).value = value;
+            return String(added.id);""",
+            kind=kind,
+            position=list(position),
+            values=values,
+        )
+
+    def connect(self, origin, slot, target, name):
+        body = "return !!node(origin).connect(slot, node(target), node(target).findInputSlot(name))"
+        assert self.js(body, origin=origin, slot=slot, target=target, name=name)
+
+    def _point(self, id, down):
+        """The place on the screen that is a third across a node and `down` below its title bar."""
+        body = """await new Promise((done) => requestAnimationFrame(() => requestAnimationFrame(done)));
+            const { pos, size } = node(id);
+            return app.canvasPosToClientPos([pos[0] + size[0] / 3, pos[1] + down]);"""
+        return self.js(body, id=id, down=down)
+
+    def pick(self, id, name, value):
+        """Chooses from a widget's drop-down list with the mouse."""
+        if self.vue:
+            row = self.page.locator(f'[data-node-id="{id}"] .lg-node-widget').filter(has_text=name).first
+            row.locator("button").first.click()
+            self.page.get_by_role("option", name=value, exact=True).click()
+        else:
+            self._point(id, 0)
+            top = self.js("return node(id).widgets.find((w) => w.name === name).y", id=id, name=name)
+            self.page.mouse.click(*self._point(id, top + 10))
+            self.page.locator(".litemenu-entry").get_by_text(value, exact=True).click()
+
+    def choose_in_menu(self, id, entry):
+        self.page.mouse.click(*self._point(id, -15), button="right")
+        self.page.get_by_text(entry, exact=True).click()
+
+    def command(self, name):
+        self.js("await app.extensionManager.command.execute(name)", name=name)
+
+    def saved(self):
+        return self.js("return JSON.parse(JSON.stringify(app.rootGraph.serialize()))")
+
+    def prompt(self):
+        return self.js("return (await app.graphToPrompt()).output")
+
+    def queue(self):
+        with self.page.expect_response(lambda response: response.url.endswith("/prompt")) as answer:
+            self.command("Comfy.QueuePrompt")
+        assert answer.value.ok, answer.value.text()
+        return self.server.finish(answer.value.json()["prompt_id"])
+
+    @property
+    def panel(self):
+        return self.page.locator(".ql-panel:visible")
+
+    @property
+    def toasts(self):
+        return self.page.locator(".p-toast-message")

@@ -1,0 +1,78 @@
+// The summary of a report: the whole of a loader's card, and the top of the inspector.
+
+import { coloured, counted, el, sizeText } from "./dom.js";
+import { UNQUANTIZED } from "./reports.js";
+
+const MOST_WARNINGS = 3;
+
+export const notice = (kind, message, remedy) =>
+  el(`div.notice.${kind}`, {}, message, remedy && el("span.remedy", {}, remedy));
+
+function heading({ report, loaded }) {
+  const stage = loaded
+    ? { textContent: `Last run · ${report.device}`, title: "The model as ComfyUI holds it now, LoRAs included." }
+    : { textContent: `Preview · ${report.device}`, title: "Read from the file's header. Nothing has been loaded." };
+  const title = [report.producer, ...report.evidence].join("\n");
+  return el("div.row", {}, el("b.grow", { title }, report.producer), el(loaded ? "span.stage.loaded" : "span.stage", stage));
+}
+
+/** The track stands for the model in BF16, so its empty part is what quantizing saves. */
+function sizeBar(report) {
+  const bytes = new Map();
+  for (const group of report.groups) {
+    if (group.format !== UNQUANTIZED) bytes.set(group.format, (bytes.get(group.format) ?? 0) + group.nbytes);
+  }
+  // Biases and norms belong to no group.
+  bytes.set(UNQUANTIZED, Math.max(0, report.loaded_bytes - [...bytes.values()].reduce((sum, each) => sum + each, 0)));
+  const whole = Math.max(report.bf16_bytes, report.loaded_bytes, 1);
+  const segments = [...bytes].filter(([, size]) => size).map(([format, size]) => {
+    const segment = coloured("span", format, { title: `${format}: ${sizeText(size)}` });
+    segment.style.width = `${(100 * size) / whole}%`;
+    return segment;
+  });
+  const share = report.bf16_bytes > 0 && ` · ${Math.round((100 * report.loaded_bytes) / report.bf16_bytes)}% of BF16`;
+  const title = `In memory. The file is ${sizeText(report.file_bytes)}; BF16 would be ${sizeText(report.bf16_bytes)}.`;
+  return el("div.row", {}, el("div.bar", {}, segments), el("span.size", { title }, sizeText(report.loaded_bytes), share));
+}
+
+function groupRow(group) {
+  const title = [`${counted(group.layers, "layer")}, ${sizeText(group.nbytes)}`, group.reason, group.remedy];
+  return el(
+    "div.group",
+    { title: title.filter(Boolean).join("\n") },
+    coloured("i", group.format),
+    el("span", {}, group.format),
+    el("span.dim.number", {}, `×${group.layers}`),
+    el(group.fallback ? "span.slow" : "span.dim", {}, group.kernel),
+  );
+}
+
+/** One notice for each reason that layers miss their fastest kernel. */
+function fallbacks(groups) {
+  const formats = new Map();
+  for (const { format, reason, remedy } of groups.filter((group) => group.fallback)) {
+    const key = JSON.stringify([reason, remedy]);
+    formats.set(key, new Set([...(formats.get(key) ?? []), format]));
+  }
+  return [...formats].map(([key, names]) => {
+    const [reason, remedy] = JSON.parse(key);
+    return notice("warning", `Slower than it could be (${[...names].join(", ")}): ${reason}.`, remedy);
+  });
+}
+
+export function summary(answer) {
+  const { report } = answer;
+  const warnings = report.warnings.map(({ message, remedy }) => notice("warning", message, remedy));
+  const rest = warnings.splice(MOST_WARNINGS);
+  return [
+    heading(answer),
+    sizeBar(report),
+    el("div.groups", {}, report.groups.map(groupRow)),
+    ...Object.entries(report.loras).map(([how, count]) =>
+      el("div.lora", {}, el("b", {}, "LoRA "), `on ${counted(count, "layer")}: ${how}`),
+    ),
+    ...fallbacks(report.groups),
+    ...warnings,
+    ...(rest.length ? [el("details", {}, el("summary", {}, `${rest.length} more`), rest)] : []),
+  ];
+}

@@ -1,0 +1,48 @@
+import { api } from "../../scripts/api.js";
+import { app } from "../../scripts/app.js";
+import { el } from "./dom.js";
+import { addPanel, refreshPanels } from "./panels.js";
+import { canSwap, swap, swappableNodes } from "./swap.js";
+
+const SWAP_ALL = {
+  id: "quantloader.ReplaceAllLoaders",
+  label: "Replace all loaders with FP8/NVFP4 loaders",
+  function: () => swap(swappableNodes()),
+};
+// LoRAs reach a model when a sampler runs, long after its loader has finished.
+const REPORTS_CHANGE_ON = ["execution_success", "execution_error", "execution_interrupted", "reconnected"];
+
+let updateNotice; // The server offers this one node in place of ours when ComfyUI is too old for them.
+
+app.registerExtension({
+  name: "quantloader",
+  commands: [SWAP_ALL],
+  menuCommands: [{ path: ["Edit"], commands: [SWAP_ALL.id] }],
+
+  beforeRegisterNodeDef(_, definition) {
+    if (definition.name === "QuantLoaderNeedsUpdate") updateNotice = definition.description;
+  },
+
+  setup() {
+    if (updateNotice) return app.ui.dialog.show(updateNotice);
+    document.head.append(el("link", { rel: "stylesheet", href: new URL("quantloader.css", import.meta.url) }));
+    api.addEventListener("graphChanged", () => refreshPanels(false));
+    for (const event of REPORTS_CHANGE_ON) api.addEventListener(event, () => refreshPanels(true));
+  },
+
+  nodeCreated: addPanel,
+
+  refreshComboInNodes() {
+    if (!updateNotice) refreshPanels(true);
+  },
+
+  getNodeMenuItems(node) {
+    if (updateNotice || !canSwap(node)) return [];
+    return [{ content: "Replace with FP8/NVFP4 loader", callback: () => void swap([node]) }];
+  },
+
+  getCanvasMenuItems() {
+    if (updateNotice || !swappableNodes().length) return [];
+    return [{ content: SWAP_ALL.label, callback: () => void SWAP_ALL.function() }];
+  },
+});
