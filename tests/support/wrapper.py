@@ -1,5 +1,11 @@
 """Graphs for WanVideoWrapper, to hand to `Server.sample`."""
 
+import json
+
+import torch
+from safetensors.torch import load_file
+
+from .reference import MIXED, quantize_state
 from .server import node
 
 
@@ -33,3 +39,50 @@ def wrapper_graph(loader, text=64, model="loader", **sampler_inputs):
 
 def lora_select(name, strength=1.0, merge=True, **inputs):
     return node("WanVideoLoraSelect", lora=name, strength=strength, merge_loras=merge, **inputs)
+
+
+def value(content, fresh=False):
+    """A node that gives any JSON value, with `randn(...)` for tensors. A fresh one is never cached."""
+    return node("ProbeWanFreshValue" if fresh else "ProbeWanValue", value=json.dumps(content))
+
+
+def randn(*shape):
+    return {"randn": shape}
+
+
+T2V_EMBEDS = {"target_shape": [16, 2, 8, 8], "num_frames": 5}
+I2V_EMBEDS = {
+    **{"image_embeds": randn(16, 2, 8, 8), "mask": randn(4, 2, 8, 8), "clip_context": randn(1, 257, 1280)},
+    **{"num_frames": 5, "lat_h": 8, "lat_w": 8},
+}
+VACE_EMBEDS = T2V_EMBEDS | {"vace_context": [randn(96, 2, 8, 8)], "vace_scale": 1.0, "vace_seq_len": 32}
+
+
+def short_graph(loader, *between, blocks=2, embeds=T2V_EMBEDS, nodes=None, **sampler_inputs):
+    """For a file with only its first blocks. The sampler runs every time. The model passes through `between`."""
+    graph = wrapper_graph(loader, model="model", **sampler_inputs) | {"embeds": value(embeds, fresh=True)}
+    chain = [node("ProbeWanFirstBlocks", blocks=blocks), *between]
+    names = [*(f"link{index}" for index in range(len(between))), "model"]
+    for name, source, link in zip(names, ["loader", *names], chain, strict=False):
+        graph[name] = node(link["class_type"], **link["inputs"], model=[source, 0])
+    return graph | (nodes or {})
+
+
+def add_pair(server, name, state, writers=MIXED, layers=None):
+    """Stores a quantized model and its float twin, and returns their file names."""
+    quantized, twin = quantize_state(state, writers, layers)
+    # To merge a LoRA, the wrapper's loader wants all 30 blocks. It takes any shape for those that are cut later.
+    parts = [key.removeprefix("blocks.0.") for key in twin if key.startswith("blocks.0.")]
+    twin = {f"blocks.{index}.{part}": torch.zeros(1, 1) for index in range(30) for part in parts} | twin
+    return server.add_model(f"{name}.safetensors", quantized), server.add_model(f"{name}-twin.safetensors", twin)
+
+
+def sample_and_look(server, graph):
+    """The latent, the number of quantized matmuls, and `ProbeWanState`'s view of the model afterwards."""
+    looks = {
+        "state": node("ProbeWanState", model=["model", 0], after=["sampler", 0]),
+        "result": node("ProbeResult", latent=["sampler", 0]),
+    }
+    outputs = server.run(graph | looks)
+    result = outputs["result"]
+    return load_file(result["path"][0])["samples"], sum(result["calls"][0].values()), outputs["state"]["state"][0]

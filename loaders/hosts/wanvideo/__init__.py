@@ -1,0 +1,1 @@
+"""Quantized models for kijai's ComfyUI-WanVideoWrapper. Only `internals` knows how the wrapper works inside."""

@@ -1,0 +1,199 @@
+"""All that we know about the inside of WanVideoWrapper, and the checks that it is still true.
+
+The wrapper's loader builds a model without weights and keeps the state dict in `patcher.model["sd"]`. Before every
+run, and between the windows of a long video, its samplers call `load_weights`. That reads `sd[name]` once for each
+parameter, casts and moves it, and stores `type(old_parameter)(value, requires_grad=False)`. With `patched_linear`
+set, `force_offload` assigns meta parameters. Its own LoRA code touches only its own linear class, which we never use.
+
+ComfyUI imports this module as it starts, so it must stay light.
+"""
+
+from __future__ import annotations
+
+import copy
+import inspect
+import types
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+SUPPORTED_VERSION = "1.4.7"
+LOADER_NODE = "WanVideoModelLoader"
+
+PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16, "fp16_fast": torch.float16}
+PATCH_PREFIX = "diffusion_model."
+COMPILED_MARK = "_orig_mod."
+# The loader sizes every block from these weights' columns, which must equal the rows of the other weight.
+SIZING_WEIGHTS = {
+    "blocks.0.self_attn.k.weight": "patch_embedding.weight",
+    "blocks.0.ffn.2.weight": "blocks.0.ffn.0.bias",
+}
+
+_ATTENTION_MODES = (
+    "sdpa",
+    "flash_attn_2",
+    "flash_attn_3",
+    "sageattn",
+    "sageattn_3",
+    "radial_sage_attention",
+    "sageattn_compiled",
+    "sageattn_ultravico",
+    "comfy",
+)
+_STEP_ARGUMENT = "current_step"
+_PIPELINE_KEYS = ("sd", "base_dtype", "control_lora", "quantization")
+
+StateDict = dict[str, torch.Tensor]
+
+
+class WrapperError(RuntimeError):
+    """The wrapper is absent, or is not one that we can work with."""
+
+
+def _require(condition: object, what_changed: str) -> None:
+    if not condition:
+        raise WrapperError(
+            f"This ComfyUI-WanVideoWrapper works differently inside from version {SUPPORTED_VERSION}, the one that "
+            f"quantloader supports: {what_changed}. Update quantloader, or install version {SUPPORTED_VERSION} of "
+            "the wrapper."
+        )
+
+
+def _installed_nodes() -> Mapping[str, Any]:
+    import nodes
+
+    return nodes.NODE_CLASS_MAPPINGS
+
+
+def attention_modes() -> list[str]:
+    """The installed wrapper's choices, so that a mode added later can be picked here too."""
+    try:
+        return list(_installed_nodes()[LOADER_NODE].INPUT_TYPES()["optional"]["attention_mode"][0])
+    except (AttributeError, KeyError, TypeError):
+        return list(_ATTENTION_MODES)
+
+
+def _mentions(function: Any, name: str) -> bool:
+    code = getattr(function, "__code__", None)
+    return code is not None and (name in code.co_names or name in code.co_consts)
+
+
+class StockLoader:
+    """The wrapper's loader, run as a private copy so that none of its globals change."""
+
+    def __init__(self, inputs: Mapping[str, Any], installed: Mapping[str, Any] | None = None) -> None:
+        installed = _installed_nodes() if installed is None else installed
+        if LOADER_NODE not in installed:
+            raise WrapperError(
+                "This node needs ComfyUI-WanVideoWrapper, which is not installed or failed to load. Install it with "
+                f"ComfyUI Manager (version {SUPPORTED_VERSION} is supported) and restart ComfyUI. For ComfyUI's own "
+                'samplers, use "Load FP8/NVFP4 Model" instead.'
+            )
+        self._node = installed[LOADER_NODE]
+        self._function: Any = getattr(self._node, "loadmodel", None)
+        for name in ("load_torch_file", "_replace_linear", "folder_paths"):
+            _require(_mentions(self._function, name), f"its loader no longer uses {name}")
+        for name in (*inputs, "quantization"):
+            _require(name in inspect.signature(self._function).parameters, f"its loader has no input named {name}")
+        scope = self._function.__globals__
+        _require(_mentions(scope.get("load_weights"), "set_module_tensor_to_device"), "it loads weights in a new way")
+        process = getattr(installed.get("WanVideoSampler"), "process", None)
+        _require(_mentions(process, "load_weights") and _mentions(process, "sd"), "its sampler no longer loads weights")
+        self.inputs = dict(inputs)
+
+    @property
+    def extra_paths(self) -> list[str]:
+        """The other files whose weights the loader adds to the model's."""
+        paths = [extra["path"] for extra in self.inputs.get("extra_model") or ()]
+        multitalk = self.inputs.get("multitalk_model")
+        return paths if multitalk is None else [*paths, multitalk["model_path"]]
+
+    def load_unchanged(self, path: str, files: Mapping[str, StateDict]) -> Any:
+        """What the wrapper's own node gives for these tensors."""
+        return self._run(path, files, self.inputs, {})
+
+    def load_without_merging(self, path: str, files: Mapping[str, StateDict]) -> Any:
+        """A patcher whose model has plain linear layers and no weights yet, with all LoRAs left in `patches`."""
+        inputs = dict(self.inputs)
+        if inputs.get("vram_management_args") is not None:
+            raise ValueError(
+                "WanVideo VRAM Management cannot run a quantized model, because it unpacks each layer into its own "
+                "kind. Disconnect vram_management_args and use WanVideo Block Swap instead."
+            )
+        if inputs.get("lora"):
+            inputs["lora"] = [lora | {"merge_loras": False, "low_mem_load": False} for lora in inputs["lora"]]
+        if multitalk := inputs.get("multitalk_model"):
+            # Every loader linked to the MultiTalk node gets this same module, and we are about to swap its layers.
+            inputs["multitalk_model"] = multitalk | {"proj_model": copy.deepcopy(multitalk["proj_model"])}
+        patcher = self._run(path, files, inputs, {"_replace_linear": lambda model, *_, **__: model})
+
+        pipeline = getattr(patcher.model, "pipeline", {})
+        _require(all(key in pipeline for key in _PIPELINE_KEYS), "its model keeps its settings in a new way")
+        _require(pipeline["sd"] and pipeline["quantization"] == "disabled", "its loader changes the weights itself")
+        transformer = patcher.model.diffusion_model
+        _require(hasattr(transformer, "patched_linear"), "it offloads weights in a new way")
+        _require(_STEP_ARGUMENT in inspect.signature(transformer.forward).parameters, "it counts steps in a new way")
+        if pipeline["control_lora"]:
+            raise ValueError(
+                "A control LoRA cannot run on a quantized model, because the wrapper merges it into the weights and "
+                "takes it out again while it samples. Use it with a 16-bit checkpoint."
+            )
+        # Otherwise the sampler installs its own linear layers, and block swap assigns `param.data`, which leaves a
+        # quantized weight's payload behind.
+        transformer.patched_linear = True
+        return patcher
+
+    def _run(self, path: str, files: Mapping[str, StateDict], inputs: dict[str, Any], replaced: dict[str, Any]) -> Any:
+        original = self._function
+        stock_read: Callable[..., StateDict] = original.__globals__["load_torch_file"]
+        served = set()
+
+        def read(name: str, device: torch.device | None = None, **kwargs: Any) -> StateDict:
+            if name not in files:
+                return stock_read(name, device=device, **kwargs)
+            served.add(name)
+            # Sorted, as safetensors gives them: the loader takes the first key as a sample of the file's prefix.
+            return {key: tensor if device is None else tensor.to(device) for key, tensor in sorted(files[name].items())}
+
+        folders = types.SimpleNamespace(**vars(original.__globals__["folder_paths"]))
+        folders.get_full_path_or_raise = lambda *_: path
+        scope = original.__globals__ | replaced | {"load_torch_file": read, "folder_paths": folders}
+        private = types.FunctionType(original.__code__, scope, None, original.__defaults__, original.__closure__)
+        private.__kwdefaults__ = original.__kwdefaults__
+        (patcher,) = private(self._node(), quantization="disabled", **inputs)
+        _require(path in served, "its loader reads files in a new way")
+        return patcher
+
+
+def is_plain_linear(module: torch.nn.Module) -> bool:
+    """Subclasses may compute anything. The wrapper's own stands in for the class that it names."""
+    return getattr(module, "source_cls", type(module)) is torch.nn.Linear
+
+
+def weight_shape(module: Any, transformer: Any) -> tuple[int, ...]:
+    """The shape that the model needs. Cross-attention's k and v are built with a flag in place of their width."""
+    if getattr(module, "in_features", None) is True:
+        return module.out_features, transformer.dim
+    return tuple(module.weight.shape)
+
+
+def follows_file_dtype(key: str) -> bool:
+    """Whether `load_weights` keeps this tensor in float32 just because it is given that."""
+    return "norm" in key or "modulation" in key
+
+
+def state_dict_of(patcher: Any) -> StateDict:
+    return patcher.model["sd"]
+
+
+def give_state_dict(patcher: Any, state_dict: StateDict) -> None:
+    """Makes samplers load this patcher's weights from `state_dict`. Its clones go on sharing the transformer."""
+    model = copy.copy(patcher.model)
+    model.pipeline = model.pipeline | {"sd": state_dict}
+    patcher.model = model
+
+
+def step_of(forward_kwargs: Mapping[str, Any]) -> int:
+    """The sampling step, from the arguments of a call to the transformer."""
+    return int(forward_kwargs.get(_STEP_ARGUMENT, 0))

@@ -1,0 +1,81 @@
+"""The linear layer that takes the place of every plain one in the wrapper's model, quantized or not."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from comfy_kitchen.tensor import QuantizedTensor
+
+from ....ops.layouts import as_parameter
+from ..layer import PackedLayer
+
+
+class _Vacancy(torch.nn.Parameter):
+    """Stands where a weight is about to go. The wrapper builds the new parameter by calling the old one's class.
+
+    `QuantizedTensor` does not take that call, and `nn.Parameter` would copy every scale.
+    """
+
+    def __new__(cls, data: torch.Tensor, requires_grad: bool = False) -> Any:
+        if isinstance(data, QuantizedTensor):
+            return as_parameter(data)
+        return super().__new__(cls, data, requires_grad)
+
+
+class WanLinear(PackedLayer, torch.nn.Linear):
+    """`source` is the weight where it was loaded, usually still mapped from the file. `weight` is where it runs."""
+
+    def __init__(
+        self, source: torch.Tensor, has_bias: bool, pre_quant_scale: torch.Tensor | None, step: torch.Tensor
+    ) -> None:
+        super().__init__(source.shape[1], source.shape[0], has_bias, device="meta")
+        self.requires_grad_(False)
+        self.pre_quant_scale = pre_quant_scale
+        self.step = step
+        # In a list, or nn.Module would register it as a second parameter.
+        self._source = [source]
+        quantized = isinstance(source, QuantizedTensor)
+        self._parameters["weight"] = as_parameter(source) if quantized else torch.nn.Parameter(source, False)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        weight, bias = self.weight, self.bias
+        # Two calls, since kitchen's own layouts dequantize when given a device and a dtype at once.
+        if weight.device != x.device:
+            weight = weight.to(x.device)
+        if weight.dtype != x.dtype:
+            weight = weight.to(x.dtype)
+        return self.run(x, weight, None if bias is None else bias.to(x), self.step)
+
+    def make_way_for(self, source: QuantizedTensor) -> QuantizedTensor:
+        """Returns what the wrapper should assign next: `source`, or the copy of it that is on the GPU already."""
+        current = self.weight
+        is_loaded = source is self._source[0] and isinstance(current, QuantizedTensor) and not current.is_meta
+        self._source = [source]
+        self._parameters["weight"] = _Vacancy(torch.empty(0, device="meta"))
+        return current if is_loaded else source
+
+    def register_parameter(self, name: str, param: torch.nn.Parameter | None) -> None:
+        super().register_parameter(name, param)
+        if name == "weight" and param is not None and param.is_meta:  # This is how force_offload drops a weight.
+            self.free_lora()
+
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> WanLinear:
+        """Moves a quantized weight by replacing it. Torch would swap it in place, and with it the file's own tensor."""
+        weight, source = self.weight, self._source[0]
+        if not isinstance(weight, QuantizedTensor):
+            return super()._apply(fn, recurse)
+        target = fn(torch.empty(0, dtype=weight.dtype, device=weight.device))
+        # Block swap: the weight never changes, so there is nothing to copy back from the GPU.
+        going_home = target.device == source.device != weight.device
+        moved = as_parameter(source.to(target.dtype) if going_home else fn(weight))
+        self._parameters["weight"] = None
+        try:
+            return super()._apply(fn, recurse)
+        finally:
+            self._parameters["weight"] = moved
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        # LoRA nodes call `state_dict` for its keys, and detaching a quantized weight copies its scales.
+        super()._save_to_state_dict(destination, prefix, True)

@@ -1,0 +1,125 @@
+"""Brings one clone's LoRAs to the model that all clones share, a tensor at a time."""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import comfy.lora
+import torch
+from comfy_kitchen.tensor import QuantizedTensor
+
+from ..layer import float_weight
+from ..patches import Patch, PatchedOnTheFly, attach, has_effect, low_rank
+from . import internals
+from .linear import WanLinear
+
+
+def _at_step(patches: Sequence[Patch], step: int) -> list[Patch]:
+    """A schedule's last strength holds for all later steps."""
+    return [(s[min(step, len(s) - 1)] if isinstance(s, list) else s, *rest) for s, *rest in patches]
+
+
+def _is_scheduled(patches: Sequence[Patch]) -> bool:
+    return any(isinstance(patch[0], list) and len(set(patch[0])) > 1 for patch in patches)
+
+
+def _are_same(first: Sequence[Patch], second: Sequence[Patch]) -> bool:
+    return len(first) == len(second) and all(a[0] == b[0] and a[1] is b[1] for a, b in zip(first, second, strict=True))
+
+
+def diff_fits(patch: Patch, shape: torch.Size) -> bool:
+    """False only for a full-size diff that cannot be added to a tensor of this shape."""
+    value, offset = patch[1], patch[3]
+    is_diff = isinstance(value, tuple) and isinstance(value[0], str) and value[0] == "diff" and len(value[1]) == 1
+    return not is_diff or offset is not None or value[1][0].shape == shape
+
+
+@dataclass(frozen=True)
+class _Patched:
+    patches: Sequence[Patch]
+    tensor: torch.Tensor
+
+
+class Loras:
+    """Plain LoRAs run beside their linear layer. Other patches go into a copy of the tensor, unless it is quantized."""
+
+    def __init__(self, device: torch.device, dtype: torch.dtype, merge: bool) -> None:
+        self.device, self.dtype, self.merge = device, dtype, merge
+        self.step = torch.zeros((), dtype=torch.long, device=device)
+        self.folded_keys: set[str] = set()
+        self._step_now = 0
+        self._scheduled_layers: dict[str, WanLinear] = {}
+        self._scheduled_tensors: dict[str, _Patched] = {}  # Each holds the unpatched tensor.
+        self._merged: dict[str, _Patched] = {}  # Each holds the result, so that queueing again re-quantizes nothing.
+
+    def for_tensor(self, key: str, source: torch.Tensor, patches: Sequence[Patch]) -> torch.Tensor:
+        """An unquantized tensor with its patches in it."""
+        self._scheduled_tensors.pop(key, None)
+        self.folded_keys.discard(key)
+        if not any(map(has_effect, patches)):
+            return source
+        self.folded_keys.add(key)
+        if _is_scheduled(patches):
+            self._scheduled_tensors[key] = _Patched(patches, source)
+        folded = self._fold(key, source, patches)
+        keeps_file_dtype = internals.follows_file_dtype(key) and source.dtype != torch.float32
+        return folded.to(self.dtype) if keeps_file_dtype else folded
+
+    def for_layer(self, key: str, layer: WanLinear, source: torch.Tensor, patches: Sequence[Patch]) -> torch.Tensor:
+        """Sets up the layer's patches, and returns the weight that goes with them."""
+        shape = (layer.out_features, layer.in_features)
+        all_plain = all([low_rank(key, patch, shape) for patch in patches])  # A list, so that each one is checked.
+        merging = self.merge and any(map(has_effect, patches)) and not _is_scheduled(patches)
+        quantized = isinstance(source, QuantizedTensor)
+        beside = patches if not merging and (quantized or all_plain) else []
+
+        attach(layer, key, beside, shape, self.device, self.dtype)
+        self._scheduled_layers.pop(key, None)
+        if _is_scheduled(beside):
+            self._scheduled_layers[key] = layer
+            self._tell_step(layer)
+        if not quantized:
+            return self.for_tensor(key, source, [] if beside else patches)
+        if not merging:
+            self._merged.pop(key, None)
+            return source
+        layer.lora_note = "merged and re-quantized"
+        if key not in self._merged or not _are_same(self._merged[key].patches, patches):
+            self._merged[key] = _Patched(patches, self._requantized(key, layer, source, patches))
+        return self._merged[key].tensor
+
+    def follow_schedules(self, transformer: torch.nn.Module, _: Any, kwargs: dict[str, Any]) -> None:
+        """A forward pre-hook for the transformer."""
+        if self._scheduled_layers or self._scheduled_tensors:
+            self._go_to_step(transformer, kwargs)
+
+    @torch.compiler.disable
+    def _go_to_step(self, transformer: torch.nn.Module, kwargs: dict[str, Any]) -> None:
+        before, self._step_now = self._step_now, internals.step_of(kwargs)
+        if before == self._step_now:
+            return
+        self.step.fill_(self._step_now)
+        for layer in self._scheduled_layers.values():
+            self._tell_step(layer)
+        for key, entry in self._scheduled_tensors.items():
+            if not _are_same(_at_step(entry.patches, before), _at_step(entry.patches, self._step_now)):
+                transformer.get_parameter(key).copy_(self._fold(key, entry.tensor, entry.patches))
+
+    def _tell_step(self, layer: WanLinear) -> None:
+        if layer.rewrite is not None and isinstance(layer.rewrite.apply, PatchedOnTheFly):
+            layer.rewrite.apply.step = self._step_now
+
+    def _fold(self, key: str, source: torch.Tensor, patches: Sequence[Patch]) -> torch.Tensor:
+        copy = source.to(self.device, torch.float32, copy=True)
+        return comfy.lora.calculate_weight(_at_step(patches, self._step_now), copy, key)
+
+    def _requantized(self, key: str, layer: WanLinear, source: Any, patches: Sequence[Patch]) -> torch.Tensor:
+        packed, smoothing = source.to(self.device), layer.pre_quant_scale
+        values = comfy.lora.calculate_weight(_at_step(patches, 0), float_weight(packed, smoothing, torch.float32), key)
+        if smoothing is not None:
+            values /= smoothing.to(values)
+        merged = packed.requantize_from_float(values, stochastic_rounding=zlib.crc32(key.encode()))
+        return merged.to(source.device).to(source.dtype)

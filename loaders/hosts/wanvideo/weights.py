@@ -1,0 +1,105 @@
+"""The state dict that the wrapper's samplers load from, which is where a clone's LoRAs come in."""
+
+from __future__ import annotations
+
+import logging
+import weakref
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from comfy.patcher_extension import CallbacksMP
+from comfy_kitchen.tensor import QuantizedTensor
+
+from ...errors import CheckpointError
+from ...spec import Notice
+from .. import live
+from ..patches import Patch
+from . import internals
+from .linear import WanLinear
+from .loras import Loras, diff_fits
+
+logger = logging.getLogger(__name__)
+
+
+class SharedModel:
+    """What all clones of one loaded model have in common."""
+
+    def __init__(
+        self, path: str, transformer: torch.nn.Module, tensors: Mapping[str, torch.Tensor], loras: Loras
+    ) -> None:
+        self.path, self.transformer, self.tensors, self.loras = path, transformer, tensors, loras
+        self.layers = {f"{name}.weight": m for name, m in transformer.named_modules() if isinstance(m, WanLinear)}
+        self._last_key = [name for name, _ in transformer.named_parameters() if name in tensors][-1]
+        self._summary = ""
+        transformer.register_forward_pre_hook(loras.follow_schedules, with_kwargs=True)
+        transformer._register_state_dict_hook(_hide_compilation)
+
+    def hand_over(self, key: str, patches: list[Patch]) -> torch.Tensor:
+        """The tensor that the wrapper is about to assign to the parameter `key`."""
+        if key not in self.tensors:
+            cause = f"The wrapper's model needs the tensor {key}, which the file lacks."
+            raise CheckpointError(self.path, cause, "Check that it is a whole Wan model that the wrapper runs.")
+        layer, patches = self.layers.get(key), self._fitting(key, patches)
+        if layer is None:
+            value = self.loras.for_tensor(key, self.tensors[key], patches)
+        else:
+            value = self.loras.for_layer(key, layer, self.tensors[key], patches)
+        if key == self._last_key:
+            self._log_loras()
+        return layer.make_way_for(value) if layer is not None and isinstance(value, QuantizedTensor) else value
+
+    def _fitting(self, key: str, patches: list[Patch]) -> list[Patch]:
+        """Without diffs of another shape. People use T2V LoRAs on I2V models, whose input layer is wider."""
+        fitting = [patch for patch in patches if diff_fits(patch, self.tensors[key].shape)]
+        if len(fitting) < len(patches):
+            message = f"A LoRA's change to {key} has another shape than that tensor, so it is left out."
+            live.warn(self.transformer, Notice(message, "The LoRA was made for another variant of this model."))
+        return fitting
+
+    def _log_loras(self) -> None:
+        notes = Counter(layer.lora_note for layer in self.layers.values() if layer.lora_note)
+        parts = [f"{count} layers, {note}" for note, count in notes.items()]
+        if self.loras.folded_keys:
+            parts.append(f"{len(self.loras.folded_keys)} unquantized tensors, patched directly")
+        summary, before = "; ".join(parts), self._summary
+        self._summary = summary
+        if summary and summary != before:
+            logger.info("quantloader: LoRA: %s", summary)
+            for note, count in Counter(m.lora_note for m in self.layers.values() if m.left_kernel).items():
+                live.log_left_kernel(count, note)
+
+
+def _hide_compilation(_: torch.nn.Module, state_dict: dict[str, Any], *__: Any) -> None:
+    """Keeps the keys that LoRAs are matched against. The wrapper's own matching misses compiled VACE blocks."""
+    for key in [key for key in state_dict if internals.COMPILED_MARK in key]:
+        state_dict[key.replace(internals.COMPILED_MARK, "")] = state_dict.pop(key)
+
+
+class CloneWeights(dict[str, torch.Tensor]):
+    """Indexing gives a tensor as this clone should run it, and readies its layer. Iterating gives the file's tensors.
+
+    The wrapper has no hook for the start of sampling, and this is the one thing that each of its samplers does with
+    the clone before it runs.
+    """
+
+    def __init__(self, shared: SharedModel, patcher: Any) -> None:
+        super().__init__(shared.tensors)
+        self.shared = shared
+        self._patcher = weakref.proxy(patcher)
+
+    def __getitem__(self, key: str) -> torch.Tensor:
+        return self.shared.hand_over(key, list(self._patcher.patches.get(internals.PATCH_PREFIX + key, ())))
+
+
+def _on_clone(original: Any, clone: Any) -> None:
+    weights = internals.state_dict_of(original)
+    if isinstance(weights, CloneWeights):
+        internals.give_state_dict(clone, CloneWeights(weights.shared, clone))
+
+
+def serve_weights(patcher: Any, shared: SharedModel) -> None:
+    """Gives the patcher, and every clone to come, its own view of the weights."""
+    internals.give_state_dict(patcher, CloneWeights(shared, patcher))
+    patcher.add_callback(CallbacksMP.ON_CLONE, _on_clone)

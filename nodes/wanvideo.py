@@ -1,0 +1,81 @@
+"""The loader for WanVideoWrapper graphs. Its inputs are `WanVideoModelLoader`'s, in the same order."""
+
+from typing import Any
+
+import folder_paths
+from comfy_api.latest import io
+
+from ..loaders.hosts.wanvideo.internals import PRECISIONS, attention_modes
+from ..loaders.options import CHOICES, Options
+from .widgets import CATEGORY, option_inputs
+
+_LINKS = {
+    "compile_args": ("WANCOMPILEARGS", "From WanVideo Torch Compile Settings. The first run takes longer."),
+    "block_swap_args": ("BLOCKSWAPARGS", "From WanVideo Block Swap: keeps part of the model in RAM to save VRAM."),
+    "lora": ("WANVIDLORA", "From WanVideo Lora Select. LoRAs keep their full effect, with merge_loras on or off."),
+    "vram_management_args": ("VRAM_MANAGEMENTARGS", "For 16-bit files only. With a quantized one, use block swap."),
+    "extra_model": ("VACEPATH", "A module to add to the model, such as VACE. It may be in any FP8 or NVFP4 format."),
+    "fantasytalking_model": ("FANTASYTALKINGMODEL", "From the FantasyTalking model loader."),
+    "multitalk_model": ("MULTITALKMODEL", "A MultiTalk or InfiniteTalk model. It may be in any FP8 or NVFP4 format."),
+    "fantasyportrait_model": ("FANTASYPORTRAITMODEL", "From the FantasyPortrait model loader."),
+}
+
+
+class WanVideoModelLoader(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return io.Schema(
+            node_id="QuantLoaderWanVideoModel",
+            display_name="Load FP8/NVFP4 Model (WanVideoWrapper)",
+            category=CATEGORY,
+            description="Loads a Wan model in any FP8 or NVFP4 format, in place of WanVideo Model Loader. "
+            "Needs ComfyUI-WanVideoWrapper.",
+            inputs=[
+                io.Combo.Input(
+                    "model",
+                    options=folder_paths.get_filename_list("diffusion_models"),
+                    tooltip="A Wan model from the diffusion_models folder. Its format is detected for you.",
+                ),
+                io.Combo.Input(
+                    "base_precision",
+                    options=list(PRECISIONS),
+                    default="bf16",
+                    tooltip="The precision of everything that is not quantized. bf16 suits nearly everyone.",
+                ),
+                io.Combo.Input(
+                    "load_device",
+                    options=["main_device", "offload_device"],
+                    default="offload_device",
+                    tooltip="Where the model waits between runs. main_device keeps it in VRAM, so it needs a big card.",
+                ),
+                io.Combo.Input(
+                    "attention_mode",
+                    options=attention_modes(),
+                    default="sdpa",
+                    optional=True,
+                    tooltip="sdpa always works. The others are faster, but need their own package installed.",
+                ),
+                *(io.Custom(kind).Input(name, optional=True, tooltip=tip) for name, (kind, tip) in _LINKS.items()),
+                io.Combo.Input(
+                    "rms_norm_function",
+                    options=["default", "pytorch"],
+                    default="default",
+                    optional=True,
+                    advanced=True,
+                    tooltip="pytorch is a little faster without torch.compile, and changes the result slightly.",
+                ),
+                *option_inputs(),
+            ],
+            outputs=[io.Custom("WANVIDEOMODEL").Output(display_name="model")],
+        )
+
+    @classmethod
+    def execute(cls, model: str, **inputs: Any) -> io.NodeOutput:
+        from ..loaders.hosts.wanvideo.loading import load_wan_model
+
+        options = Options(**{name: inputs.pop(name) for name in CHOICES if name in inputs})
+        path = folder_paths.get_full_path_or_raise("diffusion_models", model)
+        return io.NodeOutput(load_wan_model(path, options, model=model, **inputs))
+
+
+NODES = [WanVideoModelLoader]

@@ -1,0 +1,220 @@
+"""Each kind of Wan model, through our loader, against its float twin in the wrapper's own loader."""
+
+import pytest
+import torch
+
+from support import models, reference, wan_variants
+from support.reference import WRITERS, quantize_state, relative_error
+from support.server import PromptFailed, node
+from support.wrapper import (
+    I2V_EMBEDS,
+    VACE_EMBEDS,
+    add_pair,
+    our_loader,
+    randn,
+    sample_and_look,
+    sampler,
+    short_graph,
+    stock_loader,
+    value,
+    wrapper_graph,
+)
+
+TOLERANCE = 1e-4
+
+
+def matrices(state):
+    return [key.removesuffix(".weight") for key, t in state.items() if key.endswith(".weight") and t.dim() == 2]
+
+
+def check_against_twin(server, files, expected_calls, ours=None, theirs=None, **graph):
+    expected, _ = server.sample(short_graph(stock_loader(files[1], **theirs or {}), **graph))
+    latent, calls, state = sample_and_look(server, short_graph(our_loader(files[0], **ours or {}), **graph))
+    assert relative_error(latent, expected) < TOLERANCE
+    assert calls == expected_calls
+    return latent, state
+
+
+def test_a_whole_mixed_model_beside_the_stock_loader(wrapper_server):
+    quantized, twin = add_pair(wrapper_server, "whole", models.wan(**models.WRAPPER_WAN))
+    before, _ = wrapper_server.sample(wrapper_graph(stock_loader(twin)))
+    logged = len(wrapper_server.log)
+
+    both = wrapper_graph(our_loader(quantized)) | {"stock": stock_loader(twin, rms_norm_function="default")}
+    both["second"] = sampler("stock", samples=["sampler", 0], add_noise_to_samples=False)
+    wrapper_server.run(both | {"end": node("ProbeResult", latent=["second", 0])})
+    assert wrapper_server.log[logged:].count("quantloader: whole.safetensors") == 1
+
+    ours, calls = wrapper_server.sample(wrapper_graph(our_loader(quantized), force_offload=False))
+    assert relative_error(ours, before) < TOLERANCE
+    assert sum(calls.values()) == 30 * 10 * 2
+    after, calls = wrapper_server.sample(wrapper_graph(stock_loader(twin, attention_mode="sdpa")))
+    assert torch.equal(after, before) and not calls
+
+
+@pytest.mark.parametrize("writer", [*WRITERS.values(), reference.plain_fp8, reference.smoothed_nvfp4])
+def test_every_layer_in_one_format(wrapper_server, writer):
+    state = wan_variants.t2v()
+    files = add_pair(wrapper_server, f"all-{writer.__name__}", state, [writer], matrices(state))
+    check_against_twin(wrapper_server, files, 2 * len(matrices(state)))
+
+
+@pytest.mark.parametrize("writer", [reference.comfy_nvfp4, reference.comfy_mxfp8])
+def test_padded_weights_do_not_size_the_model(wrapper_server, writer):
+    files = add_pair(wrapper_server, f"padded-{writer.__name__}", wan_variants.t2v(dim=72, ffn=40), [writer])
+    _, state = check_against_twin(wrapper_server, files, 40)
+    shapes = {layer["name"]: layer["shape"] for layer in state["report"]["layers"]}
+    assert shapes["blocks.1.self_attn.k"] == [72, 72] and shapes["blocks.1.ffn.2"] == [72, 40]
+
+
+@pytest.mark.parametrize(("precision", "limit"), [("bf16", 2e-2), ("fp16", 3e-3), ("fp16_fast", 3e-3)])
+def test_16_bit_base_precision_is_as_close_to_float32_as_the_twin_is(wrapper_server, precision, limit):
+    quantized, twin = add_pair(wrapper_server, "precision", wan_variants.t2v())
+    exact, _ = wrapper_server.sample(short_graph(stock_loader(twin)))
+    stock, _ = wrapper_server.sample(short_graph(stock_loader(twin, base_precision=precision)))
+    ours, calls = wrapper_server.sample(short_graph(our_loader(quantized, base_precision=precision)))
+    assert 1e-5 < relative_error(ours, exact) < min(limit, 1.5 * relative_error(stock, exact))
+    assert sum(calls.values()) == 40
+
+
+def test_i2v_on_the_main_device(wrapper_server):
+    state = wan_variants.i2v()
+    files = add_pair(wrapper_server, "i2v", state, layers=matrices(state))
+    on_main = {"load_device": "main_device"}
+    check_against_twin(wrapper_server, files, 2 * len(matrices(state)), on_main, embeds=I2V_EMBEDS)
+
+
+def test_5b(wrapper_server):
+    """The wrapper knows it by its width of 3072. One block, widened from a small one, keeps it cheap."""
+    state = {}
+    for key, tensor in wan_variants.t2v(blocks=1, channels=48, out_channels=48).items():
+        repeats = [16 if size in (192, 6 * 192) else 1 for size in tensor.shape]
+        if key.startswith("head.head"):  # Its 192 outputs are 4 x 48 channels.
+            repeats[0] = 1
+        wide = tensor.repeat(repeats) / (repeats[1] if tensor.dim() == 2 else 1)
+        state[key] = wide.bfloat16()
+    layers = ["blocks.0.self_attn.k", "blocks.0.self_attn.o", "blocks.0.ffn.2"]
+    state |= {f"{name}.weight": state[f"{name}.weight"].float() for name in layers}
+    files = add_pair(wrapper_server, "5b", state, [reference.comfy_nvfp4, reference.musubi_block], layers)
+    del state
+    latent, _ = check_against_twin(wrapper_server, files, 6, blocks=1)
+    assert latent.shape[1] == 48
+
+
+def test_animate_with_renamed_fusers_and_weights_that_are_not_linear_layers(wrapper_server):
+    state = wan_variants.animate()
+    encoder = [name for name in matrices(state) if name.startswith("motion_encoder")]
+    writers = [reference.smoothed_nvfp4, reference.comfy_fp8]
+    quantized, twin = quantize_state(state, writers, [name for name in matrices(state) if "direction" not in name])
+    # The stock loader misses the fusers of a file with this prefix.
+    prefixed = {f"model.diffusion_model.{key}": tensor for key, tensor in quantized.items()}
+    files = [wrapper_server.add_model(f"animate-{n}.safetensors", s) for n, s in (("ours", prefixed), ("twin", twin))]
+    embeds = I2V_EMBEDS | {"pose_latents": randn(1, 16, 1, 8, 8), "face_pixels": randn(1, 3, 1, 512, 512)}
+
+    _, seen = check_against_twin(
+        wrapper_server, files, 2 * (len(matrices(state)) - len(encoder)), blocks=6, embeds=embeds
+    )
+
+    formats = {layer["name"]: layer["format"] for layer in seen["report"]["layers"]}
+    assert {formats[f"blocks.5.fuser_block.{name}"] for name in ("linear1_kv", "linear1_q")} == {"nvfp4", "fp8-tensor"}
+    assert formats["motion_encoder.enc.fc.4"] == "unquantized"
+    (warning,) = seen["report"]["warnings"]
+    assert "5 of the quantized weights" in warning["message"] and "motion_encoder.enc.fc.0" in warning["message"]
+
+
+@pytest.mark.parametrize("main_is_quantized", [True, False])
+def test_vace_in_another_format_than_the_main_model(wrapper_server, main_is_quantized):
+    main = add_pair(wrapper_server, "vace-main", wan_variants.t2v(), [reference.musubi_block])
+    extra = add_pair(wrapper_server, "vace", wan_variants.vace(), [reference.smoothed_nvfp4])
+    nodes = {f"extra{n}": node("WanVideoExtraModelSelect", extra_model=name) for n, name in enumerate(extra)}
+    ours, theirs = ({"extra_model": [name, 0]} for name in nodes)
+    files, calls = (main, 2 * 32) if main_is_quantized else ((main[1], main[1]), 2 * 12)
+    _, state = check_against_twin(wrapper_server, files, calls, ours, theirs, embeds=VACE_EMBEDS, nodes=nodes)
+    assert state["report"]["formats"]["nvfp4"] == 12
+
+
+def test_quantized_multitalk_leaves_its_shared_module_to_the_stock_loader(wrapper_server):
+    main, main_twin = add_pair(wrapper_server, "talk-main", wan_variants.i2v())
+    state = wan_variants.multitalk()
+    talk, talk_twin = add_pair(wrapper_server, "talk", state, [reference.comfy_mxfp8], matrices(state))
+    audio = {"audio": value({"audio_features": [randn(5, 12, 768)], "audio_stride": 1})}
+
+    def graph(loader, name, module):
+        nodes = audio | {"talk": node("MultiTalkModelLoader", model=module)}
+        loading = loader(name, multitalk_model=["talk", 0])
+        return short_graph(loading, embeds=I2V_EMBEDS, nodes=nodes, multitalk_embeds=["audio", 0])
+
+    expected, _ = wrapper_server.sample(graph(stock_loader, main_twin, talk_twin))
+    latent, calls = wrapper_server.sample(graph(our_loader, main, talk))
+    assert relative_error(latent, expected) < TOLERANCE
+    assert sum(calls.values()) == 2 * (24 + len(matrices(state)))
+    # One MultiTalk node feeds ours and then the stock loader.
+    wrapper_server.sample(graph(our_loader, main, talk_twin))
+    assert torch.equal(wrapper_server.sample(graph(stock_loader, main_twin, talk_twin))[0], expected)
+
+
+def test_high_and_low_noise_models_in_one_graph(wrapper_server):
+    high = add_pair(wrapper_server, "high", wan_variants.t2v(), [reference.comfy_nvfp4])
+    low = add_pair(wrapper_server, "low", wan_variants.t2v(seed=7), [reference.deepseek_tiles])
+
+    def sample(loader, index):
+        second = {
+            "low": loader(low[index]),
+            "low_model": node("ProbeWanFirstBlocks", model=["low", 0], blocks=2),
+            "finish": sampler("low_model", steps=4, start_step=2, samples=["sampler", 0], force_offload=False),
+        }
+        graph = short_graph(loader(high[index]), nodes=second, steps=4, end_step=2, force_offload=False)
+        return wrapper_server.sample(graph, latent=("finish", 0))
+
+    expected, _ = sample(stock_loader, 1)
+    for _ in range(2):
+        latent, calls = sample(our_loader, 0)
+        assert relative_error(latent, expected) < TOLERANCE
+        assert sum(calls.values()) == 4 * 20
+
+
+def test_an_unquantized_file_runs_as_in_the_stock_loader(wrapper_server):
+    state = wan_variants.t2v()
+    name = wrapper_server.add_model("float.safetensors", state)
+    lora = wrapper_server.add_model("float-lora.safetensors", models.lora(state, 0.05), "loras")
+    nodes = {"lora": node("WanVideoLoraSelect", lora=lora, strength=1.0, merge_loras=False)}
+    stock, ours = (
+        wrapper_server.sample(short_graph(loader(name, lora=["lora", 0], base_precision="bf16"), nodes=nodes))
+        for loader in (stock_loader, our_loader)
+    )
+    assert torch.equal(ours[0], stock[0]) and not ours[1]
+
+
+def test_quantizing_while_loading(wrapper_server):
+    state = wan_variants.t2v()
+    name = wrapper_server.add_model("to-quantize.safetensors", state)
+    expected, _ = wrapper_server.sample(short_graph(stock_loader(name)))
+    latent, calls, seen = sample_and_look(wrapper_server, short_graph(our_loader(name, quantize="fp8-channel")))
+    assert 1e-4 < relative_error(latent, expected) < 0.05
+    assert calls == 2 * seen["report"]["formats"]["fp8-channel"] > 0
+
+
+def test_inputs_are_the_stock_loaders_in_its_order(wrapper_server):
+    stock, ours = (
+        wrapper_server.request(f"/object_info/{name}")[name]
+        for name in ("WanVideoModelLoader", "QuantLoaderWanVideoModel")
+    )
+    assert ours["output"] == stock["output"]
+    for group in ("required", "optional"):
+        names = [name for name in stock["input_order"][group] if name != "quantization"]
+        assert ours["input_order"][group][: len(names)] == names
+        for name in set(names) - {"model"}:
+            kind, *settings = stock["input"][group][name]
+            our_kind, our_settings = ours["input"][group][name]
+            assert our_settings.get("options", our_kind) == kind
+            assert our_settings.get("default") == (settings[0].get("default") if settings else None)
+
+
+def test_refusals_give_the_reason(wrapper_server):
+    state = wan_variants.t2v()
+    quantized, _ = add_pair(wrapper_server, "refused", state)
+    nodes = {"vram": node("WanVideoVRAMManagement", offload_percent=1.0)}
+    with pytest.raises(PromptFailed, match="Disconnect vram_management_args and use WanVideo Block Swap"):
+        wrapper_server.sample(short_graph(our_loader(quantized, vram_management_args=["vram", 0]), nodes=nodes))
+    with pytest.raises(PromptFailed, match=r"refused\.safetensors.*needs the tensor blocks\.2\."):
+        wrapper_server.sample(short_graph(our_loader(quantized), blocks=3))
