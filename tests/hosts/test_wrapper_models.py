@@ -40,15 +40,15 @@ def test_a_whole_mixed_model_beside_the_stock_loader(wrapper_server):
     before, _ = wrapper_server.sample(wrapper_graph(stock_loader(twin)))
     logged = len(wrapper_server.log)
 
-    both = wrapper_graph(our_loader(quantized)) | {"stock": stock_loader(twin, rms_norm_function="default")}
-    both["second"] = sampler("stock", samples=["sampler", 0], add_noise_to_samples=False)
-    wrapper_server.run(both | {"end": node("ProbeResult", latent=["second", 0])})
-    assert wrapper_server.log[logged:].count("quantloader: whole.safetensors") == 1
-
-    ours, calls = wrapper_server.sample(wrapper_graph(our_loader(quantized), force_offload=False))
+    both = wrapper_graph(our_loader(quantized))
+    ours, calls = wrapper_server.sample(both)
     assert relative_error(ours, before) < TOLERANCE
     assert sum(calls.values()) == 30 * 10 * 2
-    after, calls = wrapper_server.sample(wrapper_graph(stock_loader(twin, attention_mode="sdpa")))
+    assert wrapper_server.log[logged:].count("quantloader: whole.safetensors") == 1
+
+    # Naming a default makes the stock loader run again, now that ours has.
+    both |= {"stock": stock_loader(twin, attention_mode="sdpa"), "second": sampler("stock")}
+    after, calls = wrapper_server.sample(both, latent=("second", 0))
     assert torch.equal(after, before) and not calls
 
 
@@ -153,6 +153,24 @@ def test_quantized_multitalk_leaves_its_shared_module_to_the_stock_loader(wrappe
     assert torch.equal(wrapper_server.sample(graph(stock_loader, main_twin, talk_twin))[0], expected)
 
 
+def test_fantasy_talking_and_portrait_add_their_layers(wrapper_server):
+    files = add_pair(wrapper_server, "fantasy", wan_variants.i2v())
+    parts = [f"blocks.{index}.cross_attn.{{}}{part}_proj.weight" for index in range(2) for part in "kv"]
+    talking = {key.format(""): randn(192, 16) for key in parts} | {"proj_model.proj.weight": randn(16, 8)}
+    portrait = {"ip_adapter." + key.format("ip_adapter_single_stream_"): randn(192, 16) for key in parts}
+    nodes = {
+        "talking": value({"sd": talking}),
+        "portrait": value({"sd": portrait}),
+        "audio": value({"audio_proj": randn(1, 2, 4, 16), "audio_scale": 0.2, "audio_cfg_scale": 1.0}),
+    }
+    face = {"adapter_proj": randn(1, 2, 4, 16), "strength": 0.2, "start_percent": 0.0, "end_percent": 1.0}
+    addons = {"fantasytalking_model": ["talking", 0], "fantasyportrait_model": ["portrait", 0]}
+    graph = {"embeds": I2V_EMBEDS | {"portrait_embeds": face}, "nodes": nodes, "fantasytalking_embeds": ["audio", 0]}
+    latent, _ = check_against_twin(wrapper_server, files, 2 * 24, addons, addons, **graph)
+    plain, _ = wrapper_server.sample(short_graph(our_loader(files[0]), embeds=I2V_EMBEDS))
+    assert relative_error(latent, plain) > 0.01
+
+
 def test_high_and_low_noise_models_in_one_graph(wrapper_server):
     high = add_pair(wrapper_server, "high", wan_variants.t2v(), [reference.comfy_nvfp4])
     low = add_pair(wrapper_server, "low", wan_variants.t2v(seed=7), [reference.deepseek_tiles])
@@ -185,11 +203,36 @@ def test_an_unquantized_file_runs_as_in_the_stock_loader(wrapper_server):
     assert torch.equal(ours[0], stock[0]) and not ours[1]
 
 
-def test_quantizing_while_loading(wrapper_server):
+def int8(weight):
+    scale = weight.abs().max() / 127
+    codes = (weight / scale).round().to(torch.int8)
+    declaration = reference.comfy_quant(format="int8_tensorwise")
+    return {"weight": codes, "weight_scale": scale, "comfy_quant": declaration}, codes * scale
+
+
+def test_int8_layers_keep_kitchens_kernel_and_take_loras(wrapper_server):
     state = wan_variants.t2v()
-    name = wrapper_server.add_model("to-quantize.safetensors", state)
-    expected, _ = wrapper_server.sample(short_graph(stock_loader(name)))
-    latent, calls, seen = sample_and_look(wrapper_server, short_graph(our_loader(name, quantize="fp8-channel")))
+    name, twin = add_pair(wrapper_server, "with-int8", state, [reference.comfy_fp8, int8])
+    lora = wrapper_server.add_model("with-int8.safetensors", models.lora(state, 0.3), "loras")
+    nodes = {"lora": node("WanVideoLoraSelect", lora=lora, strength=1.0, merge_loras=False)}
+    expected, _ = wrapper_server.sample(short_graph(stock_loader(twin, lora=["lora", 0]), nodes=nodes))
+    for lora_mode in ("side-branch", "side-branch", "merge"):
+        graph = short_graph(our_loader(name, lora=["lora", 0], lora_mode=lora_mode), nodes=nodes)
+        latent, calls, seen = sample_and_look(wrapper_server, graph)
+        assert relative_error(latent, expected) < (0.03 if lora_mode == "merge" else 0.01)
+        assert calls == 20 and seen["packed"] == 20
+
+
+def test_quantizing_while_loading(wrapper_server):
+    name = wrapper_server.add_model("to-quantize.safetensors", wan_variants.t2v())
+    vace = wrapper_server.add_model("to-quantize-vace.safetensors", wan_variants.vace())
+    graph = {"embeds": VACE_EMBEDS, "nodes": {"vace": node("WanVideoVACEModelSelect", vace_model=vace)}}
+    expected, _ = wrapper_server.sample(short_graph(stock_loader(name, extra_model=["vace", 0]), **graph))
+    loader = our_loader(name, extra_model=["vace", 0], quantize="fp8-channel")
+    latent, calls, seen = sample_and_look(wrapper_server, short_graph(loader, **graph))
+    assert any(
+        layer["name"].startswith("vace") and layer["format"] == "fp8-channel" for layer in seen["report"]["layers"]
+    )
     assert 1e-4 < relative_error(latent, expected) < 0.05
     assert calls == 2 * seen["report"]["formats"]["fp8-channel"] > 0
 
@@ -216,5 +259,9 @@ def test_refusals_give_the_reason(wrapper_server):
     nodes = {"vram": node("WanVideoVRAMManagement", offload_percent=1.0)}
     with pytest.raises(PromptFailed, match="Disconnect vram_management_args and use WanVideo Block Swap"):
         wrapper_server.sample(short_graph(our_loader(quantized, vram_management_args=["vram", 0]), nodes=nodes))
+    scaled = {"proj_model.proj.weight": randn(8, 8), "blocks.0.cross_attn.k_proj.scale_weight": randn(1)}
+    loader = our_loader(quantized, fantasytalking_model=["addon", 0])
+    with pytest.raises(PromptFailed, match=r"add-on .* scaled FP8 weights .*k_proj"):
+        wrapper_server.sample(short_graph(loader, nodes={"addon": value({"sd": scaled})}))
     with pytest.raises(PromptFailed, match=r"refused\.safetensors.*needs the tensor blocks\.2\."):
         wrapper_server.sample(short_graph(our_loader(quantized), blocks=3))

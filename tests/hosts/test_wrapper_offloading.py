@@ -3,11 +3,10 @@
 import pytest
 import torch
 
-from support import models, reference, wan_variants
+from support import models, paths, reference, wan_variants
 from support.reference import relative_error
 from support.server import PromptFailed, node
 from support.wrapper import (
-    T2V_EMBEDS,
     VACE_EMBEDS,
     add_pair,
     lora_select,
@@ -104,6 +103,27 @@ def test_cancelling_during_block_swap_then_queueing_again(wrapper_server, mixed,
     assert relative_error(latent, expected) < 1e-4 and sum(calls.values()) == CALLS
 
 
+@pytest.mark.parametrize(
+    ("card", "routes"),
+    [((8, 9), {"fp8-scaled": 10, "expanded": 10}), ((12, 0), {"fp8-mx": 10, "nvfp4": 10})],
+    ids=["RTX 40", "RTX 50"],
+)
+def test_emulated_gpu_kernels_stay_on_with_a_lora_and_block_swap(wrapper_server, card, routes):
+    state = wan_variants.t2v(dim=384)
+    name, twin = add_pair(wrapper_server, f"emulated{card[0]}", state, [reference.comfy_fp8, reference.comfy_nvfp4])
+    lora = wrapper_server.add_model("emulated.safetensors", models.lora(state, 0.5), "loras")
+    graph = {"nodes": {"lora": lora_select(lora, merge=False), "swap": block_swap()}, "steps": 1}
+    without, _ = wrapper_server.sample(short_graph(stock_loader(twin), **graph))
+    expected, _ = wrapper_server.sample(short_graph(stock_loader(twin, **WITH_LORA), **graph))
+
+    emulate = node("ProbeWanEmulate", tests=str(paths.ROOT / "tests"), major=card[0], minor=card[1])
+    loader = our_loader(name, block_swap_args=["swap", 0], **WITH_LORA)
+    latent, calls = wrapper_server.sample(short_graph(loader, node("ProbeWanRealSwap", record=False), emulate, **graph))
+
+    assert calls == routes
+    assert 1e-3 < relative_error(latent, expected) < relative_error(without, expected) / 4
+
+
 def test_fullgraph_inductor_with_block_swap_and_a_lora(wrapper_server, mixed):
     name, nodes, expected = mixed
     nodes = nodes | {"swap": block_swap(), "compile": compile_settings("inductor")}
@@ -119,7 +139,7 @@ def test_fullgraph_inductor_with_block_swap_and_a_lora(wrapper_server, mixed):
 
 def test_compiled_vace_takes_new_loras_schedules_and_lengths(wrapper_server):
     """The cudagraphs backend traces as inductor does, and on a CPU generates no code."""
-    state = wan_variants.t2v() | wan_variants.vace()
+    state = wan_variants.t2v(1) | wan_variants.vace()
     name, twin = add_pair(wrapper_server, "compiled", state, [reference.comfy_nvfp4, reference.musubi_block])
     lora = wrapper_server.add_model("compiled.safetensors", models.lora(state, 0.05), "loras")
     longer = VACE_EMBEDS | {
@@ -132,7 +152,7 @@ def test_compiled_vace_takes_new_loras_schedules_and_lengths(wrapper_server):
     def graph(loader, schedule, embeds):
         nodes = {"schedule": value(schedule), "compile": compile_settings("cudagraphs")}
         nodes["lora"] = lora_select(lora, ["schedule", 0], merge=False)
-        return short_graph(loader, node("WanVideoSetLoRAs", **WITH_LORA), embeds=embeds, nodes=nodes)
+        return short_graph(loader, node("WanVideoSetLoRAs", **WITH_LORA), blocks=1, embeds=embeds, nodes=nodes)
 
     expected = [wrapper_server.sample(graph(stock_loader(twin), *run))[0] for run in runs]
     graphs = []
@@ -140,7 +160,7 @@ def test_compiled_vace_takes_new_loras_schedules_and_lengths(wrapper_server):
         latent, calls, seen = sample_and_look(
             wrapper_server, graph(our_loader(name, compile_args=["compile", 0]), *run)
         )
-        assert relative_error(latent, truth) < 1e-4 and calls == 2 * 32
+        assert relative_error(latent, truth) < 1e-4 and calls == 2 * 22
         graphs.append(seen["graphs"])
     assert graphs[0] == graphs[1] < graphs[2]
 
@@ -148,8 +168,10 @@ def test_compiled_vace_takes_new_loras_schedules_and_lengths(wrapper_server):
 def test_patches_with_no_side_branch_compile_without_a_break(wrapper_server):
     state = wan_variants.t2v(BLOCKS)
     name, twin = add_pair(wrapper_server, "compiled-lokr", state, [reference.comfy_fp8])
-    layers = [f"blocks.{index}.ffn.0" for index in range(BLOCKS)]
-    lora = wrapper_server.add_model("compiled-lokr.safetensors", wan_variants.adapter(state, "LoKr", layers), "loras")
+    tensors = {}
+    for kind, part in (("LoKr", "ffn.0"), ("LoHa", "ffn.2"), ("DoRA", "self_attn.v"), ("diff", "self_attn.o")):
+        tensors |= wan_variants.adapter(state, kind, [f"blocks.{index}.{part}" for index in range(BLOCKS)])
+    lora = wrapper_server.add_model("compiled-lokr.safetensors", tensors, "loras")
     nodes = {"lora": lora_select(lora), "compile": compile_settings("cudagraphs")}
     expected, _ = wrapper_server.sample(short_graph(stock_loader(twin, **WITH_LORA), blocks=BLOCKS, nodes=nodes))
     before = sample_and_look(wrapper_server, short_graph(our_loader(name), blocks=BLOCKS))[2]["graphs"]
@@ -158,7 +180,7 @@ def test_patches_with_no_side_branch_compile_without_a_break(wrapper_server):
     latent, calls, seen = sample_and_look(wrapper_server, graph)
 
     assert relative_error(latent, expected) < 1e-4
-    assert calls == CALLS - 2 * BLOCKS
+    assert calls == CALLS - 2 * 4 * BLOCKS
     assert seen["graphs"] - before == 1
 
 
@@ -169,9 +191,7 @@ def test_compiling_the_whole_model(wrapper_server):
     nodes = {"schedule": value([2.0, 0.5]), "lora": lora_select(lora, ["schedule", 0], merge=False)}
     nodes["compile"] = compile_settings("cudagraphs", blocks_only=False)
     (expected, _), (latent, calls) = (
-        wrapper_server.sample(
-            short_graph(loader, node("WanVideoSetLoRAs", **WITH_LORA), blocks=1, embeds=T2V_EMBEDS, nodes=nodes)
-        )
+        wrapper_server.sample(short_graph(loader, node("WanVideoSetLoRAs", **WITH_LORA), blocks=1, nodes=nodes))
         for loader in (stock_loader(twin), our_loader(name, compile_args=["compile", 0]))
     )
     assert relative_error(latent, expected) < 1e-4 and sum(calls.values()) == 20

@@ -18,6 +18,8 @@ from typing import Any
 
 import torch
 
+from ...errors import shortened
+
 SUPPORTED_VERSION = "1.4.7"
 LOADER_NODE = "WanVideoModelLoader"
 
@@ -139,6 +141,11 @@ class StockLoader:
                 "A control LoRA cannot run on a quantized model, because the wrapper merges it into the weights and "
                 "takes it out again while it samples. Use it with a 16-bit checkpoint."
             )
+        if scale := next((key for key in pipeline["sd"] if key.endswith(".scale_weight")), None):
+            raise ValueError(
+                f"An add-on that the wrapper read itself has scaled FP8 weights ({shortened(scale)!r}), whose scales "
+                "would be ignored. Use its 16-bit version, or a .safetensors file through extra_model."
+            )
         # Otherwise the sampler installs its own linear layers, and block swap assigns `param.data`, which leaves a
         # quantized weight's payload behind.
         transformer.patched_linear = True
@@ -176,6 +183,11 @@ def weight_shape(module: Any, transformer: Any) -> tuple[int, ...]:
     if getattr(module, "in_features", None) is True:
         return module.out_features, transformer.dim
     return tuple(module.weight.shape)
+
+
+def is_loaded(name: str) -> bool:
+    """Whether `load_weights` asks for this parameter. Stand-In's and Uni3C's arrive another way."""
+    return "loras" not in name and "uni3c" not in name
 
 
 def follows_file_dtype(key: str) -> bool:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from comfy_kitchen.tensor import QuantizedTensor
 
-from ....ops.layouts import as_parameter
+from ....ops.layouts import as_parameter, is_packed
 from ..layer import PackedLayer
 
 
@@ -34,6 +34,7 @@ class WanLinear(PackedLayer, torch.nn.Linear):
         self.requires_grad_(False)
         self.pre_quant_scale = pre_quant_scale
         self.step = step
+        self._needs_cast = not is_packed(source)  # Our kernels follow the input's dtype.
         # In a list, or nn.Module would register it as a second parameter.
         self._source = [source]
         quantized = isinstance(source, QuantizedTensor)
@@ -44,7 +45,7 @@ class WanLinear(PackedLayer, torch.nn.Linear):
         # Two calls, since kitchen's own layouts dequantize when given a device and a dtype at once.
         if weight.device != x.device:
             weight = weight.to(x.device)
-        if weight.dtype != x.dtype:
+        if self._needs_cast and weight.dtype != x.dtype:
             weight = weight.to(x.dtype)
         return self.run(x, weight, None if bias is None else bias.to(x), self.step)
 

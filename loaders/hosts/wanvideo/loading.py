@@ -118,5 +118,5 @@ def _take_over(patcher: Any, report: Report, options: Options, dtype: torch.dtyp
             )
         )
     report = model_report(transformer, report)
-    serve_weights(patcher, SharedModel(report.path, transformer, tensors, loras))
+    serve_weights(patcher, tensors, SharedModel(report.path, transformer, loras))
     return report

@@ -5,8 +5,8 @@ from __future__ import annotations
 import logging
 import weakref
 from collections import Counter
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NoReturn
 
 import torch
 from comfy.patcher_extension import CallbacksMP
@@ -26,33 +26,28 @@ logger = logging.getLogger(__name__)
 class SharedModel:
     """What all clones of one loaded model have in common."""
 
-    def __init__(
-        self, path: str, transformer: torch.nn.Module, tensors: Mapping[str, torch.Tensor], loras: Loras
-    ) -> None:
-        self.path, self.transformer, self.tensors, self.loras = path, transformer, tensors, loras
+    def __init__(self, path: str, transformer: torch.nn.Module, loras: Loras) -> None:
+        self.path, self.transformer, self.loras = path, transformer, loras
         self.layers = {f"{name}.weight": m for name, m in transformer.named_modules() if isinstance(m, WanLinear)}
-        self._last_key = [name for name, _ in transformer.named_parameters() if name in tensors][-1]
         self._summary = ""
+        self._last_key = [name for name, _ in transformer.named_parameters() if internals.is_loaded(name)][-1]
         transformer.register_forward_pre_hook(loras.follow_schedules, with_kwargs=True)
         transformer._register_state_dict_hook(_hide_compilation)
 
-    def hand_over(self, key: str, patches: list[Patch]) -> torch.Tensor:
+    def hand_over(self, key: str, source: torch.Tensor, patches: Sequence[Patch]) -> torch.Tensor:
         """The tensor that the wrapper is about to assign to the parameter `key`."""
-        if key not in self.tensors:
-            cause = f"The wrapper's model needs the tensor {key}, which the file lacks."
-            raise CheckpointError(self.path, cause, "Check that it is a whole Wan model that the wrapper runs.")
-        layer, patches = self.layers.get(key), self._fitting(key, patches)
+        layer, patches = self.layers.get(key), self._fitting(key, source, patches)
         if layer is None:
-            value = self.loras.for_tensor(key, self.tensors[key], patches)
+            value = self.loras.for_tensor(key, source, patches)
         else:
-            value = self.loras.for_layer(key, layer, self.tensors[key], patches)
+            value = self.loras.for_layer(key, layer, source, patches)
         if key == self._last_key:
             self._log_loras()
         return layer.make_way_for(value) if layer is not None and isinstance(value, QuantizedTensor) else value
 
-    def _fitting(self, key: str, patches: list[Patch]) -> list[Patch]:
+    def _fitting(self, key: str, source: torch.Tensor, patches: Sequence[Patch]) -> list[Patch]:
         """Without diffs of another shape. People use T2V LoRAs on I2V models, whose input layer is wider."""
-        fitting = [patch for patch in patches if diff_fits(patch, self.tensors[key].shape)]
+        fitting = [patch for patch in patches if diff_fits(patch, source.shape)]
         if len(fitting) < len(patches):
             message = f"A LoRA's change to {key} has another shape than that tensor, so it is left out."
             live.warn(self.transformer, Notice(message, "The LoRA was made for another variant of this model."))
@@ -84,22 +79,27 @@ class CloneWeights(dict[str, torch.Tensor]):
     the clone before it runs.
     """
 
-    def __init__(self, shared: SharedModel, patcher: Any) -> None:
-        super().__init__(shared.tensors)
+    def __init__(self, tensors: Mapping[str, torch.Tensor], shared: SharedModel, patcher: Any) -> None:
+        super().__init__(tensors.items())
         self.shared = shared
         self._patcher = weakref.proxy(patcher)
 
     def __getitem__(self, key: str) -> torch.Tensor:
-        return self.shared.hand_over(key, list(self._patcher.patches.get(internals.PATCH_PREFIX + key, ())))
+        patches = self._patcher.patches.get(internals.PATCH_PREFIX + key, ())
+        return self.shared.hand_over(key, super().__getitem__(key), patches)
+
+    def __missing__(self, key: str) -> NoReturn:
+        cause = f"The wrapper's model needs the tensor {key}, which the file lacks."
+        raise CheckpointError(self.shared.path, cause, "Check that it is a whole Wan model that the wrapper runs.")
 
 
 def _on_clone(original: Any, clone: Any) -> None:
     weights = internals.state_dict_of(original)
     if isinstance(weights, CloneWeights):
-        internals.give_state_dict(clone, CloneWeights(weights.shared, clone))
+        internals.give_state_dict(clone, CloneWeights(weights, weights.shared, clone))
 
 
-def serve_weights(patcher: Any, shared: SharedModel) -> None:
+def serve_weights(patcher: Any, tensors: Mapping[str, torch.Tensor], shared: SharedModel) -> None:
     """Gives the patcher, and every clone to come, its own view of the weights."""
-    internals.give_state_dict(patcher, CloneWeights(shared, patcher))
+    internals.give_state_dict(patcher, CloneWeights(tensors, shared, patcher))
     patcher.add_callback(CallbacksMP.ON_CLONE, _on_clone)

@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import hashlib
+import importlib
 import json
 import sys
 from functools import cache
@@ -81,6 +82,10 @@ class _TorchWithCuda:
         return getattr(torch, name)
 
 
+def _pack_module(name):
+    return next(module for full_name, module in list(sys.modules.items()) if full_name.endswith(name))
+
+
 def _parts(weight):
     return weight.layout_cls.get_plain_tensors(weight)
 
@@ -157,6 +162,30 @@ class ProbeWanReload:
         return (model,)
 
 
+class ProbeWanEmulate:
+    """Runs the model as the emulator's card would. `tests` is the folder that holds the `support` package."""
+
+    RETURN_TYPES = MODEL
+    FUNCTION = "arrange"
+
+    @classmethod
+    def INPUT_TYPES(cls):
+        return {"required": {"model": MODEL, "tests": ("STRING", {}), "major": ("INT", {}), "minor": ("INT", {})}}
+
+    def arrange(self, model, tests, major, minor):
+        sys.path.append(tests)
+        emulate = importlib.import_module("support.emulator").emulate
+        package = _pack_module("loaders.hosts.live").__name__.removesuffix(".loaders.hosts.live")
+        stack = contextlib.ExitStack()
+
+        def begin(*_):
+            stack.enter_context(emulate((major, minor), triton=False, package=package))
+
+        model.model.diffusion_model.register_forward_pre_hook(begin)
+        model.model.diffusion_model.register_forward_hook(lambda *_: stack.close(), always_call=True)
+        return (model,)
+
+
 def _distinct(tensors):
     return len({tensor.data_ptr() for tensor in tensors if tensor is not None})
 
@@ -172,7 +201,7 @@ class ProbeWanState(_EveryTime):
 
     def look(self, model, after):
         transformer = model.model.diffusion_model
-        live = next(module for name, module in list(sys.modules.items()) if name.endswith("loaders.hosts.live"))
+        live = _pack_module("loaders.hosts.live")
         layers = _packed_layers(model)
         digest = hashlib.sha256()
         for tensor in model.model["sd"].values():
@@ -213,6 +242,7 @@ NODE_CLASS_MAPPINGS = {
         ProbeWanRealSwap,
         ProbeWanCancel,
         ProbeWanReload,
+        ProbeWanEmulate,
         ProbeWanState,
     )
 }
