@@ -7,7 +7,7 @@ import torch
 
 from ..ops.layouts import wrap
 from ..ops.packed import PackedWeight
-from ..ops.scheme import PER_TENSOR
+from ..ops.scheme import PER_TENSOR, Scheme
 
 OWN_FORMAT = "quantloader"
 OWN_FORMAT_VERSION = 1
@@ -24,23 +24,29 @@ def declaration_tensor(declaration: dict[str, Any]) -> torch.Tensor:
     return torch.frombuffer(bytearray(json.dumps(declaration), "utf-8"), dtype=torch.uint8).clone()
 
 
-def declare(weight: PackedWeight, smoothed: bool = False) -> dict[str, Any]:
-    """The layer's `comfy_quant`: ComfyUI's own where that reads it right, else ours, which ComfyUI refuses.
+def stock_reads(scheme: Scheme, smoothed: bool) -> bool:
+    """ComfyUI knows only per-tensor scales, and ignores a `smoothed` layer's `pre_quant_scale` unless it is NVFP4."""
+    known = (scheme.layout, scheme.codes) in _COMFY_FORMATS and scheme.block == PER_TENSOR
+    return known and (scheme.layout == "nvfp4" or not smoothed)
 
-    ComfyUI knows only per-tensor scales, and ignores the `pre_quant_scale` of a `smoothed` layer unless it is NVFP4.
-    """
+
+def _flags(scheme: Scheme) -> dict[str, Any]:
+    return {"full_precision_matrix_mult": True} if scheme.full_precision else {}
+
+
+def own_declaration(scheme: Scheme) -> dict[str, Any]:
+    declaration: dict[str, Any] = {"format": OWN_FORMAT, "version": OWN_FORMAT_VERSION}
+    return declaration | {"layout": scheme.layout, "block": list(scheme.block)} | _flags(scheme)
+
+
+def declare(weight: PackedWeight, smoothed: bool = False) -> dict[str, Any]:
+    """The layer's `comfy_quant`: ComfyUI's own where that reads it right, else ours, which ComfyUI refuses."""
     scheme = weight.scheme
-    comfy_format = _COMFY_FORMATS.get((scheme.layout, scheme.codes))
-    declaration: dict[str, Any]
-    if comfy_format and scheme.block == PER_TENSOR and (scheme.layout == "nvfp4" or not smoothed):
-        declaration = {"format": comfy_format}
-    else:
-        declaration = {"format": OWN_FORMAT, "version": OWN_FORMAT_VERSION}
-        declaration |= {"layout": scheme.layout, "block": list(scheme.block)}
+    declaration = own_declaration(scheme)
+    if stock_reads(scheme, smoothed):
+        declaration = {"format": _COMFY_FORMATS[scheme.layout, scheme.codes]} | _flags(scheme)
     if weight.padded_shape != scheme.shape:
         declaration["orig_shape"] = list(scheme.shape)
-    if scheme.full_precision:
-        declaration["full_precision_matrix_mult"] = True
     return declaration
 
 

@@ -3,7 +3,7 @@
 import torch
 import torch.nn.functional as F
 
-from ..decode import BLOCK_SCALE_CODES, code_table
+from ..decode import BLOCK_SCALE_CODES, code_table, decode_rows
 from ..packed import CODE_MAX, PackedWeight
 from ..scheme import GROUP_SIZE, Scheme
 from ..swizzle import swizzle, unswizzle
@@ -19,35 +19,46 @@ def _values(codes: str, data: torch.Tensor) -> torch.Tensor:
     return code_table(codes, data.device)[data.int()].flatten(1)
 
 
-def _peaks(weight: torch.Tensor, width: int) -> torch.Tensor:
-    return torch.cat([block_peaks(as_blocks(weight[rows], width).abs_()) for rows in row_chunks(weight)])
+def _peaks(weight: torch.Tensor, like: PackedWeight, width: int) -> torch.Tensor:
+    """[2, rows, blocks]: the largest magnitude in each block, now and before."""
+    index = torch.arange(len(weight), device=weight.device)
+    pairs = ((weight[rows], decode_rows(like, index[rows], torch.float32)) for rows in row_chunks(weight))
+    return torch.cat([torch.stack([block_peaks(as_blocks(part, width).abs_()) for part in pair]) for pair in pairs], 1)
 
 
-def _grown(scale: torch.Tensor, peaks: torch.Tensor, height: int, top: float, limit: float) -> torch.Tensor:
-    """Scales that overflow grow by a power of two, which keeps every old value on the grid."""
-    peaks = F.pad(peaks, (0, 0, 0, -len(peaks) % height)).view(len(scale), height, -1).amax(1)
+def _outgrown(peaks: torch.Tensor, limit: torch.Tensor) -> torch.Tensor:
+    """The blocks that need a new scale: they overflow, or have shrunk, as after subtracting one model from another."""
+    now, before = peaks
+    return (now > limit) | ((now > 0) & (now < before / 2))
+
+
+def _refitted(scale: torch.Tensor, peaks: torch.Tensor, height: int, top: float, limit: float) -> torch.Tensor:
+    """Scales change by a power of two, which keeps every old value on the grid."""
+    peaks = F.pad(peaks, (0, 0, 0, -peaks.shape[1] % height)).view(2, len(scale), height, -1).amax(2)
     base = torch.where(scale == 0, SMALLEST_PEAK, scale)
-    return torch.where(peaks > scale.abs() * limit, base * power_of_two_above(peaks / top / base.abs()), scale)
+    fitting = base * power_of_two_above(peaks[0].clamp(min=SMALLEST_PEAK) / top / base.abs())
+    return torch.where(_outgrown(peaks, scale.abs() * limit), fitting, scale)
 
 
 def _new_scales(weight: torch.Tensor, like: PackedWeight, groups: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """`scale`, and the values of `block_scale`, for a layout that has both."""
     scheme, scale = like.scheme, like.scale
     top, limit, height = CODE_MAX[scheme.codes], _CLIP_UP_TO[scheme.codes], scheme.block_size[0]
-    peaks = _peaks(weight, GROUP_SIZE[scheme.layout])
+    peaks = _peaks(weight, like, GROUP_SIZE[scheme.layout])
 
     def by_row(values: torch.Tensor) -> torch.Tensor:
         return values.abs().clamp(min=torch.finfo(torch.float32).tiny).repeat_interleave(height, 0)[: len(weight)]
 
     if scheme.layout == "mxfp8":
         peaks /= by_row(scale)
-        return scale, torch.where(peaks > groups * limit, fitting_scales(peaks, scheme.codes), groups)
+        return scale, torch.where(_outgrown(peaks, groups * limit), fitting_scales(peaks[0], scheme.codes), groups)
     most = CODE_MAX["e4m3"]
-    scale = _grown(scale, peaks.amax(1, keepdim=True), height, top * most, limit * most)
+    scale = _refitted(scale, peaks.amax(2, keepdim=True), height, top * most, limit * most)
     groups = round_(groups * (by_row(like.scale) / by_row(scale)), "e4m3")
-    needed = peaks / by_row(scale) / top
-    step = grid_step(needed, "e4m3")
-    return scale, torch.where(needed * top > groups * limit, ((needed / step).ceil() * step).clamp(max=most), groups)
+    peaks /= by_row(scale)
+    step = grid_step(peaks[0] / top, "e4m3")
+    fitting = ((peaks[0] / top / step).ceil() * step).clamp(max=most)
+    return scale, torch.where(_outgrown(peaks, groups * limit), fitting, groups)
 
 
 def _steps(scheme: Scheme, scale: torch.Tensor, groups: torch.Tensor | None, rows: slice) -> torch.Tensor:
@@ -61,7 +72,7 @@ def _steps(scheme: Scheme, scale: torch.Tensor, groups: torch.Tensor | None, row
 
 @torch.no_grad()
 def requantize(weight: torch.Tensor, like: PackedWeight, seed: int = 0) -> PackedWeight:
-    """`weight` in the scheme and on the scales of `like`, which grow only where it would overflow.
+    """`weight` in the scheme and on the scales of `like`, except in blocks that overflow or have halved.
 
     Seed 0 rounds to nearest. Any other rounds stochastically, so that a small change survives on average.
     """
@@ -78,7 +89,8 @@ def requantize(weight: torch.Tensor, like: PackedWeight, seed: int = 0) -> Packe
     old_groups = groups = block_scale = None
     if like.block_scale is None:
         height, width = scheme.block_size
-        scale = _grown(like.scale, _peaks(weight, width), height, CODE_MAX[scheme.codes], _CLIP_UP_TO[scheme.codes])
+        peaks = _peaks(weight, like, width)
+        scale = _refitted(like.scale, peaks, height, CODE_MAX[scheme.codes], _CLIP_UP_TO[scheme.codes])
     else:
         grid = unswizzle(like.block_scale).clone()
         used = grid[:outputs, : -(-inputs // GROUP_SIZE[scheme.layout])]

@@ -1,0 +1,153 @@
+"""The error between two checkpoints, layer by layer."""
+
+from __future__ import annotations
+
+import math
+import os
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ..loaders.dialects.stored import some
+from ..loaders.errors import CheckpointError, printable
+from ..loaders.key_names import native_names
+from ..loaders.quantize_rules import model_prefix
+from ..loaders.quantize_source import Source, layer_sources, not_finite, row_slices
+from ..loaders.reading import read_checkpoint
+from ..loaders.spec import LayerSpec, Reading, TensorSpec
+from ..loaders.state_dict import Progress
+from ..ops.scheme import GROUP_SIZE
+from ..ops.swizzle import round_up
+
+COMPARISON_VERSION = 1
+
+
+@dataclass(frozen=True)
+class LayerError:
+    name: str
+    formats: tuple[str, str]
+    relative_error: float  # The norm of the difference over the reference's.
+    largest_error: float
+
+    @property
+    def sqnr_db(self) -> float:
+        return decibels(self.relative_error)
+
+
+@dataclass(frozen=True)
+class Comparison:
+    reference: str
+    other: str
+    layers: list[LayerError]  # Worst first. Other tensors than linear layers are listed only if they differ.
+    relative_error: float  # Over all the layers that differ.
+    only_in_reference: list[str]
+    only_in_other: list[str]
+
+    def to_dict(self) -> dict[str, Any]:
+        """JSON has no infinity, so the `sqnr_db` of identical layers is None."""
+        layers = [asdict(each) | {"sqnr_db": each.sqnr_db if each.relative_error else None} for each in self.layers]
+        return {"version": COMPARISON_VERSION, **asdict(self), "layers": layers}
+
+    def text(self, top: int | None = None) -> str:
+        differing = [layer for layer in self.layers if layer.relative_error]
+        lines = [f"{'SQNR dB':>8}  {'error':>8}  {'formats':<26}  layer"] if differing else []
+        for layer in differing[:top]:
+            formats = " -> ".join(layer.formats)
+            lines.append(f"{layer.sqnr_db:8.2f}  {layer.relative_error:8.3%}  {formats:<26}  {layer.name}")
+        overall = f", by {decibels(self.relative_error):.2f} dB overall" if differing else ""
+        lines.append(f"{len(differing)} of {len(self.layers)} layers differ{overall}.")
+        for path, names in ((self.reference, self.only_in_reference), (self.other, self.only_in_other)):
+            lines += [f"Only in {path}: {some(names)}"] if names else []
+        return "\n".join(map(printable, lines))
+
+    def __str__(self) -> str:
+        return self.text()
+
+
+def decibels(relative_error: float) -> float:
+    return -20 * math.log10(relative_error) if relative_error else math.inf
+
+
+def _relative(noise: float, signal: float) -> float:
+    """Against an all-zero reference, any difference counts as total."""
+    return math.sqrt(noise / signal) if signal else float(noise > 0)
+
+
+def _sources(reading: Reading) -> dict[str, Source]:
+    sources = layer_sources(reading, {})
+    taken = {f"{name}.{suffix}" for name in sources for suffix in ("weight", "pre_quant_scale")}
+    for key, spec in reading.tensors.items():
+        if key not in taken and spec.dtype.is_floating_point and spec.shape and all(spec.shape):
+            sources[key] = Source(reading.path, key, spec.shape, spec)
+    return sources
+
+
+def _format(source: Source) -> str:
+    spec = source.spec
+    if isinstance(spec, TensorSpec):
+        return "fp8" if spec.decoded else str(spec.dtype).removeprefix("torch.")
+    return spec.scheme.format if isinstance(spec, LayerSpec) else spec.format
+
+
+def _common_shape(a: Source, b: Source) -> tuple[int, ...]:
+    """A layer whose file records no logical shape may be larger by its padding."""
+    if len(a.shape) == len(b.shape):
+        shape = tuple(map(min, a.shape, b.shape))
+        if all(
+            stored in (length, round_up(length, GROUP_SIZE.get(_format(source), 1)))
+            for source in (a, b)
+            for stored, length in zip(source.shape, shape, strict=True)
+        ):
+            return shape
+    cause = f"Its shape is {b.shape}, but {a.shape} in {a.path}."
+    raise CheckpointError(b.path, cause, "Compare two versions of the same model.", b.name)
+
+
+def _energies(a: Source, b: Source) -> tuple[float, float, float]:
+    """The squared norms of the difference and of `a`, and the largest difference."""
+    shape = _common_shape(a, b)
+    read_a, read_b = (source.open(torch.device("cpu")) for source in (a, b))
+    noise = signal = largest = 0.0
+    for rows in row_slices(shape):
+        first, second = (read(rows)[..., : shape[-1]].double() for read in (read_a, read_b))
+        for source, values in ((a, first), (b, second)):
+            if not values.sum().isfinite():
+                raise not_finite(source.path, source.name)
+        largest = max(largest, second.sub_(first).abs_().max().item())
+        noise += second.square_().sum().item()
+        signal += first.square_().sum().item()
+    return noise, signal, largest
+
+
+def compare(
+    reference: str | os.PathLike[str],
+    other: str | os.PathLike[str],
+    *,
+    dialects: tuple[str, str] = ("auto", "auto"),
+    progress: Progress | None = None,
+) -> Comparison:
+    """Compares the decoded weights of two checkpoints in any formats. Their key prefixes may differ."""
+    a, b = (_sources(native_names(read_checkpoint(*pair))) for pair in zip((reference, other), dialects, strict=True))
+    in_a, in_b = model_prefix(a, b), model_prefix(b, a)
+    pairs = {name: in_b + name.removeprefix(in_a) for name in a if name.startswith(in_a)}
+    pairs = {name: theirs for name, theirs in pairs.items() if theirs in b}
+    if not pairs:
+        cause = f"It has no layer in common with {Path(reference)}."
+        raise CheckpointError(other, cause, "Compare two versions of the same model.")
+
+    layers, all_noise, all_signal = [], 0.0, 0.0
+    done, total = 0, sum(math.prod(a[name].shape) for name in pairs)
+    for name, theirs in pairs.items():
+        noise, signal, largest = _energies(a[name], b[theirs])
+        if noise:
+            all_noise, all_signal = all_noise + noise, all_signal + signal
+        if noise or len(a[name].shape) == 2:
+            layers.append(LayerError(name, (_format(a[name]), _format(b[theirs])), _relative(noise, signal), largest))
+        done += math.prod(a[name].shape)
+        if progress:
+            progress(done, total)
+    layers.sort(key=lambda layer: (-layer.relative_error, layer.name))
+    unpaired = sorted(set(a) - set(pairs)), sorted(set(b) - set(pairs.values()))
+    return Comparison(os.fspath(reference), os.fspath(other), layers, _relative(all_noise, all_signal), *unpaired)

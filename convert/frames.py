@@ -1,0 +1,71 @@
+"""How far two renders of the same seed are apart."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from statistics import fmean
+
+import torch
+
+
+def _psnr(mean_square: float) -> float:
+    return -10 * math.log10(mean_square) if mean_square else math.inf
+
+
+@dataclass(frozen=True)
+class FrameComparison:
+    psnr: list[float]  # Of each frame, in dB, for values from 0 to 1. Infinite where they are identical.
+    correlation: list[float]  # Pearson's, over each frame's pixels and channels.
+    difference: torch.Tensor  # Amplified: black where the frames agree.
+
+    @property
+    def mean_psnr(self) -> float:
+        """Over the frames that differ."""
+        return fmean([value for value in self.psnr if value != math.inf] or [math.inf])
+
+    @property
+    def mean_correlation(self) -> float:
+        return fmean(self.correlation)
+
+    def __str__(self) -> str:
+        def line(psnr: float, correlation: float) -> str:
+            return "identical" if psnr == math.inf else f"PSNR {psnr:.2f} dB, correlation {correlation:.4f}"
+
+        frames = [f"frame {n}: {line(*pair)}" for n, pair in enumerate(zip(self.psnr, self.correlation, strict=True))]
+        worst = frames[self.psnr.index(min(self.psnr))]
+        return "\n".join([f"Mean: {line(self.mean_psnr, self.mean_correlation)}", f"Worst is {worst}", *frames])
+
+
+def _correlation(a: torch.Tensor, b: torch.Tensor) -> float:
+    """A flat frame has none, so it counts as 1 against itself and 0 against any other."""
+    if torch.equal(a, b):
+        return 1.0
+    if a.min() == a.max() or b.min() == b.max():
+        return 0.0
+    return torch.corrcoef(torch.stack([a.flatten(), b.flatten()]))[0, 1].item()
+
+
+def _size(frames: torch.Tensor) -> str:
+    return f"{len(frames)} frames of {frames.shape[2]}x{frames.shape[1]} with {frames.shape[3]} channels"
+
+
+def compare_frames(reference: torch.Tensor, images: torch.Tensor, amplify: float = 8.0) -> FrameComparison:
+    """Both are [frames, height, width, channels], as ComfyUI's images are."""
+    if reference.dim() != 4 or images.dim() != 4 or not reference.numel():
+        raise ValueError("Both inputs must be batches of at least one image.")
+    if reference.shape != images.shape:
+        raise ValueError(
+            f"The reference has {_size(reference)}, but the other input has {_size(images)}. "
+            "Render both with the same size, length and seed."
+        )
+    difference = torch.empty((*reference.shape[:3], 3), dtype=torch.float32, device="cpu")
+    psnr, correlation = [], []
+    for index, pair in enumerate(zip(reference, images, strict=True)):
+        a, b = (frame.cpu().double() for frame in pair)
+        if not (error := (a - b).abs_()).isfinite().all():
+            raise ValueError(f"Frame {index} holds NaN values, so one of the two renders failed.")
+        psnr.append(_psnr(error.square().mean().item()))
+        correlation.append(_correlation(a, b))
+        difference[index] = (error[..., : 3 if error.shape[2] > 2 else 1] * amplify).clamp_(0, 1)
+    return FrameComparison(psnr, correlation, difference)

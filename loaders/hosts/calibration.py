@@ -1,0 +1,64 @@
+"""Calibration inside ComfyUI's sampling.
+
+Clones of a MODEL share their modules, but each has its own wrappers. So the hooks go on in a wrapper, for one call.
+"""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any
+
+import comfy.model_management
+import comfy.utils
+import torch
+from comfy.patcher_extension import WrappersMP
+
+_KEY = "quantloader.calibration"
+
+
+def _is_past_halfway(sigma: torch.Tensor, options: dict[str, Any]) -> bool:
+    sigmas = options.get("sample_sigmas")
+    return sigmas is None or bool(sigma.max().item() <= sigmas[(len(sigmas) - 1) // 2].item() * (1 + 1e-4))
+
+
+def _eager() -> Any:
+    """Compiled code would not call hooks that were added after it was traced."""
+    return torch.compiler.set_stance("force_eager") if hasattr(torch.compiler, "set_stance") else nullcontext()
+
+
+def calibrating(patcher: Any, calibrator: Any, rank: bool, on_sampled: Callable[[], None]) -> Any:
+    """A clone of a MODEL that feeds a `Calibrator`, and ranks its layers at the middle step of each run."""
+    ranking_due = False
+
+    def sample(executor: Any, *args: Any, **kwargs: Any) -> Any:
+        nonlocal ranking_due
+        ranking_due = rank
+        with _eager():
+            result = executor(*args, **kwargs)
+        on_sampled()
+        return result
+
+    def apply_model(executor: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
+        nonlocal ranking_due
+        model = executor.class_obj.diffusion_model
+        with calibrator.recording(model):
+            result = executor(*args, **kwargs)
+        options = next((arg for arg in (*args, *kwargs.values()) if isinstance(arg, dict) and "sigmas" in arg), {})
+        if ranking_due and _is_past_halfway(args[1], options):
+            ranking_due = False
+            logging.info("quantloader: ranking the layers, which runs the model about 20 more times.")
+            bar = comfy.utils.ProgressBar(1)
+
+            def progress(done: int, total: int) -> None:
+                comfy.model_management.throw_exception_if_processing_interrupted()
+                bar.update_absolute(done, total)
+
+            calibrator.rank(model, lambda: executor(*args, **kwargs), progress)
+        return result
+
+    clone = patcher.clone()
+    clone.add_wrapper_with_key(WrappersMP.OUTER_SAMPLE, _KEY, sample)
+    clone.add_wrapper_with_key(WrappersMP.APPLY_MODEL, _KEY, apply_model)
+    return clone

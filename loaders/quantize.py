@@ -1,0 +1,195 @@
+"""A `Reading` whose layers quantize as they load. Schemes and sizes are known at once; no weight is held."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+
+import torch
+
+from ..ops.quantizers import packed_bytes, scheme_for
+from ..ops.scheme import PER_CHANNEL
+from . import quantize_mixed as mixed
+from .dialects.stored import some
+from .errors import CheckpointError
+from .quantize_layer import Conversion, LayerStatistics
+from .quantize_recipe import PER_PART, Recipe
+from .quantize_rules import chosen_layers, fused_parts, matches, width_is_measured
+from .quantize_source import Patch, Source, layer_sources
+from .spec import ForeignLayer, LayerSpec, Notice, Reading, TensorSpec
+
+_AS_IS, _EXPANDED = "same", "bf16"
+
+
+def stored_bytes(reading: Reading) -> int:
+    return sum(spec.nbytes for specs in (reading.layers, reading.foreign, reading.tensors) for spec in specs.values())
+
+
+@dataclass(frozen=True)
+class Export:
+    """What only a conversion to a file has."""
+
+    patches: Mapping[str, Patch] = field(default_factory=dict)  # By key.
+    statistics: Mapping[str, LayerStatistics] = field(default_factory=dict)  # By layer name.
+    file_bytes: Callable[[Reading], int] = stored_bytes
+
+
+def quantizing_device() -> torch.device:
+    return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
+
+
+def _scheme_format(source: Source) -> str | None:
+    return source.spec.scheme.format if isinstance(source.spec, LayerSpec) else None
+
+
+class _Plan:
+    def __init__(self, reading: Reading, recipe: Recipe, export: Export | None, device: torch.device) -> None:
+        self.reading, self.recipe, self.device = reading, recipe, device
+        self.for_file, self.export = export is not None, export or Export()
+        self.sources = layer_sources(reading, self.export.patches)
+        self.shapes = {name: (source.shape[0], source.shape[1]) for name, source in self.sources.items()}
+        by_rule = chosen_layers(self.shapes, reading.tensors)
+        self.chosen = [
+            name
+            for name in self.sources
+            if (name in by_rule or matches(name, recipe.include)) and not matches(name, recipe.keep)
+        ]
+
+    def _format_if_left_out(self, source: Source) -> str:
+        """A file gets such a layer in high precision, unless it is in the asked format already."""
+        if not self.for_file or not source.is_quantized:
+            return _AS_IS
+        format, asked = _scheme_format(source), self.recipe.format
+        if matches(source.name, self.recipe.keep) or (format == "nvfp4" and width_is_measured(source.name)):
+            return _EXPANDED
+        if asked == _AS_IS:
+            return _AS_IS
+        family = {"mixed": ("fp8-tensor", "nvfp4"), PER_PART: ("fp8-tensor",)}.get(asked, (asked,))
+        return format if format in family and self._conversion(source, format).repacks else _EXPANDED
+
+    def _format_if_chosen(self, source: Source, format: str) -> str:
+        if format == "fp8-block" and source.shape[1] % self.recipe.block_width:
+            return "fp8-channel"  # As Musubi does, whose scale shape cannot describe a short block.
+        stays_nvfp4 = format == _AS_IS and _scheme_format(source) == "nvfp4"
+        if self.for_file and (format == "nvfp4" or stays_nvfp4) and width_is_measured(source.name):
+            return "fp8-tensor"
+        return format
+
+    def _conversion(self, source: Source, format: str) -> Conversion:
+        name, recipe = source.name, self.recipe
+        old = source.spec.scheme if isinstance(source.spec, LayerSpec) else None
+        parts: tuple[int, ...] = ()
+        if format == _AS_IS:
+            assert old is not None
+            scheme = replace(old, shape=self.shapes[name])
+        elif format == PER_PART:
+            scheme = replace(scheme_for("fp8-tensor", self.shapes[name]), activations="per-tensor")
+            if len(heights := fused_parts(name, self.shapes)) > 1 and not recipe.stock:
+                scheme, parts = replace(scheme, block=PER_CHANNEL), heights
+        else:
+            scheme = scheme_for(format, self.shapes[name], recipe.block_width)
+        if old is not None:
+            scheme = replace(scheme, full_precision=old.full_precision)
+            if scheme.layout == old.layout == "fp8":
+                e5m2 = replace(scheme, codes=old.codes)
+                scheme = e5m2 if Conversion(source, e5m2, False, self.device, parts=parts).repacks else scheme
+        # Stock ComfyUI applies a pre_quant_scale to NVFP4 layers only.
+        may_smooth = not self.for_file or format == _AS_IS or scheme.layout == "nvfp4"
+        if not may_smooth and source.smoothing is not None:
+            scheme = replace(scheme, codes="e4m3")
+        statistics = self.export.statistics.get(name)
+        return Conversion(source, scheme, recipe.search, self.device, statistics, parts, may_smooth)
+
+    def formats(self) -> dict[str, str]:
+        formats = {name: self._format_if_left_out(source) for name, source in self.sources.items()}
+        asked = "nvfp4" if self.recipe.format == "mixed" else self.recipe.format
+        formats |= {name: self._format_if_chosen(self.sources[name], asked) for name in self.chosen}
+        if self.recipe.format == "mixed":
+            formats |= dict.fromkeys(self._worth_fp8(formats), "fp8-tensor")
+        return formats
+
+    def _worth_fp8(self, smallest: dict[str, str]) -> set[str]:
+        # A layer that the source holds in NVFP4 has nothing to gain.
+        costs = {
+            name: packed_bytes(scheme_for("fp8-tensor", self.shapes[name]))
+            - packed_bytes(scheme_for("nvfp4", self.shapes[name]))
+            for name in self.chosen
+            if smallest[name] == "nvfp4" and _scheme_format(self.sources[name]) != "nvfp4"
+        }
+        budget = sum(costs.values()) * mixed.DEFAULT_FP8_SHARE
+        if (target := self.recipe.target_bytes) is not None:
+            least = self.export.file_bytes(self.applied(smallest))
+            if least > target:
+                cause = f"With every layer in NVFP4 it still takes {least:,} bytes, over the target of {target:,}."
+                raise CheckpointError(self.reading.path, cause, "Ask for at least that size.")
+            budget = target - least
+        statistics = self.export.statistics
+        if any(layer.sensitivity for layer in statistics.values()):
+            gains = {name: statistics[name].sensitivity if name in statistics else 0.0 for name in costs}
+        else:
+            gains = mixed.guessed_gains({name: self.shapes[name] for name in costs})
+        return mixed.best_within(gains, costs, budget)
+
+    def applied(self, formats: dict[str, str]) -> Reading:
+        old = self.reading
+        layers, foreign, tensors = dict(old.layers), dict(old.foreign), dict(old.tensors)
+        requantized, dithered = [], []
+        for name, format in formats.items():
+            source = self.sources[name]
+            if format == _AS_IS and isinstance(source.spec, ForeignLayer) and source.patch is not None:
+                format = _EXPANDED
+            if format == _AS_IS and not (self.for_file and isinstance(source.spec, LayerSpec)):
+                continue
+            for entries, key in ((layers, name), (foreign, name), (tensors, f"{name}.weight")):
+                entries.pop(key, None)
+            if format == _EXPANDED:
+                tensors[f"{name}.weight"] = source.as_tensor(torch.bfloat16)
+                tensors.pop(f"{name}.pre_quant_scale", None)
+                continue
+            conversion = self._conversion(source, format)
+            layers[name] = conversion.spec()
+            if not conversion.repacks:
+                tensors.pop(f"{name}.pre_quant_scale", None)
+            if source.is_quantized and not conversion.repacks:
+                requantized.append(name)
+            if source.is_quantized and source.patch is not None:
+                dithered.append(name)
+        if self.for_file:
+            tensors = {key: self._exported(key, spec, tensors) for key, spec in tensors.items()}
+        warnings = [*old.warnings, *self._notices(requantized, dithered)]
+        return replace(old, layers=layers, foreign=foreign, tensors=tensors, warnings=warnings)
+
+    def _exported(self, key: str, spec: TensorSpec, tensors: dict[str, TensorSpec]) -> TensorSpec:
+        """An unquantized tensor with its patch, and in 16 bits if the source had it in 8."""
+        patch = self.export.patches.get(key) if spec is self.reading.tensors.get(key) else None
+        dtype = torch.bfloat16 if spec.decoded else spec.dtype
+        if patch is not None:
+            name = key.removesuffix(".weight")
+            if f"{name}.pre_quant_scale" in tensors:
+                cause = "A LoRA cannot be merged into an unquantized layer that has a pre_quant_scale."
+                raise CheckpointError(self.reading.path, cause, "Add the layer to the include patterns.", name)
+            return Source(self.reading.path, name, spec.shape, spec, patch=patch).as_tensor(dtype)
+        if spec.decoded:
+            return TensorSpec(spec.shape, dtype, torch.Size(spec.shape).numel() * 2, lambda: spec.load().to(dtype))
+        return spec
+
+    def _notices(self, requantized: list[str], dithered: list[str]) -> list[Notice]:
+        notices = []
+        if not self.chosen and self.recipe.format not in (_AS_IS, _EXPANDED):
+            notices.append(Notice("None of its layers is one that can safely be quantized."))
+        if requantized:
+            message = f"{some(requantized)}: quantized before, so two rounding errors add up."
+            notices.append(Notice(message, "Start from a 16-bit file if there is one."))
+        if dithered:
+            message = f"{some(dithered)}: quantized before the LoRA was merged, which adds noise."
+            notices.append(Notice(message, "Merge into a 16-bit file, or apply the LoRA with a LoRA node."))
+        return notices
+
+
+def quantized(
+    reading: Reading, format: str | Recipe, *, export: Export | None = None, device: torch.device | None = None
+) -> Reading:
+    """The checkpoint in another format. The work is done on `device`, a GPU by default; results are on the CPU."""
+    recipe = Recipe(format) if isinstance(format, str) else format
+    plan = _Plan(reading, recipe, export, device or quantizing_device())
+    return plan.applied(plan.formats())

@@ -1,0 +1,131 @@
+"""One layer in a new format: repacked where that loses nothing, and else quantized from its values."""
+
+from __future__ import annotations
+
+import zlib
+from dataclasses import dataclass, replace
+
+import torch
+
+from ..ops.decode import decode_rows
+from ..ops.packed import CODE_MAX, PackedWeight
+from ..ops.quantizers import NotFiniteError, packed_bytes, quantize, requantize
+from ..ops.scheme import PER_TENSOR, WHOLE, Scheme
+from .quantize_source import Source, not_finite
+from .spec import LayerSpec
+
+_HEADROOM = 2.0  # Over the largest calibrated input. Other prompts may exceed it, and float codes lose nothing by it.
+_SAME_GRID = 1e-3  # A relative error far below that of any real re-quantization.
+
+
+@dataclass(frozen=True)
+class LayerStatistics:
+    """What calibration saw of a layer's inputs."""
+
+    mean_square: torch.Tensor  # Of each channel.
+    peak: float
+    sensitivity: float  # The relative squared error that NVFP4 here adds to the model's output; 0 if not measured.
+
+
+def _spread(weight: PackedWeight, scheme: Scheme) -> torch.Tensor:
+    """The weight's scales, on the finer grid of `scheme`."""
+    rows, columns = (
+        torch.arange(count) * size // old_size
+        for count, size, old_size in zip(scheme.grid, scheme.block_size, weight.scheme.block_size, strict=True)
+    )
+    return weight.scale[rows][:, columns].contiguous()
+
+
+@dataclass(frozen=True)
+class Conversion:
+    source: Source
+    scheme: Scheme
+    search: bool
+    device: torch.device
+    statistics: LayerStatistics | None = None
+    parts: tuple[int, ...] = ()  # The heights of fused parts that get a scalar scale each.
+    may_smooth: bool = True  # Whether the result can keep a `pre_quant_scale`.
+
+    @property
+    def repacks(self) -> bool:
+        """Whether the source's codes serve as they are."""
+        spec, new = self.source.spec, self.scheme
+        if not isinstance(spec, LayerSpec) or (self.source.smoothing is not None and not self.may_smooth):
+            return False
+        old = spec.scheme
+        if (old.layout, old.codes) != (new.layout, new.codes):
+            return False
+        if self.parts:
+            return old.block == PER_TENSOR or old.block == new.block
+        axes = zip(old.block, new.block, strict=True)
+        return all(coarse == WHOLE or (fine != WHOLE and coarse % fine == 0) for coarse, fine in axes)
+
+    @property
+    def _takes_input_scale(self) -> bool:
+        static = self.scheme.format in ("fp8-tensor", "nvfp4") and self.scheme.activations == "auto"
+        # Calibration sees a layer's input before its smoothing.
+        return static and self.statistics is not None and not (self.repacks and self.source.smoothing is not None)
+
+    def spec(self) -> LayerSpec:
+        nbytes = packed_bytes(self.scheme) + 4 * self._takes_input_scale
+        unchanged = isinstance(self.source.spec, LayerSpec) and self.source.spec.scheme == self.scheme
+        return LayerSpec(self.scheme, max(nbytes, self.source.spec.nbytes * unchanged), self.load)
+
+    def load(self) -> PackedWeight:
+        try:
+            try:
+                weight = self._convert(self.device).to("cpu")
+            except torch.cuda.OutOfMemoryError:
+                weight = self._convert(torch.device("cpu"))
+        except NotFiniteError:
+            raise not_finite(self.source.path, self.source.name) from None
+        if self._takes_input_scale:
+            assert self.statistics is not None
+            top = CODE_MAX["e4m3"] * (CODE_MAX["e2m1"] if self.scheme.layout == "nvfp4" else 1)
+            weight.input_scale = torch.tensor(_HEADROOM * (self.statistics.peak or 1.0) / top, dtype=torch.float32)
+        return weight
+
+    def _convert(self, device: torch.device) -> PackedWeight:
+        source = self.source
+        if self.repacks:
+            old = source.packed()
+            weight = replace(old, scheme=self.scheme, scale=_spread(old, self.scheme))
+            if source.patch is None:
+                return weight
+            values = source.values(device)
+            if source.smoothing is not None:
+                values /= source.smoothing.load().to(device)
+            return self._merged(values, weight)
+        if source.patch is not None and source.is_quantized:
+            base = replace(source, patch=None)
+            weight = self._quantized(base.values(device))
+            sample = base.open(device)(slice(0, 16))
+            error = decode_rows(weight, torch.arange(len(sample), device=device), torch.float32) - sample
+            if error.norm() <= _SAME_GRID * sample.norm():
+                return self._merged(source.values(device), weight)
+        return self._quantized(source.values(device))
+
+    def _merged(self, values: torch.Tensor, unpatched: PackedWeight) -> PackedWeight:
+        """The old values sit on the new grid, so rounding to nearest would erase a small LoRA."""
+        return requantize(values, unpatched, seed=zlib.crc32(self.source.name.encode()) + 1)
+
+    def _quantized(self, values: torch.Tensor) -> PackedWeight:
+        importance = None if self.statistics is None else self.statistics.mean_square
+        if self.parts:
+            parts = [
+                quantize(part, "fp8-tensor", search=self.search, importance=importance)
+                for part in values.split(self.parts)
+            ]
+            scale = torch.cat([part.scale.expand(len(part.qdata), 1) for part in parts])
+            return PackedWeight(self.scheme, torch.cat([part.qdata for part in parts]), scale)
+        format, width = self.scheme.format, self.scheme.block_size[1]
+        weight = quantize(values, format, search=self.search, importance=importance, block_width=width)
+        return replace(weight, scheme=self.scheme, input_scale=self._inherited_input_scale())
+
+    def _inherited_input_scale(self) -> torch.Tensor | None:
+        """Without one, stock ComfyUI clips an FP8 layer's inputs at 448. NVFP4 measures its own."""
+        spec = self.source.spec
+        if not isinstance(spec, LayerSpec) or self.source.smoothing is not None or self.scheme.format != "fp8-tensor":
+            return None
+        scale = spec.load().input_scale
+        return scale * CODE_MAX["e2m1"] if scale is not None and spec.scheme.layout == "nvfp4" else scale
