@@ -57,12 +57,13 @@ def fp8_spec(
     scale: Lazy = _one,
     block: tuple[int, int] = PER_TENSOR,
     input_scale: Lazy | None = None,
-    activations: str = "auto",
 ) -> LayerSpec:
     """`scale` gives as many values as `block` needs, in row order."""
     shape = matrix_shape(layer, codes)
+    if layer.sizes("orig_shape") not in (None, shape):
+        raise layer.error(f"Its declared shape {layer.declaration['orig_shape']} does not fit codes of {list(shape)}.")
     block = _whole_axes(block, shape)
-    scheme = Scheme("fp8", fp8_codes(layer, codes), shape, block, layer.full_precision, activations=activations)
+    scheme = Scheme("fp8", fp8_codes(layer, codes), shape, block, layer.full_precision, activations=layer.activations)
 
     def load() -> PackedWeight:
         qdata, grid = layer.tensor(codes).view(torch.uint8), scale().reshape(scheme.grid)
@@ -147,14 +148,15 @@ class Grouped:
             raise self.layer.error(f"Its {suffix(self.scales)} holds NaN or negative values.")
         return swizzle(grid).contiguous()
 
-    def spec(self, *, swizzled: bool, low_first: bool = False, activations: str = "auto") -> LayerSpec:
+    def spec(self, *, swizzled: bool, low_first: bool = False) -> LayerSpec:
         if not self.fits(swizzled):
             remedy = 'Set dialect to "auto"; if it is already, download the file again.'
             raise self.layer.wrong_shape(self.scales, self.stored_shape, remedy)
         nvfp4, size = self.layout == "nvfp4", GROUP_SIZE[self.layout]
         block = _whole_axes(PER_CHANNEL, self.shape) if self.per_row else PER_TENSOR
         codes = "e2m1" if nvfp4 else fp8_codes(self.layer, self.codes)
-        scheme = Scheme(self.layout, codes, self.shape, block, self.layer.full_precision, activations=activations)
+        layer = self.layer
+        scheme = Scheme(self.layout, codes, self.shape, block, layer.full_precision, activations=layer.activations)
         rows, columns = (round_up(length, size) for length in self.shape)
         width, groups = columns // 2 if nvfp4 else columns, columns // size
 
@@ -173,7 +175,11 @@ class Grouped:
         return LayerSpec(scheme, rows * width + scale_rows * scale_columns + 4 * floats, load)
 
 
-def two_level_nvfp4(layer: StoredLayer) -> Grouped:
+def usual_mxfp8(layer: StoredLayer) -> Grouped:
+    return Grouped(layer, "mxfp8", layer.need("weight"), layer.need("weight_scale"), input_scale=layer.input_scale())
+
+
+def usual_nvfp4(layer: StoredLayer) -> Grouped:
     """The key names that ComfyUI, ModelOpt and this pack share."""
     codes, scales, outer = layer.need("weight"), layer.need("weight_scale"), layer.need("weight_scale_2")
     grouped = Grouped(layer, "nvfp4", codes, scales, layer.floats(outer), layer.input_scale(), outer.numel != 1)

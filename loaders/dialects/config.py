@@ -63,7 +63,7 @@ class QuantizationConfig:
 
     def covers(self, bits: set[int]) -> bool:
         """Whether it provides for weights of all these widths. One that names no width provides for any."""
-        declared = [_table(group.get("weights")).get("num_bits") for group in self._groups]
+        declared = [width for group in self._groups if (width := _table(group.get("weights")).get("num_bits"))]
         algorithm = str(self.fields.get("quant_algo"))
         if not declared and "FP" in algorithm:
             declared = [4 if "FP4" in algorithm else 8]
@@ -88,14 +88,13 @@ class Sidecar:
             raise CheckpointError(path, f"The header's {HEADER_KEY} is not a JSON object.", ASK_AUTHOR)
         return QuantizationConfig(fields, "the header")
 
-    def _from_folder(self) -> QuantizationConfig | None:
+    @cached_property
+    def nearby(self) -> QuantizationConfig | None:
+        """The config in the folder, whosever it is."""
         for name in _SIDECARS:
             path = self._checkpoint.files[0].with_name(name)
             if not os.path.isfile(path):
                 continue
-            if not owns_folder(self._checkpoint.files):
-                self.remark = f"{name} is not used, since the folder is shared with other models."
-                return None
             try:
                 content = _table(parse_json(read_text_file(path), path, "It"))
             except CheckpointError as error:
@@ -110,15 +109,21 @@ class Sidecar:
 
     @cached_property
     def config(self) -> QuantizationConfig | None:
-        config = self._from_header() or self._from_folder()
-        if config is not None and not config.in_header and not config.covers(self.bits):
-            self.remark = f"{config.place} is not used, since it describes other formats than this file holds."
+        if config := self._from_header():
+            return config
+        if self.nearby is None:
             return None
-        return config
+        if not owns_folder(self._checkpoint.files):
+            self.remark = (
+                f"{self.nearby.place} is not taken for this file's, since the folder is shared with other models."
+            )
+        elif not self.nearby.covers(self.bits):
+            self.remark = f"{self.nearby.place} is not used, since it describes other formats than this file holds."
+        return None if self.remark else self.nearby
 
     def needed(self) -> QuantizationConfig | None:
         """`config`, for a decision that the tensors leave open. Only then is a damaged sidecar an error."""
-        if self.config is None and self._fault is not None:
+        if self.config is None and self._fault is not None and owns_folder(self._checkpoint.files):
             raise self._fault
         return self.config
 

@@ -15,15 +15,16 @@ HEADER_KEY = "_quantization_metadata"
 MAX_DECLARATION_BYTES = 1 << 16
 
 INTEGER_FORMATS = ("int8_tensorwise", "convrot_w4a4", "asym_w4a8_int8")
+_MODELOPT_FP8 = ("fp8", "fp8_per_channel_per_token", "fp8_pc_pt", "fp8_pb_wo", "fp8_pb_real")
+_MODELOPT_NVFP4 = ("nvfp4_awq", "w4a16_nvfp4")
+MODELOPT_FORMATS = (*_MODELOPT_FP8, *_MODELOPT_NVFP4, "mixed_precision")  # Labels that no one else writes.
 FP8_FORMATS = (
     *(f"float8_{codes}{kind}" for codes in ("e4m3fn", "e5m2") for kind in ("", "_rowwise", "_blockwise", "_block3d")),
-    *("fp8", "fp8_per_channel_per_token", "fp8_pc_pt", "fp8_pb_wo", "fp8_pb_real"),
+    *_MODELOPT_FP8,
 )
 MXFP8_FORMATS = ("mxfp8", "hybrid_mxfp8")
-NVFP4_FORMATS = ("nvfp4", "nvfp4_awq", "w4a16_nvfp4")
-# ModelOpt gives every layer the whole export's label, so this one leaves the format to the tensors.
-_MIXED = "mixed_precision"
-FLOAT_FORMATS = (*FP8_FORMATS, *MXFP8_FORMATS, *NVFP4_FORMATS, OWN_FORMAT, _MIXED)
+NVFP4_FORMATS = ("nvfp4", *_MODELOPT_NVFP4)
+FLOAT_FORMATS = {*FP8_FORMATS, *MXFP8_FORMATS, *NVFP4_FORMATS, *MODELOPT_FORMATS, OWN_FORMAT}
 
 _PREFIXES = ("model.diffusion_model.", "diffusion_model.", "model.model.", "model.", "net.")
 
@@ -116,7 +117,8 @@ def read_declarations(source: Source, layers: dict[str, StoredLayer]) -> None:
     _read_tensors(source, layers)
     _read_header(source, layers)
     _read_legacy_markers(source, layers)
+    known = {"", *FLOAT_FORMATS, *INTEGER_FORMATS, *source.host_formats}
     for layer in layers.values():
-        if layer.format and layer.format not in (*FLOAT_FORMATS, *INTEGER_FORMATS, *source.host_formats):
+        if layer.format not in known:
             remedy = "Update the pack and ComfyUI, or use an FP8 or NVFP4 version of the model."
             raise layer.error(f'Its format, "{shortened(layer.format)}", is unknown.', remedy)

@@ -15,9 +15,9 @@ import torch
 from ...ops.scheme import GROUP_SIZE
 from ...ops.swizzle import swizzled_shape
 from ..spec import Notice
-from .canonical import Grouped, two_level_nvfp4
+from .canonical import Grouped, usual_mxfp8, usual_nvfp4
 from .config import MODELOPT
-from .declarations import MXFP8_FORMATS, NVFP4_FORMATS
+from .declarations import MODELOPT_FORMATS, MXFP8_FORMATS, NVFP4_FORMATS
 from .scale_order import find_order, order_of
 from .stored import Source, Specs, StoredLayer
 
@@ -35,7 +35,9 @@ class _Verdict:
 
 
 def _is_nvfp4(layer: StoredLayer) -> bool:
-    if "weight_scale_2" in layer.parts or (layer.format in NVFP4_FORMATS and not layer.parts["weight"].is_fp8):
+    # In a header, ModelOpt gives the FP8 layers of a mixed export the same label as the others.
+    label_holds = layer.declared_by == "comfy_quant" or not layer.parts["weight"].is_fp8
+    if "weight_scale_2" in layer.parts or (layer.format in NVFP4_FORMATS and label_holds):
         return True
     scales = layer.parts.get("weight_scale")
     return layer.parts["weight"].dtype == torch.uint8 and scales is not None and scales.is_fp8
@@ -53,27 +55,32 @@ def claims(layer: StoredLayer) -> bool:
     return scales.shape[0] >= weight.shape[0] and scales.shape[1] * GROUP_SIZE["mxfp8"] >= weight.shape[1]
 
 
-def _grouped(layer: StoredLayer) -> Grouped:
-    if _is_nvfp4(layer):
-        return two_level_nvfp4(layer)
-    return Grouped(layer, "mxfp8", layer.need("weight"), layer.need("weight_scale"), input_scale=layer.input_scale())
-
-
 def _unlike_comfyui(item: Grouped) -> bool:
     """ComfyUI pads the codes to whole groups on both axes, and the scales no further than the swizzle needs."""
     padded = all(length % GROUP_SIZE[item.layout] == 0 for length in item.stored_shape)
     return not padded or item.grid != swizzled_shape(item.stored_shape[0], item.groups)
 
 
-def _modelopt_trace(source: Source, declared_by: str) -> str:
-    """Where the file names ModelOpt, if that can be about these layers."""
+def _modelopt_trace(source: Source, first: Grouped) -> str:
+    """Where the file names ModelOpt, if that can be about layers like this one."""
+    declared_by, metadata = first.layer.declared_by, source.checkpoint.metadata
+    if first.layer.format in MODELOPT_FORMATS:
+        return "the header"
     config = source.sidecar.config if declared_by else source.sidecar.needed()
     if config is None or config.producer != MODELOPT:
         return ""
-    # ModelOpt writes no comfy_quant. With those, a sidecar is another model's, and a header is inherited if ComfyUI
-    # saved the file (it adds the prompt) or the config does not provide for what the file holds.
-    inherited = "prompt" in source.checkpoint.metadata or not config.covers(source.sidecar.bits)
-    return "" if declared_by == "comfy_quant" and (inherited or not config.in_header) else config.place
+    if not declared_by:
+        return config.place
+    if declared_by == "comfy_quant":
+        # ModelOpt writes none. So a sidecar is another model's, and a header came from this file's source if ComfyUI
+        # saved the file (it adds the prompt) or if the config does not provide for all that the file holds.
+        own = config.in_header and "prompt" not in metadata and config.covers(source.sidecar.bits)
+    else:
+        # ModelOpt marks each of its files as "pt", which ComfyUI's tools have no reason to.
+        own = config.covers({4 if first.layout == "nvfp4" else 8}) and (
+            config.in_header or metadata.get("format") == "pt"
+        )
+    return config.place if own else ""
 
 
 def _decide(items: list[Grouped], source: Source) -> _Verdict:
@@ -84,7 +91,7 @@ def _decide(items: list[Grouped], source: Source) -> _Verdict:
         return _Verdict(chosen, swizzled, f'dialect is set to "{source.dialect}"')
 
     order, why = find_order(items)
-    if place := _modelopt_trace(source, declared_by):
+    if place := _modelopt_trace(source, items[0]):
         doubt = ""
         if nvfp4 and order is None and place == "the header":
             doubt = '"modelopt-swizzled"'
@@ -141,7 +148,7 @@ def _read_alike(items: list[Grouped], source: Source) -> Specs:
 def read(layers: list[StoredLayer], source: Source) -> Specs:
     kinds: dict[tuple[str, str], list[Grouped]] = {}
     for layer in layers:
-        item = _grouped(layer)
+        item = usual_nvfp4(layer) if _is_nvfp4(layer) else usual_mxfp8(layer)
         kinds.setdefault((item.layout, layer.declared_by), []).append(item)
     if [layer for layer in layers if layer.format == "hybrid_mxfp8" and layer.take("weight_scalar")]:
         source.evidence.append("weight_scalar only approximates the MXFP8 block scales, which are used in its place.")

@@ -14,12 +14,15 @@ from .canonical import Grouped, fp8_codes
 _MOST_LAYERS = 12
 _MOST_GROUPS = 128  # Of each sampled row.
 _WIDEST_ROW = 1 << 16
-_LEAD = 5.0  # In standard errors of a correlation: chance gives one order such a lead in under 1 file of 1,000.
+_LEAD = 6.0  # How far one order must be ahead of the other, in standard errors of a correlation.
+_MOST_UNSCALED = 0.2  # An order that puts zero scales on a larger share of the codes has put padding there.
 
 
 def _correlation(scales: torch.Tensor, magnitudes: torch.Tensor) -> float:
     """Of the logarithms, without row and column means, over the blocks that are not empty."""
     valid = (scales > 0) & scales.isfinite() & (magnitudes > 0)
+    if ((scales == 0) & (magnitudes > 0)).sum() > _MOST_UNSCALED * (magnitudes > 0).sum():
+        return 1.0
     centred = []
     for values in (scales, magnitudes):
         logs = torch.where(valid, values.log(), 0)
@@ -62,9 +65,8 @@ def find_order(items: list[Grouped]) -> tuple[bool | None, str]:
     for item in either[:: -(-len(either) // _MOST_LAYERS) or 1]:
         in_rows, in_tiles, blocks = _sample(item)
         linear, swizzled, count = linear + in_rows * blocks, swizzled + in_tiles * blocks, count + blocks
-        if abs(linear - swizzled) > _LEAD * math.sqrt(count) and min(linear, swizzled) < -2 * abs(
-            max(linear, swizzled)
-        ):
+        better, worse = sorted((linear, swizzled))
+        if worse - better > _LEAD * math.sqrt(count) and better < 2 * min(worse, 0):
             order = "swizzled" if swizzled < linear else "in row order"
             figures = f"correlation {linear / count:.2f} in row order, {swizzled / count:.2f} swizzled"
             return swizzled < linear, f"a sample shows that the scales are {order} ({figures})"

@@ -11,6 +11,7 @@ import torch
 
 from ...ops.decode import code_table
 from ...ops.packed import FP8_DTYPES
+from ...ops.scheme import ACTIVATION_MODES
 from ..checkpoint import Checkpoint
 from ..errors import CheckpointError, shortened
 from ..header import ASK_AUTHOR, Entry, whole_numbers
@@ -56,6 +57,14 @@ class StoredLayer:
         if self.declaration:
             return bool(self.declaration.get("full_precision_matrix_mult"))
         return self.marker is not None and self.marker.numel == 2
+
+    @property
+    def activations(self) -> str:
+        """A field of this pack's own, which ComfyUI ignores in its formats."""
+        mode = self.declaration.get("activations", "auto")
+        if mode not in ACTIVATION_MODES:
+            raise self.error(f"Its declared activations, {shortened(str(mode))}, are of no known kind.")
+        return mode
 
     def error(self, cause: str, remedy: str = ASK_AUTHOR) -> CheckpointError:
         return CheckpointError(self.source.checkpoint.path, cause, remedy, self.name or "weight")

@@ -20,6 +20,8 @@ Tile = tuple[int, int]
 _NARROWEST = 8  # A narrower tile that nothing declares is more likely a scale of the wrong shape.
 _MOST_SAMPLES = 8
 _LARGEST_SAMPLE = 1 << 22
+_MOST_SIZES = 16
+_ADD_CONFIG = "If the output is noise, put the model in a folder of its own with its config.json."
 _OWN_FOLDER = "Put the model in a folder of its own with its config.json, or download it again."
 
 
@@ -65,29 +67,37 @@ def _top_code_in_every_tile(item: Scaled, tile: Tile) -> bool:
     return bool(torch.all((peaks == CODE_MAX[codes]) | (peaks == 0)))
 
 
+def _borne_out(items: list[Scaled], tiles: list[Tile]) -> list[Tile]:
+    """Those of these sizes that a sample allows, or all if it allows none, as with scales rounded to powers of two."""
+    differing = [item for item in items if len({item.effective(tile) for tile in tiles}) > 1]
+    samples = [item for item in differing if item.codes.nbytes <= _LARGEST_SAMPLE][:_MOST_SAMPLES]
+    return [tile for tile in tiles if all(_top_code_in_every_tile(item, tile) for item in samples)] or tiles
+
+
 def _choose(items: list[Scaled], tiles: list[Tile], source: Source) -> Tile:
     """One of the sizes that reproduce every grid of these layers."""
-    differing = [item for item in items if len({item.effective(tile) for tile in tiles}) > 1]
-    if not differing:
-        return tiles[0]
-    samples = [item for item in differing if item.codes.nbytes <= _LARGEST_SAMPLE][:_MOST_SAMPLES]
-    passing = [tile for tile in tiles if all(_top_code_in_every_tile(item, tile) for item in samples)] or tiles
-    if len({tuple(item.effective(tile) for item in differing) for tile in passing}) > 1:
-        names = some([item.layer.name for item in differing])
-        message = (
-            f"The tile size of {names} is ambiguous: {_text(passing)} would fit, and {_text(passing[:1])} is used."
-        )
-        source.warnings.append(Notice(message, "Put the model in a folder of its own with its config.json."))
-    return passing[0]
+    tiles = _borne_out(items, tiles)
+    if open_names := [item.layer.name for item in items if len({item.effective(tile) for tile in tiles}) > 1]:
+        message = f"The tile size of {some(open_names)} is ambiguous: {_text(tiles)} would fit, and the first is used."
+        source.warnings.append(Notice(message, _ADD_CONFIG))
+    return tiles[0]
+
+
+def _shared_guesses(items: list[Scaled]) -> list[Tile]:
+    """Sizes that reproduce every grid: powers of two first, and square ones first among those."""
+    proposed = [tile for tile, _ in Counter(tile for item in items for tile in item.guesses()).most_common(_MOST_SIZES)]
+    proposed.sort(key=lambda tile: (any(size & (size - 1) for size in tile), tile[0] != tile[1]))
+    return [tile for tile in proposed if all(item.fits(tile) for item in items)]
 
 
 def _guess(items: list[Scaled], source: Source) -> dict[StoredLayer, Tile]:
     guesses = {item.layer: item.guesses() for item in items}
-    proposed = Counter(tile for tiles in guesses.values() for tile in tiles).most_common(16)
-    ranked = sorted((tile for tile, _ in proposed), key=lambda t: (any(s & (s - 1) for s in t), t[0] != t[1]))
-    if shared := [tile for tile in ranked if all(item.fits(tile) for item in items)]:
+    # A config that may be another model's only suggests sizes, after ours, for the sample to test.
+    nearby = source.sidecar.nearby.tiles[:_MOST_SIZES] if source.sidecar.nearby else []
+    suggested = [tile for tile, _ in nearby if all(item.fits(tile) for item in items)]
+    if shared := _shared_guesses(items) + suggested:
         tile = _choose(items, shared, source)
-        source.evidence.append(f"No tile size is declared; {_text([tile])} reproduces every scale grid.")
+        source.evidence.append(f"{_text([tile])} tiles reproduce every scale grid whose tile size is not declared.")
         return dict.fromkeys(guesses, tile)
 
     alike: dict[tuple[Tile, ...], list[Scaled]] = {}
@@ -101,7 +111,7 @@ def _guess(items: list[Scaled], source: Source) -> dict[StoredLayer, Tile]:
     message = (
         f"No tile size is declared, and the layers differ ({_text(list(found.values()))}), so each one is a guess."
     )
-    source.warnings.append(Notice(message, "Put the model in a folder of its own with its config.json."))
+    source.warnings.append(Notice(message, _ADD_CONFIG))
     return found
 
 
@@ -129,10 +139,13 @@ def _from_config(items: list[Scaled], source: Source) -> dict[StoredLayer, Tile]
         return {}
     # Only DeepSeek's kind of config goes with weight_scale_inv.
     items = [item for item in items if (suffix(item.scale) != "weight_scale") == (config.producer == DEEPSEEK)]
-    options = {item.layer: [(t, names) for t, names in config.tiles[:64] if item.fits(t)] for item in items}
+    if not items:
+        return {}
+    options = {item.layer: [(t, names) for t, names in config.tiles[:_MOST_SIZES] if item.fits(t)] for item in items}
     misfits = [item for item in items if not options[item.layer]]
-    if not items or 2 * len(misfits) > len(items):
-        source.evidence.append(f"The tile size in {config.place} does not fit these scales, and is not used.")
+    # One misfit among layers that fit is damage, unless another size explains them all.
+    if misfits and (2 * len(misfits) > len(items) or _shared_guesses(items)):
+        source.warnings.append(Notice(f"The tile size in {config.place} does not fit these scales, and is not used."))
         return {}
     declared = _text([tile for tile, _ in config.tiles])
     if misfits:
@@ -146,6 +159,10 @@ def _from_config(items: list[Scaled], source: Source) -> dict[StoredLayer, Tile]
         named = [tile for tile, names in options[item.layer] if _targets(names, item.layer.name)]
         general = [tile for tile, names in options[item.layer] if "Linear" in names]
         found[item.layer] = _choose([item], named[:1] or general or [t for t, _ in options[item.layer]], source)
+    tile, *others = set(found.values())
+    if not (others or config.in_header) and tile not in _borne_out(items, [tile, *_shared_guesses(items)]):
+        source.warnings.append(Notice(f"A sample contradicts the tile size in {config.place}, which is not used."))
+        return {}
     source.evidence.append(f"The tile size, {declared}, is declared in {config.place}.")
     return found
 
