@@ -15,8 +15,8 @@ _TOOLTIPS = {
     "ComfyUI's own loader, and can clip strong signals.",
     "lora_mode": "side-branch: LoRAs keep their full effect, for a few percent of speed. merge: no extra work per "
     "step, but rounding buries much of a LoRA in noise, above all in NVFP4.",
-    "dialect": "Which tool wrote the file. Change it only if the node warns that it could not tell, and the result "
-    "looks like noise.",
+    "dialect": "Which tool wrote the file. Change it only if the node says that it cannot tell. A wrong choice "
+    "gives noise.",
     "quantize": "Shrink a 16-bit or FP8 file to this format while it loads. The file on disk stays as it is.",
 }
 

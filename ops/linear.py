@@ -77,6 +77,14 @@ def _t(weight: QuantizedTensor) -> Any:
     return _view(weight, shape[::-1], not weight._params.swapped) if len(shape) == 2 else NotImplemented
 
 
+def _transpose(weight: QuantizedTensor, first: int = 0, second: int = 1) -> Any:
+    return _t(weight) if (first - second) % 2 else NotImplemented
+
+
+def _permute(weight: QuantizedTensor, order: Sequence[int]) -> Any:
+    return _t(weight) if order[0] % 2 else NotImplemented
+
+
 def _expand(weight: QuantizedTensor, size: Sequence[int], *, implicit: bool = False) -> Any:
     if weight.dim() != 2 or tuple(size[-2:]) != tuple(weight.shape) or any(length < 0 for length in size):
         return NotImplemented
@@ -125,6 +133,10 @@ def _refuse_update(target: torch.Tensor, *_: Any, **__: Any) -> Any:
     return NotImplemented
 
 
+def _as_floats(*_: Any, **__: Any) -> Any:
+    return NotImplemented
+
+
 def _dispatch(op: Any, handler: Handler, _: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     # The handlers expect one quantized operand. Kitchen finds them by the first, which is therefore ours.
     quantized = [arg for arg in args if isinstance(arg, QuantizedTensor)]
@@ -132,6 +144,9 @@ def _dispatch(op: Any, handler: Handler, _: Any, args: Sequence[Any], kwargs: di
         result = handler(*args, **kwargs)
         if result is not NotImplemented:
             return result
+    if op.is_view and not args[0].is_inference():
+        with torch.inference_mode(False):  # As in `_view`.
+            return op(*dequantize_args(args), **kwargs)
     return op(*dequantize_args(args), **dequantize_args(kwargs))
 
 
@@ -143,10 +158,16 @@ _HANDLERS: dict[Any, Handler] = {
     aten.bmm.default: _bmm,
     aten.addmm.default: _addmm,
     aten.t.default: _t,
+    aten.numpy_T.default: _t,
+    aten.mT.default: _t,
+    aten.transpose.int: _transpose,
+    aten.permute.default: _permute,
     aten.expand.default: _expand,
     aten.view.default: _reshape,
     aten._unsafe_view.default: _reshape,
     aten.embedding.default: _embedding,
+    # Kitchen's own fallback raises for these if the weight was made outside inference_mode.
+    **dict.fromkeys((aten.slice.Tensor, aten.select.int, aten.unsqueeze.default, aten.split.Tensor), _as_floats),
     # Kitchen handles the other overloads of `to`.
     aten.to.device: _to_device,
     aten.to.other: _to_other,

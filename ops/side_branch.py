@@ -7,6 +7,8 @@ from dataclasses import dataclass
 
 import torch
 
+from .kernels import cpu
+
 
 @dataclass(frozen=True, eq=False)
 class LowRank:
@@ -64,5 +66,10 @@ class SideBranch:
         gains = self.gains
         if step is not None and gains.shape[0] > 1:
             gains = gains.index_select(0, step.to(gains.device).clamp(max=gains.shape[0] - 1).reshape(1))
-        hidden = (x.reshape(-1, x.shape[-1]) @ self.down.to(x.device, x.dtype)).mul_(gains[:1].to(x.device))
-        return y.reshape(-1, y.shape[-1]).addmm_(hidden, self.up.to(x.device, x.dtype)).view(y.shape)
+        inputs, outputs = x.reshape(-1, x.shape[-1]), y.reshape(-1, y.shape[-1])
+        down, gains, up = self.down.to(x.device, x.dtype), gains[:1].to(x.device), self.up.to(x.device, x.dtype)
+        if x.is_cpu and not torch.compiler.is_compiling() and not y.requires_grad:
+            cpu.add_low_rank(outputs, inputs, down, gains, up)  # torch's 16-bit matmul is emulated on many CPUs.
+        else:
+            outputs.addmm_((inputs @ down).mul_(gains), up)
+        return outputs.view(y.shape)

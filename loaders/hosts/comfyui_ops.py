@@ -24,7 +24,9 @@ def _parameter(tensor: torch.Tensor) -> torch.Tensor:
     if isinstance(tensor, QuantizedTensor):
         return as_parameter(tensor._copy_with(clone_params=False))
     if tensor.is_inference() and not torch.is_inference_mode_enabled():
-        tensor = tensor.clone()
+        # Training cannot use an inference tensor. This is an ordinary one over the same memory.
+        storage = tensor.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride()
+        tensor = torch.empty(0, dtype=tensor.dtype, device=tensor.device).set_(*storage)
     return torch.nn.Parameter(tensor, requires_grad=False)
 
 

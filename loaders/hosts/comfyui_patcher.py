@@ -67,7 +67,7 @@ class SideBranchPatcher(_Host):
         return forced or layer.weight.dtype
 
     def _attach_loras(self) -> None:
-        if self._hiding or self.model.current_weight_patches_uuid is None:
+        if self.model.current_weight_patches_uuid is None:
             return
         left_kernel: Counter[str] = Counter()
         for key, layer in packed_layers(self.model).items():
@@ -80,6 +80,9 @@ class SideBranchPatcher(_Host):
                 layer.lora_note = "merged and rounded again"
             if layer.left_kernel and not had_left:
                 left_kernel[layer.lora_note] += 1
+        for name, module in self.model.named_modules():
+            if getattr(module, "layout_type", None):  # One of ComfyUI's integer formats.
+                module.lora_note = "merged by ComfyUI and rounded again" * (f"{name}.weight" in self.patches)
         for how, count in left_kernel.items():
             live.log_left_kernel(count, how)
 
@@ -95,7 +98,7 @@ class SideBranchPatcher(_Host):
         return sum(layer.lora_bytes for layer in packed_layers(self.model).values())
 
     @contextmanager
-    def _host_view(self) -> Iterator[None]:
+    def _host_view(self, then_attach: bool = True) -> Iterator[None]:
         """Within this, the patcher has no patches on diverted layers, and its sizes leave the LoRAs out."""
         if self._hiding:
             yield
@@ -110,7 +113,8 @@ class SideBranchPatcher(_Host):
             yield
         finally:
             self.patches, self._hiding, self._stays_on_device = patches, False, False
-        self._attach_loras()
+        if then_attach:
+            self._attach_loras()
 
     def _expect_merge(self, force_patch_weights: bool) -> None:
         """Nodes that read the weights afterwards ask for `force_patch_weights`, and must find the LoRAs in them."""
@@ -155,7 +159,7 @@ class SideBranchPatcher(_Host):
         return loaded
 
     def partially_unload(self, *args: Any, **kwargs: Any) -> Any:
-        with self._host_view():
+        with self._host_view(then_attach=False):
             return super().partially_unload(*args, **kwargs)
 
     def unpatch_model(self, device_to: Any = None, unpatch_weights: bool = True) -> None:
@@ -163,7 +167,7 @@ class SideBranchPatcher(_Host):
         if not unpatch_weights:
             super().unpatch_model(device_to, unpatch_weights)
             return
-        with self._host_view():
+        with self._host_view(then_attach=False):
             super().unpatch_model(None if stays else device_to, unpatch_weights)
         if not stays:
             for layer in packed_layers(self.model).values():

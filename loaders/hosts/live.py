@@ -34,7 +34,8 @@ def _layer_report(name: str, module: torch.nn.Module, weight: torch.Tensor, devi
         return packed_layer(name, packed.scheme, packed.nbytes, choice, getattr(module, "lora_note", ""))
     if isinstance(weight, QuantizedTensor):
         format = getattr(module, "quant_format", None) or weight._layout_cls
-        return foreign_layer(name, format, tuple(weight.shape), weight.nbytes)
+        layer = foreign_layer(name, format, tuple(weight.shape), weight.nbytes)
+        return replace(layer, lora=getattr(module, "lora_note", ""))
     return float_layer(name, tuple(weight.shape), weight.nbytes)
 
 

@@ -69,5 +69,10 @@ class PackedLayout(QuantizedLayout):
         return qtensor._qdata, *(getattr(params, name) for name in params._tensor_fields())
 
     @staticmethod
+    def _typed(data: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+        """ComfyUI measures a layer by its state dict, also on devices that reject FP8. It saves from the CPU."""
+        return data.view(dtype) if data.device.type in ("cpu", "cuda", "meta") else data
+
+    @staticmethod
     def _scalar_if_single(scale: torch.Tensor) -> torch.Tensor:
         return scale.reshape(()) if scale.numel() == 1 else scale

@@ -11,4 +11,4 @@ class FP8Layout(PackedLayout):
 
     @classmethod
     def state_dict_tensors(cls, qdata: torch.Tensor, params: PackedParams) -> dict[str, torch.Tensor]:
-        return {"": qdata.view(FP8_DTYPES[params.scheme.codes]), "_scale": cls._scalar_if_single(params.scale)}
+        return {"": cls._typed(qdata, FP8_DTYPES[params.scheme.codes]), "_scale": cls._scalar_if_single(params.scale)}

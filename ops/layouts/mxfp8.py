@@ -13,4 +13,4 @@ class MXFP8Layout(PackedLayout):
     def state_dict_tensors(cls, qdata: torch.Tensor, params: PackedParams) -> dict[str, torch.Tensor]:
         assert params.block_scale is not None
         # The scales stay uint8: ComfyUI's dynamic VRAM reader does not know safetensors' e8m0 dtype.
-        return {"": qdata.view(FP8_DTYPES[params.scheme.codes]), "_scale": params.block_scale}
+        return {"": cls._typed(qdata, FP8_DTYPES[params.scheme.codes]), "_scale": params.block_scale}

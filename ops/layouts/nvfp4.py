@@ -17,6 +17,6 @@ class NVFP4Layout(PackedLayout):
         assert params.block_scale is not None
         return {
             "": qdata,
-            "_scale": params.block_scale.view(torch.float8_e4m3fn),
+            "_scale": cls._typed(params.block_scale, torch.float8_e4m3fn),
             "_scale_2": cls._scalar_if_single(params.scale),
         }

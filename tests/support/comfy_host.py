@@ -9,3 +9,4 @@ sys.path.insert(0, str(paths.COMFYUI))
 from comfy.cli_args import args
 
 args.cpu = True
+args.use_pytorch_cross_attention = True  # As on a GPU. The CPU's default cannot be compiled.

@@ -43,7 +43,7 @@ class Server:
 
     def __enter__(self):
         with open(self.base / "server.log", "wb") as log:
-            environment = os.environ | {"PYTHONUNBUFFERED": "1"}
+            environment = os.environ | {"PYTHONUNBUFFERED": "1", "PYTHONSAFEPATH": ""}
             self.process = subprocess.Popen(self._command, cwd=paths.COMFYUI, env=environment, stdout=log, stderr=log)
         try:
             self._wait(self._is_up, _BOOT_SECONDS)

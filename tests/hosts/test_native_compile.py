@@ -1,0 +1,47 @@
+"""torch.compile in native graphs: no break in our layers, and the kernel and the LoRA kept."""
+
+import pytest
+import torch
+from comfy_api.torch_helpers import set_torch_compile_wrapper
+from comfy_extras.nodes_torch_compile import TorchCompileModel
+from torch._dynamo.utils import counters
+
+from support import models, reference
+from support.native import STEPS, load_pair, sample, with_lora
+from support.reference import MIXED, relative_error
+
+LATENTS = ("1,16,2,8,8", "1,16,3,8,12")
+ONE_RUN = {"cpu": 10 * STEPS}
+
+
+@pytest.fixture
+def pair(tmp_path, like_a_prompt):
+    torch._dynamo.reset()
+    counters.clear()
+    yield load_pair(tmp_path, models.wan(blocks=1), (*MIXED, reference.smoothed_nvfp4))
+    torch._dynamo.reset()
+
+
+@pytest.mark.parametrize("offloaded", [False, True])
+def test_blocks_compile_with_fullgraph(pair, route_calls, little_vram, offloaded):
+    ours, twin, state = pair
+    lora = models.lora(state, 0.05)
+    compiled = ours.clone()
+    set_torch_compile_wrapper(compiled, "aot_eager", fullgraph=True, dynamic=True, keys=["diffusion_model.blocks.0"])
+    if offloaded:
+        little_vram(0.1)
+    for latent, strength in zip(LATENTS, (1.0, 0.5), strict=True):
+        expected = sample(with_lora(twin, lora, strength), latent=latent)
+        assert relative_error(sample(with_lora(compiled, lora, strength), latent=latent), expected) < 1e-5
+        assert route_calls() == ONE_RUN
+    assert counters["stats"]["unique_graphs"] == 1
+
+
+def test_the_stock_compile_node(pair, route_calls):
+    ours, twin, state = pair
+    lora = models.lora(state, 0.05)
+    (compiled,) = TorchCompileModel.execute(with_lora(ours, lora), "inductor").result
+    for latent in LATENTS:
+        assert relative_error(sample(compiled, latent=latent), sample(with_lora(twin, lora), latent=latent)) < 1e-4
+        assert route_calls() == ONE_RUN
+    assert counters["stats"]["unique_graphs"] > 0 and not counters["graph_break"]

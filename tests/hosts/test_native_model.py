@@ -1,0 +1,226 @@
+"""Our MODEL under ComfyUI's own sampling, offloading, cloning and saving, against a float twin."""
+
+import logging
+
+import comfy.memory_management
+import comfy.model_management
+import comfy.sd
+import comfy.utils
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from quantloader import CheckpointError
+from quantloader.loaders.hosts.comfyui_patcher import packed_layers
+from quantloader.loaders.hosts.live import latest_report
+from quantloader.loaders.options import Options
+from quantloader.ops.layouts import unwrap
+from support import models, reference
+from support.emulator import emulate
+from support.native import STEPS, load, load_pair, sample, with_lora
+from support.reference import MIXED, WRITERS, quantize_state, relative_error
+
+pytestmark = pytest.mark.usefixtures("like_a_prompt")
+
+LAYERS = 20
+FLUX_INPUTS = {"text": 64, "pooled": 64, "latent": "1,16,8,8"}
+
+
+def matrices(state):
+    return [key.removesuffix(".weight") for key, value in state.items() if value.dim() == 2]
+
+
+@pytest.mark.parametrize(("matmul", "route"), [("auto", "cpu"), ("exact", "exact")])
+def test_mixed_wan_matches_its_twin(tmp_path, route_calls, matmul, route):
+    ours, twin, _ = load_pair(tmp_path, writers=(*WRITERS.values(), reference.smoothed_nvfp4), matmul=matmul)
+    assert relative_error(sample(ours), sample(twin)) < 1e-5
+    assert route_calls() == {route: LAYERS * STEPS}
+
+
+@pytest.mark.parametrize(
+    ("card", "routes"),
+    [
+        ((8, 9), ("fp8-scaled", "fp8-triton", "expanded")),
+        ((10, 0), ("fp8-scaled", "fp8-triton", "nvfp4")),
+        ((12, 0), ("fp8-mx", "fp8-triton-mx", "nvfp4")),
+    ],
+)
+def test_each_format_takes_its_own_route_on_an_emulated_card(tmp_path, route_calls, little_vram, card, routes):
+    ours, twin, state = load_pair(tmp_path, models.wan(blocks=1))
+    lora = models.lora(state, 0.5)
+    expected = sample(with_lora(twin, lora))
+    with emulate(card):
+        for budget in (1e9, 0.1):
+            little_vram(budget)
+            assert 1e-4 < relative_error(sample(with_lora(ours, lora)), expected) < 0.05
+            assert route_calls() == dict(zip(routes, (4 * STEPS, 3 * STEPS, 3 * STEPS), strict=True))
+        report = latest_report(str(tmp_path / "quantized.safetensors"), Options())
+    assert {layer.route for layer in report.layers} == {*routes, "torch"}
+    assert relative_error(sample(twin), expected) > 0.1
+
+
+def test_detection_sees_the_logical_width_of_an_all_nvfp4_flux(tmp_path, route_calls):
+    state = models.flux()
+    ours, twin, _ = load_pair(tmp_path, state, [reference.comfy_nvfp4], matrices(state))
+    assert relative_error(sample(ours, **FLUX_INPUTS), sample(twin, **FLUX_INPUTS)) < 1e-5
+    assert route_calls() == {"cpu": len(matrices(state)) * STEPS}
+
+
+def test_padding_is_cut_to_the_models_shapes(tmp_path, route_calls):
+    ours, twin, _ = load_pair(tmp_path, models.wan(ffn=200), [reference.comfy_nvfp4, reference.comfy_mxfp8])
+    assert relative_error(sample(ours), sample(twin)) < 1e-5
+    assert route_calls() == {"cpu": LAYERS * STEPS}
+
+
+def test_a_prefixed_file_with_a_scaled_convolution(tmp_path):
+    state = models.wan()
+    quantized, twin = quantize_state(state, [reference.comfy_fp8], [*reference.block_layers(state), "patch_embedding"])
+    save_file({f"model.diffusion_model.{key}": value for key, value in quantized.items()}, tmp_path / "q.safetensors")
+    expected = sample(comfy.sd.load_diffusion_model_state_dict(twin))
+    assert relative_error(sample(load(tmp_path / "q.safetensors")), expected) < 1e-5
+
+
+def test_an_unquantized_file_loads_as_the_stock_loader_loads_it(tmp_path):
+    _, twin, _ = load_pair(tmp_path)
+    ours = load(tmp_path / "twin.safetensors")
+    assert type(ours) is type(twin)
+    assert type(ours.model.diffusion_model.head.head) is type(twin.model.diffusion_model.head.head)
+    assert torch.equal(sample(ours), sample(twin))
+
+
+def test_integer_layers_run_as_in_the_stock_loader(tmp_path, route_calls):
+    def int8(weight):
+        scale = weight.abs().max() / 127
+        codes = (weight / scale).round().to(torch.int8)
+        marker = reference.comfy_quant(format="int8_tensorwise")
+        return {"weight": codes, "weight_scale": scale, "comfy_quant": marker}, codes * scale
+
+    ours, _, _ = load_pair(tmp_path, writers=[int8, reference.comfy_fp8])
+    stock = comfy.sd.load_diffusion_model(str(tmp_path / "quantized.safetensors"))
+    assert relative_error(sample(ours), sample(stock)) < 2e-3  # An int8 activation can round the other way.
+    assert route_calls() == {"cpu": LAYERS // 2 * STEPS}
+    sample(with_lora(ours, models.lora(models.wan())))
+    loras = latest_report(str(tmp_path / "quantized.safetensors"), Options()).loras
+    assert loras == {"merged by ComfyUI and rounded again": LAYERS // 2, "side branch": LAYERS // 2}
+
+
+def test_quantizing_on_load(tmp_path, route_calls):
+    _, twin, _ = load_pair(tmp_path)
+    ours = load(tmp_path / "twin.safetensors", quantize="fp8-block")
+    assert 1e-4 < relative_error(sample(ours), sample(twin)) < 0.05
+    assert route_calls() == {"cpu": LAYERS * STEPS}
+
+
+def test_a_layer_of_the_wrong_shape_is_named(tmp_path):
+    state = models.wan() | {"blocks.1.ffn.2.weight": torch.randn(128, 320)}
+    save_file(quantize_state(state, [reference.comfy_nvfp4])[0], tmp_path / "q.safetensors")
+    with pytest.raises(CheckpointError, match=r"q.safetensors, layer blocks.1.ffn.2: .*128x320.*128x256"):
+        load(tmp_path / "q.safetensors")
+
+
+def test_a_file_with_no_model_in_it_is_refused(tmp_path):
+    save_file(quantize_state({"blocks.0.x.weight": torch.randn(16, 16)})[0], tmp_path / "q.safetensors")
+    with pytest.raises(CheckpointError, match="does not recognise a diffusion model"):
+        load(tmp_path / "q.safetensors")
+
+
+def test_offloaded_layers_keep_their_kernel(tmp_path, route_calls, little_vram):
+    ours, twin, _ = load_pair(tmp_path)
+    expected = sample(twin)
+    for budget in (0.1, ours.model_size() * 0.95, 50_000):
+        little_vram(budget)
+        assert relative_error(sample(ours), expected) < 1e-5
+        assert route_calls() == {"cpu": LAYERS * STEPS}
+        assert ours.model.model_lowvram
+
+
+def test_a_move_takes_the_codes_and_every_scale(tmp_path):
+    ours, _, _ = load_pair(tmp_path, writers=(*MIXED, reference.smoothed_nvfp4))
+    ours.model.to("meta")
+    for layer in packed_layers(ours.model).values():
+        assert all(tensor.is_meta for key, tensor in layer.state_dict().items() if key != "comfy_quant")
+
+
+def test_another_compute_dtype_keeps_the_kernel(tmp_path, route_calls):
+    ours, twin, _ = load_pair(tmp_path)
+    ours.set_model_compute_dtype(torch.bfloat16)
+    assert 1e-4 < relative_error(sample(ours), sample(twin)) < 0.05
+    assert route_calls() == {"cpu": LAYERS * STEPS}
+
+
+def test_the_size_is_the_packed_size_with_scales(tmp_path):
+    ours, _, _ = load_pair(tmp_path, models.wan(), [reference.comfy_nvfp4])
+    stored = sum(tensor.nbytes for tensor in load_file(tmp_path / "quantized.safetensors").values())
+    assert ours.model_size() - ours.model.model_sampling.sigmas.nbytes == stored
+
+
+def test_deep_clones_load_afresh(tmp_path, route_calls):
+    ours, _, _ = load_pair(tmp_path)
+    expected = sample(ours)
+    route_calls()
+    for clone in (ours.clone(force_deepcopy=True), ours.deepclone_multigpu()):
+        assert clone.model is not ours.model
+        assert torch.equal(sample(clone), expected)
+        assert route_calls() == {"cpu": LAYERS * STEPS}
+
+
+def test_weights_survive_dynamic_vrams_gathering(tmp_path, route_calls):
+    ours, _, _ = load_pair(tmp_path, writers=list(WRITERS.values()))
+    for layer in packed_layers(ours.model).values():
+        parts = [layer.weight, layer.bias]
+        buffer = torch.zeros(comfy.memory_management.vram_aligned_size(parts), dtype=torch.uint8)
+        comfy.model_management.cast_to_gathered(parts, buffer)
+        weight, bias = comfy.memory_management.interpret_gathered_like(parts, buffer)
+        x = torch.randn(3, layer.in_features)
+        assert unwrap(weight).scale.untyped_storage().data_ptr() == buffer.data_ptr()
+        assert torch.equal(torch.nn.functional.linear(x, weight, bias), layer(x))
+    assert route_calls() == {"cpu": 2 * LAYERS}
+
+
+def test_dynamic_vrams_forced_move_of_a_small_layer_changes_nothing(tmp_path):
+    ours, _, _ = load_pair(tmp_path, writers=(*MIXED, reference.smoothed_nvfp4))
+    for key, layer in packed_layers(ours.model).items():
+        before = layer.weight.dequantize()
+        ours.patch_weight_to_device(key, device_to=torch.device("cpu"), force_cast=True)
+        assert torch.equal(layer.weight.dequantize(), before)
+
+
+@pytest.mark.parametrize("offloaded", [False, True])
+def test_saving_and_reloading_changes_nothing(tmp_path, little_vram, offloaded):
+    ours, _, _ = load_pair(tmp_path, models.wan(ffn=200), (*WRITERS.values(), reference.smoothed_nvfp4))
+    expected = sample(ours)
+    if offloaded:
+        little_vram(0.1)
+    comfy.sd.save_checkpoint(str(tmp_path / "saved.safetensors"), ours)
+    assert relative_error(sample(load(tmp_path / "saved.safetensors")), expected) < 1e-6
+
+
+def test_the_stock_loader_reads_a_saved_model_in_its_formats(tmp_path):
+    ours, _, _ = load_pair(tmp_path, writers=[reference.comfy_fp8, reference.comfy_mxfp8, reference.smoothed_nvfp4])
+    comfy.sd.save_checkpoint(str(tmp_path / "saved.safetensors"), ours)
+    stock = comfy.sd.load_diffusion_model(str(tmp_path / "saved.safetensors"))
+    assert relative_error(sample(stock), sample(ours)) < 1e-5
+
+
+def test_one_summary_is_logged(tmp_path, caplog):
+    with caplog.at_level(logging.INFO):
+        ours, _, _ = load_pair(tmp_path)
+    (summary,) = [record.getMessage() for record in caplog.records if "quantloader" in record.getMessage()]
+    assert all(line in summary for line in ("fp8-tensor: 7 layers", "fp8-block: 7 layers", "nvfp4: 6 layers"))
+    assert not [record for record in caplog.records if record.levelno >= logging.WARNING]
+    report = latest_report(str(tmp_path / "quantized.safetensors"), Options())
+    assert {layer.route for layer in report.layers} == {"cpu", "torch"} and ours.model is not None
+
+
+def test_loading_shows_progress_and_can_be_cancelled(tmp_path, monkeypatch):
+    load_pair(tmp_path)
+    updates = []
+
+    def cancel(done, total, *_, **__):
+        updates.append((done, total))
+        comfy.model_management.interrupt_current_processing()
+
+    monkeypatch.setattr(comfy.utils, "PROGRESS_BAR_HOOK", cancel)
+    with pytest.raises(comfy.model_management.InterruptProcessingException):
+        load(tmp_path / "quantized.safetensors")
+    assert updates == [(1, len(models.wan()))]

@@ -1,0 +1,124 @@
+import pytest
+import torch
+from safetensors.torch import save_file
+from torch import nn
+
+from quantloader import CheckpointError, inspect, load_model
+from quantloader.ops.layouts import is_packed
+from support import reference
+from support.reference import quantize_state, relative_error
+
+LAYERS = {
+    "embed": reference.comfy_fp8,
+    "conv": reference.comfy_fp8,
+    "first": reference.musubi_channel,
+    "second": reference.smoothed_nvfp4,
+    "padded": reference.comfy_nvfp4,
+    "attention.out_proj": reference.smoothed_nvfp4,
+}
+TOKENS = torch.tensor([[1, 5, 7, 2], [9, 0, 3, 3]])
+
+
+class Network(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed = nn.Embedding(10, 64)
+        self.conv = nn.Conv1d(64, 64, 3, padding=1)
+        self.norm = nn.BatchNorm1d(64)
+        self.attention = nn.MultiheadAttention(64, 2, batch_first=True)
+        self.first, self.second, self.padded = nn.Linear(64, 128), nn.Linear(128, 100), nn.Linear(100, 75)
+        self.eval()
+
+    def forward(self, tokens):
+        x = self.norm(self.conv(self.embed(tokens).mT)).mT
+        return self.padded(self.second(self.first(self.attention(x, x, x)[0]).relu()))
+
+
+@pytest.fixture
+def checkpoint(tmp_path):
+    torch.manual_seed(0)
+    twin = Network()
+    quantized, values = quantize_state(twin.state_dict(), list(LAYERS.values()), LAYERS)
+    twin.load_state_dict(values)
+
+    def write(prefix="", without=(), **extra):
+        tensors = {prefix + key: value for key, value in (quantized | extra).items() if key not in without}
+        save_file(tensors, tmp_path / "network.safetensors")
+        return tmp_path / "network.safetensors"
+
+    return write, twin(TOKENS)
+
+
+@pytest.mark.parametrize("prefix", ["", "model.diffusion_model."])
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+def test_any_module_matches_its_twin(checkpoint, route_calls, device, prefix):
+    write, expected = checkpoint
+    with torch.device(device):
+        model = Network()
+    report = load_model(model, write(prefix))
+    with torch.inference_mode():
+        assert relative_error(model(TOKENS), expected) < 1e-5
+    assert route_calls() == {"cpu": 3}
+    assert report.formats == {"fp8-tensor": 1, "fp8-channel": 1, "nvfp4": 2, "unquantized": 2}
+    assert ["attention.out_proj" in notice.message for notice in report.warnings] == [True]
+
+
+def test_loading_twice_smooths_once(checkpoint):
+    write, expected = checkpoint
+    model = Network()
+    for _ in range(2):
+        load_model(model, write())
+    assert relative_error(model(TOKENS), expected) < 1e-5
+
+
+def test_the_module_can_change_dtype_and_device_afterwards(checkpoint):
+    write, expected = checkpoint
+    model = Network()
+    load_model(model, write(), dtype=torch.bfloat16)
+    assert model(TOKENS).dtype == torch.bfloat16
+    assert relative_error(model.float()(TOKENS), expected) < 0.02
+    weight = model.to("meta").second.weight
+    assert is_packed(weight) and weight._qdata.is_meta and weight.params.block_scale.is_meta
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"without": ["first.bias"]}, "lacks 1 of the model's tensors, such as first.bias"),
+        ({"stray": torch.ones(1)}, "no place for 1 of the file's tensors, such as stray"),
+        ({"norm.weight": torch.ones(3)}, r"layer norm: Its shape is \[3\]"),
+    ],
+)
+def test_a_file_for_another_model_changes_nothing(checkpoint, change, message):
+    model = Network()
+    before = model(TOKENS)
+    with pytest.raises(CheckpointError, match=message):
+        load_model(model, checkpoint[0](**change))
+    assert torch.equal(model(TOKENS), before)
+
+
+def test_a_partial_load_is_reported(checkpoint):
+    report = load_model(Network(), checkpoint[0](without=["first.bias"]), strict=False)
+    assert "first.bias" in report.warnings[0].message
+
+
+def test_real_values_are_never_cut_off_as_padding(checkpoint):
+    model = Network()
+    model.padded = nn.Linear(100, 70, bias=False)
+    with pytest.raises(CheckpointError, match="layer padded: The weight is 80x112, but the model needs 70x100"):
+        load_model(model, checkpoint[0](without=["padded.bias"]))
+
+
+def test_tied_weights_stay_tied(tmp_path):
+    model = nn.Sequential(nn.Embedding(16, 64), nn.Linear(64, 16, bias=False))
+    model[1].weight = model[0].weight
+    quantized, twin = quantize_state({"0.weight": torch.randn(16, 64)}, layers=["0"])
+    save_file(quantized, tmp_path / "tied.safetensors")
+    load_model(model, tmp_path / "tied.safetensors")
+    assert model[1].weight is model[0].weight
+    assert relative_error(model(TOKENS), twin["0.weight"][TOKENS] @ twin["0.weight"].t()) < 1e-5
+
+
+def test_a_wrong_option_lists_the_right_ones(checkpoint):
+    with pytest.raises(ValueError, match="matmul must be one of auto, exact, fast"):
+        inspect(checkpoint[0](), matmul="quick")
