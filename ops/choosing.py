@@ -26,6 +26,8 @@ CLEARLY_FASTER = 1.1
 EXACT_TITLE = "dequantize, then matmul"
 PASS_TITLES = {"triton": "Triton", "torch": "PyTorch's FP8 dequantizer"}
 
+_FULL_PRECISION = Obstacle("the file asks for full precision in this layer", "Set matmul to fast to overrule it.")
+
 logger = logging.getLogger("quantloader")
 
 Dequantize = Callable[[PackedWeight, torch.dtype], torch.Tensor]
@@ -37,15 +39,15 @@ class Step(NamedTuple):
     route: str
     title: str
     linear: Linear
-    key: str = ""  # Of the verdict that a failure overturns. The last resort has none.
+    key: str = ""  # Of the verdict that a failure overturns. The exact route has none.
     speedup: float = 0.0  # 0 until it has been timed.
 
 
 @dataclass
 class Plan:
-    steps: tuple[Step, ...]
+    steps: list[Step]
     obstacles: list[Obstacle] = field(default_factory=list)  # What keeps a faster kernel out of use.
-    slower: bool = False  # A kernel passed its check, so a size class on the exact route lost nothing by it.
+    has_kernel: bool = False  # A quantized GEMM works, so a size class on the exact route lost nothing by it.
     checked: bool = False  # It rests on verdicts, not only on hope.
     used: list[bool] = field(default_factory=lambda: [False] * SIZE_CLASSES)
 
@@ -102,10 +104,16 @@ def _key(name: str, scheme: Scheme, dtype: torch.dtype, *more: str) -> str:
 class Chooser:
     """Plans for one device. Given a weight, it runs the checks that are due; given none, it assumes that they pass."""
 
-    def __init__(self, device: torch.device, card: Card, store: Store) -> None:
+    def __init__(self, device: torch.device, card: Card, store: Store, exact: Linear) -> None:
         self.device, self.card, self.store = device, card, store
+        self._exact = Step("exact", EXACT_TITLE, exact, speedup=1.0)
         self._failures: dict[str, Verdict] = {}  # Seen by this process, which does not try them again.
-        self._warned: set[str] = set()
+        self._logged: set[str] = set()
+
+    def _log_once(self, topic: str, level: int, message: str) -> None:
+        if topic not in self._logged:
+            self._logged.add(topic)
+            logger.log(level, "quantloader: %s", message)
 
     def switch_off(self, key: str, error: Exception) -> None:
         """For a kernel that passed its check and raised later. The next process gives it another chance."""
@@ -125,6 +133,7 @@ class Chooser:
         with self.store.exclusive(), devices.activate(self.device):
             if verdict := known():
                 return verdict
+            self._log_once("", logging.INFO, f"checking and timing the kernels on {self.card.name}. This is done once.")
             devices.synchronize(self.device)  # An earlier kernel's error is not this one's.
             with self.store.marked(name):
                 verdict = self._run(trial)
@@ -145,18 +154,17 @@ class Chooser:
                 return Verdict("crashed", error_text(error))
             return Verdict("raised", error_text(error))
 
-    def _obstacle(self, title: str, verdict: Verdict, warn: bool) -> Obstacle:
+    def _obstacle(self, name: str, title: str, verdict: Verdict, warn: bool) -> Obstacle:
         what = {"wrong": "failed its check", "raised": "raised an error", "crashed": "crashed"}[verdict.state]
         if verdict.state != "raised":
             remedy = f"To check it again, run `quantloader doctor --reset` or delete {self.store.path}, and restart."
-        elif title == PASS_TITLES["triton"]:
+        elif name == "triton":
             remedy = triton_remedy(self.card)
         else:
             remedy = "It is tried again after a restart. A newer GPU driver or PyTorch may cure it."
         obstacle = Obstacle(f"{title} {what} and is switched off: {verdict.detail}", remedy)
-        if warn and title not in self._warned:
-            self._warned.add(title)
-            logger.warning("quantloader: on %s, %s. Layers take a slower route. %s", self.card.name, *obstacle)
+        if warn:
+            self._log_once(name, logging.WARNING, f"on {self.card.name}, {obstacle.reason}. {obstacle.remedy}")
         return obstacle
 
     def passes(self, scheme: Scheme, dtype: torch.dtype, check: bool) -> tuple[str, str, list[Obstacle]]:
@@ -181,48 +189,56 @@ class Chooser:
             verdict = self._verdict(key, partial(trial, name) if check else None)
             if verdict is None or verdict.state == "passed":
                 return name, key, obstacles
-            obstacles.append(self._obstacle(PASS_TITLES[name], verdict, check))
+            obstacles.append(self._obstacle(name, PASS_TITLES[name], verdict, check))
         return "", "", obstacles
 
-    def _trial(self, route: Route, linear: Linear, exact: Linear, weight: PackedWeight, dtype: torch.dtype) -> Verdict:
-        if fault := trials.linear_fault(linear, weight.scheme, self.device, dtype, route.requantizes):
+    def _trial(self, linear: Bound, best: str, weight: PackedWeight, dtype: torch.dtype) -> Verdict:
+        if fault := trials.linear_fault(linear, weight.scheme, self.device, dtype, linear.route.requantizes):
             return Verdict("wrong", fault)
-        return Verdict("passed", "", trials.speedups(linear, exact, weight, dtype))
+        return Verdict("passed", "", trials.speedups(linear, exact_linear(dequantizer(best)), weight, dtype))
+
+    def _candidate(
+        self, route: Route, best: str, scheme: Scheme, dtype: torch.dtype, weight: PackedWeight | None, plan: Plan
+    ) -> list[Step]:
+        """The route in each size class, with the best passes that it works with, or nothing. Notes what failed."""
+        steps: list[Step] = []
+        failure = None
+        for passes in ["triton"] if route.triton else ["triton", "torch"] if best == "triton" else ["torch"]:
+            key, linear = _key(route.id, scheme, dtype, scheme.activations, passes), Bound(route, passes)
+            verdict = self._verdict(key, None if weight is None else partial(self._trial, linear, best, weight, dtype))
+            plan.checked |= self.store.get(key) is not None
+            if verdict is None or verdict.state == "passed":
+                speedups = (verdict and verdict.speedups) or (0.0,) * SIZE_CLASSES
+                steps = [Step(route.id, route.title, linear, key, speedup) for speedup in speedups]
+                break
+            failure = verdict
+        if failure:
+            title = f"the {route.title} with Triton's quantizer" if steps else f"the {route.title}"
+            plan.obstacles.append(self._obstacle(route.id, title, failure, warn=weight is not None))
+        return steps
 
     def plan(self, scheme: Scheme, dtype: torch.dtype, weight: PackedWeight | None = None) -> Plan:
-        check = weight is not None
-        best, key, obstacles = self.passes(scheme, dtype, check)
-        exact = Step("exact", EXACT_TITLE, exact_linear(dequantizer(best)), key, 1.0)
+        best, _, obstacles = self.passes(scheme, dtype, check=weight is not None)
+        plan = Plan([self._exact] * SIZE_CLASSES, obstacles)
         routes = [route for route in ROUTES if scheme.matmul != "exact" and route.fits(scheme, self.card)]
         if routes and scheme.full_precision and scheme.matmul != "fast":
-            flag = Obstacle("the file asks for full precision in this layer", "Set matmul to fast to overrule it.")
-            return Plan((exact,) * SIZE_CLASSES, [flag, *obstacles])
+            obstacles.insert(0, _FULL_PRECISION)
+            return plan
         if routes and dtype not in FLOATS:
-            wide = Obstacle(f"no quantized kernel takes {dtype} inputs", "Run the model in bf16, fp16 or fp32.")
-            return Plan((exact,) * SIZE_CLASSES, [wide])
+            obstacles[:] = [Obstacle(f"no quantized kernel takes {dtype} inputs", "Run the model in bf16 or fp16.")]
+            return plan
 
-        steps, passed, checked = [exact] * SIZE_CLASSES, False, False
         for route in routes:
             if dtype not in route.dtypes or (route.triton and best != "triton"):
                 continue
             if unmet := [obstacle for need in route.needs if (obstacle := need(scheme, self.card))]:
                 # Rows are in order of promise, so only one above every working route is a loss.
-                obstacles += [] if passed else unmet
+                obstacles += [] if plan.has_kernel else unmet
                 continue
-            for passes in ["triton"] if route.triton else ["triton", "torch"] if best == "triton" else ["torch"]:
-                key, linear = _key(route.id, scheme, dtype, scheme.activations, passes), Bound(route, passes)
-                trial = None if weight is None else partial(self._trial, route, linear, exact.linear, weight, dtype)
-                verdict = self._verdict(key, trial)
-                checked |= self.store.get(key) is not None
-                if verdict is not None and verdict.state != "passed":
-                    failure = self._obstacle(f"the {route.title}", verdict, check and not passed)
-                    obstacles += [] if passed else [failure]
-                    continue
-                for size, speedup in enumerate(
-                    verdict.speedups if verdict and verdict.speedups else [0.0] * len(steps)
-                ):
-                    if speedup >= steps[size].speedup * CLEARLY_FASTER > 0 or not (speedup or passed):
-                        steps[size] = Step(route.id, route.title, linear, key, speedup)
-                passed = True
-                break
-        return Plan(tuple(steps), list(dict.fromkeys(obstacles)), passed, checked)
+            steps = self._candidate(route, best, scheme, dtype, weight, plan)
+            for size, step in enumerate(steps):
+                is_first_guess = not step.speedup and not plan.has_kernel
+                if is_first_guess or step.speedup >= plan.steps[size].speedup * CLEARLY_FASTER > 0:
+                    plan.steps[size] = step
+            plan.has_kernel |= bool(steps)
+        return plan

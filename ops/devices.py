@@ -63,7 +63,7 @@ def _installed(module: str, *distributions: str) -> str:
     return "unknown"
 
 
-def _nvidia_driver() -> str:
+def nvidia_driver() -> str:
     with suppress(OSError, AttributeError):
         nvml = ctypes.CDLL("nvml.dll" if sys.platform == "win32" else "libnvidia-ml.so.1")
         if nvml.nvmlInit_v2() == 0:
@@ -115,7 +115,7 @@ def identify(device: torch.device) -> Card:
         name=properties.name,
         capability=(properties.major, properties.minor),
         architecture=f"sm_{properties.major}{properties.minor}",
-        driver=_nvidia_driver(),
+        driver=nvidia_driver(),
         runtime=torch.version.cuda or "",
         kitchen_cuda=_has_kitchen_cuda(),
     )

@@ -106,7 +106,7 @@ def _kitchen_cuda(_: Scheme, card: Card) -> Obstacle | None:
 def _fast(scheme: Scheme, _: Card) -> Obstacle | None:
     if scheme.matmul == "fast":
         return None
-    return Obstacle("the faster kernel rounds the weights again", "Set matmul to fast to allow that.")
+    return Obstacle("a faster kernel would round the weights again", "Set matmul to fast to allow that.")
 
 
 def _fast_for_fp8(scheme: Scheme, card: Card) -> Obstacle | None:

@@ -44,6 +44,7 @@ calls: defaultdict[Scheme, Counter[str]] = defaultdict(Counter)
 # Calls read these without the lock. Only the making of an entry takes it.
 _plans: dict[_Key, Plan] = {}
 _stopgaps: dict[_Key, Plan] = {}  # What ran while no check was possible. Kept only to be reported.
+_postponed: Counter[_Key] = Counter()  # Calls since a check ran out of memory.
 _dequantizers: dict[_Key, tuple[Dequantize, str]] = {}
 _choosers: dict[torch.device, Chooser] = {}
 _stores: dict[Card, Store] = {}
@@ -58,7 +59,7 @@ def call_totals() -> Counter[str]:
 def forget() -> None:
     """Drops every choice that this process has made, as a restart would. The store on disk stays."""
     with _lock:
-        for table in (_plans, _stopgaps, _dequantizers, _choosers, _stores):
+        for table in (_plans, _stopgaps, _postponed, _dequantizers, _choosers, _stores):
             table.clear()
 
 
@@ -66,8 +67,8 @@ def _chooser(device: torch.device) -> Chooser:
     if device not in _choosers:
         card = devices.identify(device)
         if card not in _stores:  # Two cards of one model share their verdicts, and so give the same picture.
-            _stores[card] = Store(card)
-        _choosers.setdefault(device, Chooser(device, card, _stores[card]))
+            _stores.setdefault(card, Store(card))
+        _choosers.setdefault(device, Chooser(device, card, _stores[card], exact_linear(dequantize)))
     return _choosers[device]
 
 
@@ -78,8 +79,8 @@ def _plain_dequantizer(card: Card) -> Dequantize:
 def _plain_plan(scheme: Scheme, card: Card, *obstacles: Obstacle) -> Plan:
     """A plan that needs no check."""
     if card.kind == "cpu" and scheme.matmul != "exact":
-        return Plan((Step("cpu", "chunked decode and matmul", cpu.linear),) * SIZE_CLASSES)
-    return Plan((Step("exact", EXACT_TITLE, exact_linear(_plain_dequantizer(card))),) * SIZE_CLASSES, list(obstacles))
+        return Plan([Step("cpu", "chunked decode and matmul", cpu.linear)] * SIZE_CLASSES)
+    return Plan([Step("exact", EXACT_TITLE, exact_linear(_plain_dequantizer(card)))] * SIZE_CLASSES, list(obstacles))
 
 
 def _is_capturing(device: torch.device) -> bool:
@@ -92,20 +93,23 @@ def _new_plan(key: _Key, weight: PackedWeight) -> Plan:
     card = devices.identify(device)
     if not card.is_gpu:
         return _plans.setdefault(key, _plain_plan(scheme, card))
-    obstacle = _CAPTURING
-    if not _is_capturing(device):
-        try:
-            with _lock:
-                if key not in _plans:
-                    _plans[key] = _chooser(device).plan(scheme, dtype, weight)
-                    _stopgaps.pop(key, None)
+    if _is_capturing(device):
+        return _stopgaps.setdefault(key, _plain_plan(scheme, card, _CAPTURING))
+    with _lock:
+        if key in _plans:
+            return _plans[key]
+        if _postponed[key].bit_count() <= 1:  # After running out of memory, ever more rarely: each try costs time.
+            try:
+                _plans[key] = _chooser(device).plan(scheme, dtype, weight)
+            except Exception as error:
+                if not devices.is_out_of_memory(error):
+                    raise
+            else:
+                _stopgaps.pop(key, None)
+                del _postponed[key]
                 return _plans[key]
-        except Exception as error:
-            if not devices.is_out_of_memory(error):
-                raise
-            obstacle = _NO_MEMORY  # The call itself may need less than a timing does.
-    plan = _stopgaps[key] = _plain_plan(scheme, card, obstacle)
-    return plan
+        _postponed[key] += 1
+        return _stopgaps.setdefault(key, _plain_plan(scheme, card, _NO_MEMORY))  # The call may need less than a timing.
 
 
 def _new_dequantizer(key: _Key) -> tuple[Dequantize, str]:
@@ -171,7 +175,7 @@ def _why(scheme: Scheme, card: Card, plan: Plan, step: Step) -> str:
         return "it passed its check and was the fastest" if step.speedup else "to be checked and timed on first use"
     if scheme.matmul == "exact":
         return "matmul is set to exact"
-    if plan.slower:
+    if plan.has_kernel:
         return "no quantized kernel was clearly faster for a layer of this size"
     if card.kind == "absent":
         return "this machine has no such GPU, so its kernels are unknown"
@@ -200,12 +204,14 @@ def _choice(scheme: Scheme, card: Card, plans: dict[torch.dtype, Plan]) -> Choic
     return Choice(step.route, step.title, "; ".join(dict.fromkeys(filter(None, reasons))), bool(obstacles), remedy)
 
 
-def plan_for(scheme: Scheme, device: torch.device, dtype: torch.dtype) -> Plan:
-    """The plan in use, or else the one that the verdicts so far point to. Runs no kernel."""
-    device = devices.indexed(device)
-    card, key = devices.identify(device), (scheme, device, dtype)
-    if plan := _plans.get(key) or _stopgaps.get(key):
-        return plan
+def prepare(weight: PackedWeight, dtype: torch.dtype) -> Plan:
+    """Runs the checks that a first call with this weight would."""
+    key = weight.scheme, weight.qdata.device, dtype
+    return _plans.get(key) or _new_plan(key, weight)
+
+
+def _expected_plan(scheme: Scheme, device: torch.device, dtype: torch.dtype) -> Plan:
+    card = devices.identify(device)
     return _chooser(device).plan(scheme, dtype) if card.is_gpu else _plain_plan(scheme, card)
 
 
@@ -216,7 +222,7 @@ def describe(scheme: Scheme, device: torch.device) -> Choice:
     plans = {dtype: plan for dtype, key in known.items() if (plan := _plans.get(key) or _stopgaps.get(key))}
     if not plans:
         # The model's dtype is not known yet. Earlier runs have left verdicts for the one that it will use.
-        expected = {dtype: plan_for(scheme, device, dtype) for dtype in FLOATS}
+        expected = {dtype: _expected_plan(scheme, device, dtype) for dtype in FLOATS}
         dtype = next((dtype for dtype, plan in expected.items() if plan.checked), FLOATS[0])
         plans = {dtype: expected[dtype]}
     return _choice(scheme, devices.identify(device), plans)

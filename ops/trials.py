@@ -36,14 +36,12 @@ _REQUANTIZED_TOLERANCE = 0.3
 
 
 def _integers(low: int, high: int, shape: tuple[int, ...], generator: torch.Generator) -> torch.Tensor:
-    return torch.randint(low, high, shape, generator=generator, device="cpu")
+    return torch.randint(low, high, shape, generator=generator, dtype=torch.int16, device="cpu")
 
 
 def sample_weight(scheme: Scheme, generator: torch.Generator) -> PackedWeight:
-    """On the CPU, with fewer rows but the same alignment, so that it runs the same compiled kernels."""
-    outputs, inputs = scheme.shape
-    scheme = replace(scheme, shape=(min(outputs, _CHECKED_ROWS + outputs % 128), inputs))
-    outputs, group = scheme.shape[0], GROUP_SIZE.get(scheme.layout, 1)
+    """A weight of random codes and scales, on the CPU."""
+    (outputs, inputs), group = scheme.shape, GROUP_SIZE.get(scheme.layout, 1)
     padding = (0, round_up(inputs, group) - inputs, 0, round_up(outputs, group) - outputs)
     if scheme.codes == "e2m1":
         nibbles = F.pad(_integers(0, 16, scheme.shape, generator).to(torch.uint8), padding)
@@ -70,9 +68,15 @@ def _generator() -> torch.Generator:
     return torch.Generator("cpu").manual_seed(0)  # Our own, so that the user's seed gives the same noise either way.
 
 
+def _shortened(scheme: Scheme) -> Scheme:
+    """Fewer rows but the same alignment, so that a check runs the same compiled kernels as the layer."""
+    outputs, inputs = scheme.shape
+    return replace(scheme, shape=(min(outputs, _CHECKED_ROWS + outputs % 128), inputs))
+
+
 def dequantizer_fault(passes: Passes, scheme: Scheme, device: torch.device, dtype: torch.dtype) -> str:
     """What is wrong with a dequantizer, or nothing."""
-    weight = sample_weight(scheme, _generator())
+    weight = sample_weight(_shortened(scheme), _generator())
     actual, expected = passes.dequantize(weight.to(device), dtype).cpu(), decode(weight, dtype)
     return "" if actual.dtype == dtype and torch.equal(actual, expected) else "it gave other values than the file holds"
 
@@ -80,11 +84,12 @@ def dequantizer_fault(passes: Passes, scheme: Scheme, device: torch.device, dtyp
 def linear_fault(linear: Linear, scheme: Scheme, device: torch.device, dtype: torch.dtype, requantizes: bool) -> str:
     """What is wrong with a route, or nothing. The truth is the exact route's, computed on the CPU."""
     generator = _generator()
-    weight = sample_weight(scheme, generator)
+    weight = sample_weight(_shortened(scheme), generator)
     outputs, inputs = weight.scheme.shape
     x, values = sample_input(_CHECKED_TOKENS, inputs, generator), decode(weight, torch.float32)
     typical = x.norm(dim=1, keepdim=True) * values.norm(dim=1).clamp_min(1e-6) / inputs**0.5
     bias = (typical.amin(0) * (_integers(0, 2, (outputs,), generator) * 2 - 1)).to(dtype)
+    x[1] = 0  # As padded conditioning is. A careless quantizer divides by it.
     product = (x.double() @ values.double().t()).float()  # Autocast leaves float64 alone.
 
     x, weight = x.to(device, dtype), weight.to(device)

@@ -27,7 +27,7 @@ VERSION = 1
 SIZE_CLASSES = 3
 STATES = ("passed", "wrong", "raised", "crashed")
 
-_PATIENCE = 120  # Seconds to wait for another process's check.
+_PATIENCE = 60.0  # Seconds to wait for another process's check.
 _PATTERNS = ("routes-*.json", "routes-*.running", "routes-*.new")
 
 
@@ -88,27 +88,31 @@ class Store:
         digest = hashlib.sha256(json.dumps([VERSION, self._identity]).encode()).hexdigest()[:16]
         self.path = folder() / f"routes-{digest}.json"
         self._marker = self.path.with_suffix(".running")
-        self._verdicts: dict[str, Verdict] = {}
+        self._verdicts = self._read()
+        self._patience = _PATIENCE
         self._is_locked = self._is_exiting = False
         if self._read_marker():
-            with self.exclusive(patience=0):
-                return
-        self._read()
+            with self.exclusive(wait=False):
+                pass
 
     def get(self, key: str) -> Verdict | None:
         return self._verdicts.get(key)
 
+    def faults(self) -> dict[str, Verdict]:
+        return {key: verdict for key, verdict in self._verdicts.items() if verdict.state != "passed"}
+
     def put(self, key: str, verdict: Verdict) -> None:
         self._verdicts[key] = verdict
-        verdicts = {name: asdict(each) for name, each in self._verdicts.items()}
+        # Added to the file as it is now, so that a reset in the meantime holds.
+        verdicts = {name: asdict(each) for name, each in (self._read() | {key: verdict}).items()}
         _write(self.path, json.dumps({"version": VERSION, "card": self._identity, "verdicts": verdicts}, indent=1))
 
-    def _read(self) -> None:
+    def _read(self) -> dict[str, Verdict]:
         with suppress(OSError, ValueError, RecursionError):
             match json.loads(self.path.read_bytes()):
                 case {"version": version, "verdicts": dict(entries)} if version == VERSION:
-                    found = {key: verdict for key, entry in entries.items() if (verdict := _parsed(entry))}
-                    self._verdicts = self._verdicts | found
+                    return {key: verdict for key, entry in entries.items() if (verdict := _parsed(entry))}
+        return {}
 
     def _read_marker(self) -> str:
         with suppress(OSError, ValueError, RecursionError):
@@ -118,15 +122,18 @@ class Store:
         return ""
 
     @contextmanager
-    def exclusive(self, patience: float = _PATIENCE) -> Iterator[None]:
+    def exclusive(self, wait: bool = True) -> Iterator[None]:
         """Keeps other processes' checks out, which would spoil a timing, and takes in what they have found."""
         with ExitStack() as stack:
-            with suppress(OSError, NotImplementedError):  # A timeout is an OSError; some file systems have no locks.
-                self.path.parent.mkdir(parents=True, exist_ok=True)
-                stack.enter_context(FileLock(self.path.with_suffix(".lock"), timeout=patience))
-                self._is_locked = True
             try:
-                self._read()
+                self.path.parent.mkdir(parents=True, exist_ok=True)
+                stack.enter_context(FileLock(self.path.with_suffix(".lock"), timeout=self._patience * wait))
+                self._is_locked = True
+            except (OSError, NotImplementedError):  # A timeout is an OSError; some file systems have no locks.
+                if wait:
+                    self._patience = 0  # A process that hangs must not hold up every one of our checks.
+            try:
+                self._verdicts = self._read() | self._verdicts
                 if self._is_locked and (route := self._read_marker()):
                     self.put(route, Verdict("crashed", "the process ended during its check"))
                     self._clear_marker()

@@ -19,12 +19,16 @@ class Config(NamedTuple):
     depth: int  # The longest step along K. A narrower scale block shortens it.
     warps: int
     stages: int
+    unroll: int = 1
 
 
 # By architecture. tests/ops/test_compilation.py holds each to no spills and to its card's shared memory.
 CONFIGS = {
-    "ada": Config(128, 128, 64, 8, 4),
-    "hopper": Config(128, 128, 128, 8, 4),
+    # Triton 3.8 prefetches a lone dot's operands byte by byte, which doubles Ada's loop. With two dots it does not.
+    "ada": Config(128, 128, 64, 8, 3, 2)
+    if devices.release(triton.__version__) >= (3, 8)
+    else Config(128, 128, 64, 8, 4),
+    "hopper": Config(64, 128, 128, 4, 4),  # Two programs an SM: one scales its sums while the other multiplies.
     "blackwell": Config(128, 128, 128, 8, 4),
     "blackwell-geforce": Config(128, 128, 64, 8, 4),
     "amd": Config(64, 128, 64, 8, 2),
@@ -62,6 +66,8 @@ def gemm(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
+    STAGES: tl.constexpr,
+    UNROLL: tl.constexpr,
     BAND: tl.constexpr,
 ) -> None:
     """`inputs` is a multiple of `DEPTH` and `scale_columns` one of `COLUMNS`, so the loop needs no mask."""
@@ -79,7 +85,8 @@ def gemm(
     b = weight + weight_rows[None, :] * inputs + tl.arange(0, DEPTH)[:, None]
 
     total = tl.zeros((ROWS, COLUMNS), tl.float32)
-    for step in range(inputs // DEPTH):
+    # Given here, the stages also fetch the scales ahead of their use, and not only the dot's operands.
+    for step in tl.range(inputs // DEPTH, num_stages=STAGES, loop_unroll_factor=UNROLL):
         if STEPS_PER_BLOCK == 0:
             total = _dot(tl.load(a), tl.load(b), total, CODES, UNIT_SCALES)
         else:
@@ -116,6 +123,8 @@ def linear(
         ROWS=config.rows,
         COLUMNS=config.columns,
         DEPTH=depth,
+        STAGES=config.stages,
+        UNROLL=config.unroll,
         BAND=BAND,
         num_warps=config.warps,
         num_stages=config.stages,

@@ -54,7 +54,7 @@ def _weight_arguments(weight: PackedWeight) -> dict[str, Any]:
 def dequantize(weight: PackedWeight, dtype: torch.dtype) -> torch.Tensor:
     (outputs, inputs), tile = weight.scheme.shape, TILES["dequantize"]
     result = weight.qdata.new_empty((outputs, inputs), dtype=dtype)
-    grid = cdiv(outputs, tile.rows), cdiv(inputs, tile.columns)
+    grid = (cdiv(outputs, tile.rows) * cdiv(inputs, tile.columns),)
     triton_weights.dequantize[grid](result, **_weight_arguments(weight), **tile.options)
     return result
 

@@ -76,11 +76,12 @@ def dequantize(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    places = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
+    tiles = tl.cdiv(inputs, COLUMNS)
+    places = tl.program_id(0) // tiles * ROWS + tl.arange(0, ROWS)[:, None]
     narrow_rows = tl.minimum(places, outputs - 1)
     rows = narrow_rows.to(tl.int64)
     scales = scale + (narrow_rows // block_rows).to(tl.int64) * blocks
-    start = tl.program_id(1) * COLUMNS
+    start = tl.program_id(0) % tiles * COLUMNS
     values = _unscaled(qdata, block_scale, rows, start, row_bytes, width, CODES, GROUP, ROWS, COLUMNS)
     values = _scaled(values, scales, start, inputs, BLOCK, ROWS, COLUMNS)
     columns = start + tl.arange(0, COLUMNS)[None, :]
