@@ -28,7 +28,9 @@ def main():
             for share in (0.001, 0.01, 0.05):
                 lora = models.lora(state, share)
                 errors = [effect_error(each, twin, lambda model, x=lora: with_lora(model, x)) for each in loaders]
-                print(f"| {name} | {share:.1%} | " + " | ".join(f"{error:.2g}" for error in errors) + " |")
+                print(
+                    f"| {name} | {share:.1%} | " + " | ".join(f"{float(f'{error:.2g}'):g}" for error in errors) + " |"
+                )
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""A real server's private memory while it loads and samples a mixed file of Wan 14B's shapes. Linux, ComfyUI's Python."""
+"""A real server's private memory as it loads and samples a file of Wan 14B's shapes. Needs Linux and ComfyUI."""
 
 import tempfile
 

@@ -4,6 +4,7 @@ import logging
 
 import comfy.memory_management
 import comfy.model_management
+import comfy.quant_ops
 import comfy.sd
 import comfy.utils
 import pytest
@@ -196,7 +197,10 @@ def test_saving_and_reloading_changes_nothing(tmp_path, little_vram, offloaded):
 
 
 def test_the_stock_loader_reads_a_saved_model_in_its_formats(tmp_path):
-    ours, _, _ = load_pair(tmp_path, writers=[reference.comfy_fp8, reference.comfy_mxfp8, reference.smoothed_nvfp4])
+    writers = [reference.comfy_fp8, reference.comfy_mxfp8, reference.comfy_nvfp4]
+    if "pre_quant_scale" in comfy.quant_ops.QUANT_ALGOS["nvfp4"]["parameters"]:  # 0.29 ignores it.
+        writers.append(reference.smoothed_nvfp4)
+    ours, _, _ = load_pair(tmp_path, writers=writers)
     comfy.sd.save_checkpoint(str(tmp_path / "saved.safetensors"), ours)
     stock = comfy.sd.load_diffusion_model(str(tmp_path / "saved.safetensors"))
     assert relative_error(sample(stock), sample(ours)) < 1e-5

@@ -47,7 +47,7 @@ def test_every_input_reaches_the_kernel(layer, route_calls, mode):
 
 @pytest.mark.parametrize("mode", [torch.inference_mode, torch.no_grad])
 def test_zero_and_empty_inputs(layer, mode):
-    weight, value = layer
+    weight, _ = layer
     bias = torch.randn(N)
     with mode():
         assert torch.equal(F.linear(torch.zeros(2, 3, K), weight, bias), bias.expand(2, 3, -1))
