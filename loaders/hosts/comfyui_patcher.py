@@ -27,6 +27,7 @@ else:
     _Host = object
 
 _MERGED = "quantloader_merged"  # Set on a model whose last load was told to bake every patch in.
+_UNTOUCHED = "quantloader_untouched"  # On a model: the `patches_uuid` of its last load, if ComfyUI patched nothing.
 
 
 def packed_layers(model: torch.nn.Module) -> dict[str, PackedLinear]:
@@ -123,6 +124,14 @@ class SideBranchPatcher(_Host):
             if self.model.current_weight_patches_uuid is not None:
                 self.model.current_weight_patches_uuid = uuid.uuid4()  # No clone's, so the weights are restored.
 
+    def _skip_reload_if_untouched(self) -> None:
+        """New patches make dynamic VRAM send every weight again, which is needless if all of them are ours."""
+        untouched = not (self.patches or self.weight_wrapper_patches or self.force_cast_weights)
+        loaded = self.model.current_weight_patches_uuid
+        if untouched and loaded is not None and loaded == getattr(self.model, _UNTOUCHED, None):
+            self.model.current_weight_patches_uuid = self.patches_uuid
+        setattr(self.model, _UNTOUCHED, self.patches_uuid if untouched else None)
+
     def model_size(self) -> int:
         return super().model_size() + (0 if self._hiding else self._wanted_lora_bytes())
 
@@ -149,6 +158,7 @@ class SideBranchPatcher(_Host):
         if not self.model.model_loaded_weight_memory:
             extra_memory = max(extra_memory, 0.1)  # ComfyUI's "load nothing". Less would skip its set-up.
         with self._host_view():
+            self._skip_reload_if_untouched()
             # When the patches change, ComfyUI moves the whole model off the device and back, to restore weights.
             stays = self._stays_on_device = not self.is_dynamic() and self.model.device == device_to
             loaded = super().partially_load(device_to, extra_memory, force_patch_weights, **kwargs)

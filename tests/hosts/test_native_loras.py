@@ -5,6 +5,7 @@ import comfy.model_management
 import comfy.sd
 import pytest
 import torch
+from comfy.patcher_extension import CallbacksMP
 from comfy_extras.nodes_model_merging import ModelMergeSimple
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -202,6 +203,17 @@ def test_a_new_strength_moves_and_rebuilds_nothing(pair):
     result = sample(with_lora(ours, lora, 0.5))
     assert before == (branches(ours), [layer.weight.data_ptr() for layer in packed_layers(ours.model).values()])
     assert relative_error(result, sample(with_lora(twin, lora, 0.5))) < 1e-5
+
+
+def test_comfyui_sees_no_change_when_all_patches_are_side_branches(pair):
+    ours, twin, state = pair
+    loads = []
+    ours.add_callback(CallbacksMP.ON_LOAD, lambda *_: loads.append(1))
+    lora, diffs = models.lora(state), bias_and_norm_diffs(state)
+    for patches, strength, expected_loads in ((lora, 1, 1), (lora, 2, 1), (diffs, 1, 2), (lora, 1, 3), (lora, 3, 3)):
+        expected = sample(with_lora(twin, patches, strength))
+        assert relative_error(sample(with_lora(ours, patches, strength)), expected) < 1e-5
+        assert len(loads) == expected_loads
 
 
 def test_attaching_allocates_no_full_size_weight(pair):
