@@ -5,6 +5,7 @@ import sys
 from dataclasses import replace
 from functools import partial
 
+import checkout  # noqa: F401
 import torch
 import torch.nn.functional as F
 

@@ -3,6 +3,7 @@
 import argparse
 from functools import partial
 
+import checkout  # noqa: F401
 import torch
 
 from quantloader.cli.bench import DTYPES, FORMATS, default_dtype, find_device
