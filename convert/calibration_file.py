@@ -9,13 +9,14 @@ from pathlib import Path
 import torch
 from safetensors.torch import save
 
+from ..loaders.checkpoint import Checkpoint
 from ..loaders.errors import CheckpointError, shortened
 from ..loaders.quantize_layer import LayerStatistics
 from ..loaders.quantize_rules import Shapes, model_prefix
-from ..loaders.reading import read_checkpoint
 from .atomic import atomic_file
 
 _VERSION_KEY, _VERSION = "quantloader_calibration", "1"
+_COUNT = "layers"  # So that even a file with no statistics yet has a tensor.
 _FIELDS = ("mean_square", "peak", "sensitivity")
 _AGAIN = "Record it again with the Calibrate FP8/NVFP4 node, on the model that you are converting."
 
@@ -27,29 +28,30 @@ def save_calibration(statistics: Mapping[str, LayerStatistics], path: str | os.P
         for name, layer in statistics.items()
         for field in _FIELDS
     }
-    data = save(tensors, {_VERSION_KEY: _VERSION})
+    data = save(tensors | {_COUNT: torch.tensor(len(statistics))}, {_VERSION_KEY: _VERSION})
     with atomic_file(Path(path), len(data), overwrite=True) as file:
         file.write(data)
 
 
 def load_calibration(path: str | os.PathLike[str]) -> dict[str, LayerStatistics]:
-    reading = read_checkpoint(path)
-    version = reading.metadata.get(_VERSION_KEY)
+    file = Checkpoint(Path(path))
+    version = file.metadata.get(_VERSION_KEY)
     if version is None:
         raise CheckpointError(path, "It is not a calibration file.", _AGAIN)
     if version != _VERSION:
         raise CheckpointError(path, f"Its format version, {shortened(version)}, is unknown.", "Please update the pack.")
-    if not reading.tensors:
+    names = sorted({key.rpartition(".")[0] for key in file.entries if key != _COUNT})
+    if not names:
         remedy = (
             "Sample with the Calibrate node's model first, and link that sampler's latent to the input named after."
         )
         raise CheckpointError(path, "Nothing has been recorded in it yet.", remedy)
     statistics = {}
-    for name in sorted({key.rpartition(".")[0] for key in reading.tensors}):
-        specs = [spec for field in _FIELDS if (spec := reading.tensors.get(f"{name}.{field}"))]
-        if [len(spec.shape) for spec in specs] != [1, 0, 0]:
+    for name in names:
+        entries = [entry for field in _FIELDS if (entry := file.entries.get(f"{name}.{field}"))]
+        if [len(entry.shape) for entry in entries] != [1, 0, 0]:
             raise CheckpointError(path, "Its statistics are incomplete.", _AGAIN, name)
-        mean_square, peak, sensitivity = values = [spec.load().to(torch.float32, copy=True) for spec in specs]
+        mean_square, peak, sensitivity = values = [file.tensor(each).to(torch.float32, copy=True) for each in entries]
         if not all((value.isfinite() & (value >= 0)).all() for value in values):
             remedy = "Check that the model gives good pictures, then record it again."
             raise CheckpointError(path, "The layer's inputs were NaN or infinite while it was recorded.", remedy, name)

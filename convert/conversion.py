@@ -21,7 +21,7 @@ from ..loaders.key_names import native_names
 from ..loaders.quantize import Export, quantized
 from ..loaders.quantize_layer import LayerStatistics
 from ..loaders.quantize_recipe import Recipe
-from ..loaders.quantize_rules import matches
+from ..loaders.quantize_rules import matches, misread_by_stock
 from ..loaders.quantize_source import layer_sources
 from ..loaders.reading import read_checkpoint
 from ..loaders.report import size_text
@@ -63,7 +63,7 @@ class ConversionResult:
         if self.merged_tensors:
             lines.append(f"  LoRAs were merged into {self.merged_tensors} tensors.")
         if not self.stock_reads_it:
-            lines.append("  ComfyUI's own loader refuses this format: load it with this pack's nodes.")
+            lines.append("  ComfyUI's own loader cannot read this file: load it with this pack's nodes.")
         lines += [f"  Warning: {notice.message} {notice.remedy}".rstrip() for notice in self.warnings]
         return "\n".join(map(printable, lines))
 
@@ -163,6 +163,13 @@ def convert(
     if for_stock and output.refused_by_stock:
         cause = "Stock ComfyUI cannot read this layer in the format that it has."
         raise CheckpointError(source, cause, "Convert to fp8-tensor, mxfp8 or nvfp4.", output.refused_by_stock[0])
+    notices = [*planned.warnings, *_calibration_notices(planned, recipe, statistics)]
+    misread = planned.layers and misread_by_stock({*reading.tensors, *(f"{name}.weight" for name in shapes)})
+    if misread:
+        cause = f"It is {misread}, whose scales ComfyUI's own loader drops without an error."
+        if for_stock:
+            raise CheckpointError(source, cause, "Convert a version made for ComfyUI, or keep this one in 16 bits.")
+        notices.append(Notice(cause, "It would render noise."))
     output.write(path, overwrite, progress)
 
     formats = {name: layer.scheme.format for name, layer in planned.layers.items()}
@@ -174,6 +181,6 @@ def convert(
         dict(sorted(formats.items())),
         [name for name in shapes if name not in formats],
         len(patches),
-        not output.refused_by_stock,
-        [*planned.warnings, *_calibration_notices(planned, recipe, statistics)],
+        not (output.refused_by_stock or misread),
+        notices,
     )

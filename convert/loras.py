@@ -12,11 +12,11 @@ from pathlib import Path
 
 import torch
 
+from ..loaders.checkpoint import Checkpoint
 from ..loaders.errors import CheckpointError, shortened
 from ..loaders.key_tables import FAMILIES, Family
 from ..loaders.quantize_rules import PREFIXES, Shapes, fused_parts
 from ..loaders.quantize_source import Patch, layer_sources
-from ..loaders.reading import read_checkpoint
 from ..loaders.spec import Reading
 
 Load = Callable[[], torch.Tensor]
@@ -66,7 +66,7 @@ class _Term:
         index = torch.arange(first, last) - self.rows.start
         if self.swapped:
             index = (index + len(self.rows) // 2) % len(self.rows)
-        change = self.up().reshape(len(self.rows), -1)[index].to(values.device, torch.float32)
+        change = self.up().reshape(len(self.rows), -1)[index].to(values.device).float()
         if self.down is not None:
             change = change @ self.down().flatten(1).to(values.device, torch.float32)
         part = values[first - rows.start : last - rows.start]
@@ -76,16 +76,6 @@ class _Term:
 def _add_terms(terms: Sequence[_Term], values: torch.Tensor, rows: slice) -> None:
     for term in terms:
         term.add_to(values, rows)
-
-
-def _float_tensors(reading: Reading) -> dict[str, tuple[tuple[int, ...], Load]]:
-    tensors: dict[str, tuple[tuple[int, ...], Load]] = {
-        key: (spec.shape, spec.load) for key, spec in reading.tensors.items()
-    }
-    for name, source in layer_sources(reading, {}).items():
-        if source.is_quantized:
-            tensors[f"{name}.weight"] = source.shape, partial(source.values, torch.device("cpu"))
-    return tensors
 
 
 def _diffusers_aliases(family: Family, names: list[tuple[str, str]], matrices: Shapes) -> Iterator[tuple[str, _Place]]:
@@ -103,7 +93,8 @@ def _diffusers_aliases(family: Family, names: list[tuple[str, str]], matrices: S
 
 class _Model:
     def __init__(self, reading: Reading) -> None:
-        self.shapes = {key: shape for key, (shape, _) in _float_tensors(reading).items()}
+        self.shapes = {key: spec.shape for key, spec in reading.tensors.items() if spec.dtype.is_floating_point}
+        self.shapes |= {f"{name}.weight": source.shape for name, source in layer_sources(reading, {}).items()}
         matrices = {key.removesuffix(".weight"): (s[0], s[1]) for key, s in self.shapes.items() if len(s) == 2}
         modules = sorted({name for key in self.shapes for name in (key, key.rpartition(".")[0])})
         names = [(m.removeprefix(prefix), m) for prefix in PREFIXES for m in modules if m.startswith(prefix)]
@@ -123,7 +114,8 @@ class _Model:
 
 
 def _terms(lora: Lora, model: _Model) -> list[tuple[str, _Term]]:
-    tensors = _float_tensors(read_checkpoint(lora.path))
+    file = Checkpoint(lora.path)
+    tensors = {key: (entry.shape, partial(file.tensor, entry)) for key, entry in file.entries.items()}
     modules: dict[str, dict[str, str]] = defaultdict(dict)
     for key in sorted(tensors):
         if found := _KEY.fullmatch(key):
@@ -151,7 +143,7 @@ def _terms(lora: Lora, model: _Model) -> list[tuple[str, _Term]]:
             if not fits:
                 cause = f"Its {shortened(keys[role])} does not fit a tensor of shape {model.shapes[key]}."
                 raise CheckpointError(lora.path, cause, "Use a LoRA that was made for this model and size.", key)
-            if not math.isfinite(gain) or not all(load().isfinite().all() for load in (up, down or up)):
+            if not math.isfinite(gain) or not all(load().float().isfinite().all() for load in (up, down or up)):
                 raise CheckpointError(lora.path, "It holds NaN or infinite values.", "Use another LoRA.", module)
             used.add(keys[role])
             terms.append((key, _Term(rows, place.swapped, gain, up, down)))
@@ -163,8 +155,6 @@ def _terms(lora: Lora, model: _Model) -> list[tuple[str, _Term]]:
             "LoRA and ModelSave nodes, and convert that file."
         )
         raise CheckpointError(lora.path, cause, remedy)
-    if not terms:
-        raise CheckpointError(lora.path, "It holds no tensors.", "Download the LoRA again.")
     return terms
 
 

@@ -42,6 +42,14 @@ _LOOSE_INPUT = _parts(*_INPUTS)
 _LOOSE_OUTPUT = _parts("proj_out", "lm_head", "classifier", "pooler", "output", "out")
 # ComfyUI reads the model's sizes off these layers' stored widths, which NVFP4 halves.
 _MEASURED_IN_BLOCK = re.compile(r"(?:^|\.)(?:transformer_blocks\.0\.attn2\.to_k|layers\.0\.self_attn\.to_qkv)$")
+# Stock ComfyUI loads these models without their scales and without an error. Each is known by one of its keys.
+_SCALES_DROPPED = {
+    "text_model.encoder.layers.0.mlp.fc1.weight": "a CLIP text encoder",
+    "joint_transformer_blocks.0.attn.add_k_proj.weight": "an AuraFlow with diffusers' names",
+    "pos_embed.proj.weight": "an SD3 or PixArt with diffusers' names",
+    "noise_refiner.0.attention.norm_k.weight": "a Z-Image with diffusers' names",
+    "down_blocks.0.resnets.0.conv1.weight": "a UNet with diffusers' names",
+}
 
 _QKV = _parts("qkv", "qkv_proj", "to_qkv", "w_?qkv")
 _HALVES = _parts("gate_up", "gate_up_proj", "w12", "w13", r"(?:\w+_)?kv", "kv_proj")
@@ -92,6 +100,11 @@ def width_is_measured(name: str) -> bool:
     if _IN_BLOCK.search(name):
         return bool(_MEASURED_IN_BLOCK.search(name))
     return bool(_LOOSE_INPUT.search(name) or _EMBEDDING.search(name))
+
+
+def misread_by_stock(keys: Collection[str]) -> str | None:
+    """What kind of model this is, if it is one whose scales stock ComfyUI would drop."""
+    return next((kind for key, kind in _SCALES_DROPPED.items() if key in keys), None)
 
 
 def fused_parts(name: str, shapes: Shapes) -> tuple[int, ...]:

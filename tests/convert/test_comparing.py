@@ -1,0 +1,56 @@
+import math
+
+import numpy
+import pytest
+import torch
+
+import quantloader
+from quantloader.convert import compare, compare_frames
+from quantloader.convert.progress import Pace
+from support import models, reference
+from support.conversion import saved
+
+
+def test_layers_come_worst_first_with_their_true_errors(tmp_path):
+    state = models.wan(text=64, ffn=200)
+    stored, twin = reference.quantize_state(state, (*reference.MIXED, reference.comfy_mxfp8))
+    stored["head.head.bias"] = twin["head.head.bias"] = state["head.head.bias"] * 2
+    stored = {f"model.diffusion_model.{key}": tensor for key, tensor in (stored | {"extra": torch.ones(2)}).items()}
+    result = compare(saved(tmp_path / "a.safetensors", state), saved(tmp_path / "b.safetensors", stored))
+    errors = [layer.relative_error for layer in result.layers]
+    assert errors == sorted(errors, reverse=True) and sum(map(bool, errors)) == 21
+    for layer in result.layers:
+        key = layer.name if layer.name in state else f"{layer.name}.weight"
+        assert layer.relative_error == pytest.approx(reference.relative_error(twin[key], state[key]), rel=1e-4)
+    assert (result.layers[0].name, result.layers[1].formats) == ("head.head.bias", ("float32", "nvfp4"))
+    assert (result.only_in_reference, result.only_in_other) == ([], ["model.diffusion_model.extra"])
+
+
+def test_other_models_are_refused(wan, tmp_path):
+    with pytest.raises(quantloader.CheckpointError, match="no layer in common"):
+        compare(wan, saved(tmp_path / "flux.safetensors", models.flux()))
+    with pytest.raises(quantloader.CheckpointError, match="Its shape is"):
+        compare(wan, saved(tmp_path / "wider.safetensors", models.wan(text=64, ffn=260)))
+
+
+def test_frames():
+    a = torch.rand(3, 8, 6, 3, generator=torch.Generator().manual_seed(0))
+    b = torch.stack([a[0], a[1] + 0.01, a[2].flip(0)])
+    result = compare_frames(a, b, amplify=10)
+    assert result.psnr[:2] == [math.inf, pytest.approx(40, abs=0.01)]
+    assert result.correlation == pytest.approx([1, 1, numpy.corrcoef(a[2].flatten(), b[2].flatten())[0, 1]])
+    assert result.mean_psnr == pytest.approx(sum(result.psnr[1:]) / 2)
+    assert torch.allclose(result.difference, ((a - b).abs() * 10).clamp(max=1), atol=1e-6)
+    assert "Worst is frame 2" in str(result) and "frame 0: identical" in str(result)
+    assert compare_frames(a, torch.zeros_like(a)).correlation == [0, 0, 0]
+    with pytest.raises(ValueError, match=r"3 frames of 6x8.*2 frames"):
+        compare_frames(a, b[:2])
+    with pytest.raises(ValueError, match="Frame 0 holds NaN"):
+        compare_frames(a, b * torch.nan)
+
+
+def test_time_left_leaves_out_a_quick_start(monkeypatch):
+    times = iter([0, 1, 61])
+    monkeypatch.setattr("quantloader.convert.progress.monotonic", lambda: next(times))
+    pace = Pace()
+    assert [pace.text(20, 100), pace.text(40, 100)] == ["20%, 4 s left", "40%, 3 min 00 s left"]

@@ -1,0 +1,119 @@
+import pytest
+import torch
+
+import quantloader
+from quantloader.convert import convert
+from support import models, reference
+from support.conversion import decibels, float_state, saved, small_wan
+
+STYLES = {
+    "comfyui": lambda key: key,
+    "peft": lambda key: key.replace("lora_down", "lora_A").replace("lora_up", "lora_B"),
+    "peft with adapter": lambda key: (
+        key.replace("diffusion_model", "base_model.model").replace("_down", "_A.default").replace("_up", "_B.default")
+    ),
+    "kohya": lambda key: "lora_unet_" + key.removeprefix("diffusion_model.").replace(".", "_", 3),
+    "diffusers": lambda key: (
+        key.replace("diffusion_model", "transformer")
+        .replace("self_attn.o", "attn1.to_out.0")
+        .replace("cross_attn.o", "attn2.to_out.0")
+        .replace("self_attn.", "attn1.to_")
+        .replace("cross_attn.", "attn2.to_")
+        .replace("ffn.0", "ffn.net.0.proj")
+        .replace("ffn.2", "ffn.net.2")
+    ),
+}
+
+
+def change(lora, name):
+    up, down = (lora[f"diffusion_model.{name}.lora_{part}.weight"] for part in ("up", "down"))
+    return up @ down * lora.get(f"diffusion_model.{name}.alpha", len(down)) / len(down)
+
+
+@pytest.mark.parametrize("prefix", ["", "model.diffusion_model."])
+@pytest.mark.parametrize("style", STYLES)
+def test_key_styles(tmp_path, out, style, prefix):
+    state = models.wan(text=64)
+    lora = models.lora(state, share=0.3, alpha=2)
+    source = saved(tmp_path / "wan.safetensors", {prefix + key: tensor for key, tensor in state.items()})
+    path = saved(tmp_path / "lora.safetensors", {STYLES[style](key): tensor for key, tensor in lora.items()})
+    assert convert(source, out, "same", loras=[(path, 0.5), (path, -2)]).merged_tensors == 20
+    merged = float_state(out)
+    for name in reference.block_layers(state):
+        assert decibels(merged[f"{prefix}{name}.weight"], state[f"{name}.weight"] - 1.5 * change(lora, name)) > 110
+
+
+def test_a_diffusers_lora_lands_in_the_right_rows_of_flux(tmp_path, out, monkeypatch):
+    monkeypatch.setattr("quantloader.loaders.quantize_source._ELEMENTS_AT_ONCE", 100 * 128)
+    state, lora = models.flux(), {}
+    expected = {key: tensor.clone() for key, tensor in state.items()}
+    for theirs, ours, rows in (
+        ("transformer_blocks.0.attn.to_k", "double_blocks.0.img_attn.qkv", range(128, 256)),
+        ("transformer_blocks.0.attn.add_v_proj", "double_blocks.0.txt_attn.qkv", range(256, 384)),
+        ("single_transformer_blocks.0.attn.to_q", "single_blocks.0.linear1", range(128)),
+        ("single_transformer_blocks.0.proj_mlp", "single_blocks.0.linear1", range(384, 896)),
+        ("norm_out.linear", "final_layer.adaLN_modulation.1", [*range(128, 256), *range(128)]),
+    ):
+        up, down = torch.randn(len(rows), 2), torch.randn(2, 128)
+        lora |= {f"transformer.{theirs}.lora_B.weight": up, f"transformer.{theirs}.lora_A.weight": down}
+        expected[f"{ours}.weight"][list(rows)] += up @ down
+    paths = [saved(tmp_path / f"{name}.safetensors", tensors) for name, tensors in (("flux", state), ("lora", lora))]
+    convert(paths[0], out, "same", loras=paths[1:])
+    assert all(decibels(tensor, expected[key]) > 110 for key, tensor in float_state(out).items())
+
+
+def test_differences_and_unquantized_layers_are_merged_too(wan, tmp_path, out):
+    state = {key: tensor.float() for key, tensor in small_wan().items()}
+    lora = models.lora(state, share=0.5, layers=["head.head", "blocks.0.ffn.0"])
+    changes = {f"{name}.weight": change(lora, name) for name in ("head.head", "blocks.0.ffn.0")}
+    for theirs, ours in {
+        "blocks.0.ffn.0.diff_b": "blocks.0.ffn.0.bias",
+        "blocks.1.norm3.diff": "blocks.1.norm3.weight",
+        "blocks.1.diff_m": "blocks.1.modulation",
+        "patch_embedding.diff": "patch_embedding.weight",
+    }.items():
+        changes[ours] = lora[f"diffusion_model.{theirs}"] = torch.randn_like(state[ours])
+    convert(wan, out, "fp8-block", loras=[saved(tmp_path / "lora.safetensors", lora)])
+    merged = float_state(out)
+    assert all(decibels(merged[key], state[key] + delta) > 33 for key, delta in changes.items())
+
+
+@pytest.mark.parametrize(
+    ("writer", "format"),
+    [
+        (None, "nvfp4"),
+        (reference.comfy_nvfp4, "nvfp4"),
+        (reference.smoothed_nvfp4, "same"),
+        (reference.comfy_fp8, "fp8-tensor"),
+        (reference.plain_fp8, "mxfp8"),
+        (reference.musubi_block, "fp8-tensor"),
+    ],
+)
+def test_rounding_does_not_erase_a_small_lora(tmp_path, out, writer, format):
+    state = models.wan(text=64, blocks=4)
+    lora = models.lora(state, share=0.01)
+    source = saved(tmp_path / "wan.safetensors", reference.quantize_state(state, [writer])[0] if writer else state)
+    result = convert(source, out, format, loras=[saved(tmp_path / "lora.safetensors", lora)])
+    assert ("before the LoRA was merged" in str(result)) == bool(writer)
+    before, after, names = float_state(source), float_state(out), reference.block_layers(state)
+    got = torch.cat([(after[f"{name}.weight"] - before[f"{name}.weight"]).flatten() for name in names])
+    wanted = torch.cat([change(lora, name).flatten() for name in names])
+    assert (got @ wanted / wanted.square().sum()).item() == pytest.approx(1, abs=0.08)
+
+
+@pytest.mark.parametrize(
+    ("key", "tensor", "message"),
+    [
+        ("diffusion_model.blocks.0.ffn.0.dora_scale", torch.ones(256, 1), "dora_scale, cannot be merged"),
+        ("diffusion_model.blocks.9.ffn.0.diff_b", torch.ones(256), r"blocks\.9.* cannot be merged"),
+        ("diffusion_model.head.head.lora_up.weight", torch.ones(64, 4), "lora_up.weight, cannot be merged"),
+        ("diffusion_model.blocks.0.ffn.0.lora_down.weight", torch.ones(4, 96), "does not fit"),
+        ("diffusion_model.blocks.0.ffn.0.diff", torch.ones(128, 256), "does not fit"),
+        ("diffusion_model.blocks.0.ffn.0.lora_down.weight", torch.full((4, 128), torch.nan), "NaN"),
+    ],
+)
+def test_a_tensor_that_cannot_be_applied_is_an_error(wan, tmp_path, out, key, tensor, message):
+    path = saved(tmp_path / "lora.safetensors", models.lora(models.wan(text=64)) | {key: tensor})
+    with pytest.raises(quantloader.CheckpointError, match=rf"lora\.safetensors.*{message}"):
+        convert(wan, out, "nvfp4", loras=[path])
+    assert not out.exists()

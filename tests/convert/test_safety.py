@@ -1,0 +1,109 @@
+import errno
+import os
+import shutil
+import signal
+import sys
+
+import pytest
+import torch
+
+import quantloader
+from quantloader.convert import convert
+from quantloader.convert.atomic import atomic_file
+from support.conversion import saved, small_wan
+
+
+@pytest.fixture
+def existing(out):
+    """An older output, which must be all that its folder holds afterwards."""
+    out.parent.mkdir()
+    out.write_bytes(b"older")
+    yield out
+    assert list(out.parent.iterdir()) == [out] and out.read_bytes() == b"older"
+
+
+def test_overwriting_needs_asking(wan, existing):
+    with pytest.raises(FileExistsError, match="--overwrite"):
+        convert(wan, existing, "nvfp4")
+
+
+def test_a_file_that_appears_meanwhile_is_not_replaced(wan, out):
+    with pytest.raises(FileExistsError):
+        convert(wan, out, "nvfp4", progress=lambda *_: out.write_bytes(b"theirs"))
+    assert list(out.parent.iterdir()) == [out] and out.read_bytes() == b"theirs"
+
+
+def test_no_input_is_overwritten_even_when_asked(tmp_path):
+    state = list(small_wan().items())
+    first, second = (saved(tmp_path / f"wan-0000{n + 1}-of-00002.safetensors", dict(state[n::2])) for n in range(2))
+    before = second.read_bytes()
+    with pytest.raises(ValueError, match="one of this conversion's inputs"):
+        convert(first, second, "nvfp4", overwrite=True)
+    assert second.read_bytes() == before
+
+
+def test_cancelling(wan, existing):
+    def cancel(done, total):
+        if done > 0.8 * total:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        convert(wan, existing, "nvfp4", overwrite=True, progress=cancel)
+
+
+def test_free_space_is_checked_first(wan, existing, monkeypatch):
+    usage = shutil.disk_usage(existing.parent)._replace(free=1000)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
+    with pytest.raises(OSError, match=r"only 1\.0 kB is free"):
+        convert(wan, existing, "nvfp4", overwrite=True, progress=lambda *_: pytest.fail("it started"))
+
+
+def test_a_disk_that_fills_up(wan, existing, monkeypatch):
+    def full(_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(os, "fsync", full)
+    with pytest.raises(OSError, match="was not written: No space left"):
+        convert(wan, existing, "nvfp4", overwrite=True)
+
+
+@pytest.mark.parametrize("format", ["nvfp4", "fp8-tensor", "bf16"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float8_e4m3fn])
+@pytest.mark.parametrize("layer", ["blocks.1.ffn.2", "head.head", "blocks.0.norm3"])
+def test_nan_is_refused_wherever_it_is(tmp_path, existing, format, dtype, layer):
+    state = small_wan()
+    state[f"{layer}.weight"].view(-1)[5] = float("nan")
+    source = saved(tmp_path / "bad.safetensors", {key: tensor.to(dtype) for key, tensor in state.items()})
+    with pytest.raises(quantloader.CheckpointError, match=f"layer {layer}.*NaN"):
+        convert(source, existing, format, overwrite=True)
+
+
+_KILLED_HALFWAY = """
+import os, sys
+from quantloader import cli
+from quantloader.convert.progress import Pace
+Pace.text = lambda self, done, total: done > 0.8 * total and os.kill(os.getpid(), int(sys.argv[1]))
+sys.exit(cli.main(sys.argv[2:]))
+"""
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
+@pytest.mark.parametrize("name", ["SIGTERM", "SIGKILL"])
+def test_a_kill_leaves_no_model_and_the_next_run_tidies_up(wan, out, run_python, name):
+    result = run_python("-c", _KILLED_HALFWAY, int(getattr(signal, name)), "convert", wan, out, "--format", "nvfp4")
+    left = list(out.parent.iterdir())
+    if name == "SIGTERM":
+        assert result.returncode == 130 and not left
+        return
+    assert [path.suffix for path in left] == [".quantloader-partial"]
+    with pytest.raises(quantloader.CheckpointError):
+        quantloader.inspect(left[0])
+    convert(wan, out, "nvfp4")
+    assert list(out.parent.iterdir()) == [out]
+
+
+def test_a_running_conversions_file_is_left_alone(wan, out):
+    with atomic_file(out.with_name("other.bin"), 5, overwrite=False) as file:
+        file.write(b"other")
+        convert(wan, out, "nvfp4")
+    assert out.with_name("other.bin").read_bytes() == b"other"

@@ -1,0 +1,166 @@
+"""Converted files in stock ComfyUI, and the three nodes."""
+
+import comfy.sd
+import pytest
+import torch
+
+from quantloader.convert import Calibrator, convert, load_calibration
+from quantloader.loaders.hosts.calibration import calibrating
+from support import models, native
+from support.conversion import decibels, float_state, metadata_of, saved
+from support.dialect_writers import PRODUCERS
+from support.reference import block_layers
+from support.server import PromptFailed, native_graph, node
+
+FLUX_INPUTS = {"text": 64, "pooled": 64, "latent": "1,16,8,8"}
+
+
+@torch.inference_mode()
+def stock(path):
+    return comfy.sd.load_diffusion_model(str(path))
+
+
+def assert_stock_reads(path, twin_path, quantized_layers, **inputs):
+    model, twin = stock(path), float_state(path)
+    weights = {name: getattr(module, "weight", None) for name, module in model.model.diffusion_model.named_modules()}
+    packed = {name: weight for name, weight in weights.items() if hasattr(weight, "_qdata")}
+    assert len(packed) == quantized_layers
+    twin = {key.removeprefix("model.diffusion_model."): tensor for key, tensor in twin.items()}
+    assert all(decibels(weight.dequantize(), twin[f"{name}.weight"]) > 48 for name, weight in packed.items())
+    assert decibels(native.sample(model, **inputs), native.sample(stock(saved(twin_path, twin)), **inputs)) > 25
+
+
+@pytest.mark.parametrize("format", ["fp8-tensor", "fp8w8a8-pt", "mxfp8", "nvfp4", "mixed", "bf16"])
+@pytest.mark.parametrize("family", ["wan", "flux"])
+def test_the_stock_loader_reads_our_files(tmp_path, family, format):
+    state = models.wan() if family == "wan" else {f"model.diffusion_model.{k}": v for k, v in models.flux().items()}
+    path = tmp_path / "converted.safetensors"
+    result = convert(saved(tmp_path / "source.safetensors", state), path, format, for_stock=True)
+    assert len(result.layers) == (0 if format == "bf16" else {"wan": 20, "flux": 10}[family])
+    inputs = FLUX_INPUTS if family == "flux" else {}
+    assert_stock_reads(path, tmp_path / "twin.safetensors", len(result.layers), **inputs)
+
+
+@pytest.mark.parametrize("family", ["wan", "flux"])
+def test_the_stock_loader_reads_a_repacked_diffusers_export(tmp_path, family):
+    source, twin = PRODUCERS["modelopt-nvfp4"](getattr(models, family)(), tmp_path)
+    path = tmp_path / "converted.safetensors"
+    result = convert(source, path, "nvfp4", for_stock=True)
+    written = float_state(path)
+    for name in result.layers:  # Only parts with different scales cannot be fused into one tensor scale exactly.
+        least = 20 if name.endswith(("qkv", "linear1")) else 120
+        assert decibels(written[f"{name}.weight"], twin[f"{name}.weight"]) > least
+    inputs = FLUX_INPUTS if family == "flux" else {}
+    assert_stock_reads(path, tmp_path / "twin.safetensors", len(result.layers), **inputs)
+
+
+def test_nvfp4_never_hides_a_width_that_the_stock_loader_measures(tmp_path):
+    source, path = saved(tmp_path / "flux.safetensors", models.flux()), tmp_path / "converted.safetensors"
+    result = convert(source, path, "nvfp4", include=["_in"])
+    assert result.layers["txt_in"] == "fp8-tensor"
+    assert_stock_reads(path, tmp_path / "twin.safetensors", len(result.layers), **FLUX_INPUTS)
+
+
+@pytest.mark.parametrize("prefix", ["", "model.diffusion_model."])
+@pytest.mark.parametrize("format", ["fp8-block", "fp8-channel"])
+def test_the_stock_loader_refuses_what_it_would_misread_and_ours_runs_it(tmp_path, format, prefix):
+    source = saved(tmp_path / "wan.safetensors", {prefix + key: tensor for key, tensor in models.wan().items()})
+    path = tmp_path / "converted.safetensors"
+    convert(source, path, format)
+    with pytest.raises((KeyError, ValueError), match="quantloader"):
+        stock(path)
+    ours = native.sample(native.load(path))
+    assert decibels(ours, native.sample(native.load(source, quantize=format))) > 100
+    assert decibels(ours, native.sample(stock(source))) > 30
+
+
+@pytest.mark.parametrize("loader", [stock, native.load, lambda path: native.load(path, quantize="fp8-tensor")])
+def test_calibrating_changes_no_result_and_no_other_clone(tmp_path, loader):
+    model, calibrator, runs = loader(saved(tmp_path / "wan.safetensors", models.wan())), Calibrator(), []
+    watched = calibrating(model, calibrator, True, lambda: runs.append(calibrator.statistics()))
+    before = native.sample(model)
+    assert not calibrator.statistics()
+    assert torch.equal(native.sample(watched), before)
+    assert not any(module._forward_hooks for module in model.model.modules())
+    assert {name for name, layer in runs[0].items() if layer.sensitivity > 0} == set(block_layers(models.wan()))
+
+    native.sample(model.clone(), latent="1,16,1,4,4")
+    assert len(runs) == 1
+    assert all(torch.equal(layer.mean_square, runs[0][n].mean_square) for n, layer in calibrator.statistics().items())
+
+
+def test_a_failed_run_leaves_no_hook(tmp_path):
+    model = stock(saved(tmp_path / "wan.safetensors", models.wan()))
+    with pytest.raises(RuntimeError):
+        native.sample(calibrating(model, Calibrator(), True, lambda: None), text=7)
+    assert not any(module._forward_hooks for module in model.model.modules())
+
+
+def converter(model_name, format="nvfp4", output_name="", **inputs):
+    return node("QuantLoaderConvert", model_name=model_name, format=format, output_name=output_name, **inputs)
+
+
+def test_one_workflow_calibrates_and_converts_and_the_stock_node_loads_the_result(server):
+    state = models.wan()
+    lora = models.lora(state, share=0.5, layers=["blocks.0.ffn.0"])
+    name, lora_name = server.add_model("to_mix.safetensors", state), server.add_model("mix.safetensors", lora, "loras")
+    graph = native_graph(node("UNETLoader", unet_name=name, weight_dtype="default"), model="calibrate")
+    graph["calibrate"] = node("QuantLoaderCalibrate", model=["loader", 0])
+    options = {"target_size_gb": 0.0034, "lora_1": lora_name, "strength_1": 0.5, "keep": "1.ffn.0, 1.ffn.2"}
+    graph["convert"] = converter(name, "mixed", calibration=["calibrate", 1], after=["sampler", 0], **options)
+    report = server.run(graph)["convert"]["text"][0]
+    assert "fp8-tensor" in report and "nvfp4" in report and "Warning" not in report
+
+    path = server.base / "output" / "diffusion_models" / "to_mix_mixed.safetensors"
+    assert path.stat().st_size <= 3_400_000 and '"calibration_sha256": null' not in metadata_of(path)["quantloader"]
+    assert len(load_calibration(server.base / "output" / "calibration" / "model_00001.safetensors")) == 26
+    key, written = "blocks.0.ffn.0.weight", float_state(path)
+    assert ((written[key] - state[key]).norm() / state[key].norm()).item() == pytest.approx(0.25, abs=0.03)
+    assert torch.equal(written["blocks.1.ffn.2.weight"], state["blocks.1.ffn.2.weight"])
+
+    latent, _ = server.sample(native_graph(node("UNETLoader", unet_name=path.name, weight_dtype="default")))
+    assert decibels(latent, native.sample(stock(saved(server.base / "twin.safetensors", written)))) > 25
+
+    graph = {
+        "loader": graph["loader"],
+        "calibrate": node("QuantLoaderCalibrate", model=["loader", 0], rank_layers=False),
+    }
+    with pytest.raises(PromptFailed, match="Nothing has been recorded"):
+        server.run(graph | {"convert": converter(name, calibration=["calibrate", 1])})
+
+
+def test_the_node_writes_only_new_files_inside_the_output_folder(server):
+    name = server.add_model("to_convert.safetensors", models.wan(text=64))
+    outside = server.base / "outside"
+    for bad in ("../../outside", r"..\..\outside", str(outside), "C:outside", "a:stream"):
+        with pytest.raises(PromptFailed, match="not a file name inside"):
+            server.run({"convert": converter(name, output_name=bad)})
+    with pytest.raises(PromptFailed, match="not a file name inside"):
+        server.run({"convert": converter(name, calibration=f"../models/diffusion_models/{name}")})
+    with pytest.raises(PromptFailed, match="has the same name"):
+        server.run({"convert": converter(name, output_name=name, overwrite=True)})
+    assert not list(server.base.glob("outside*"))
+
+    server.run({"convert": converter(name, output_name="sub/mine")})
+    with pytest.raises(PromptFailed, match="already exists"):
+        server.run({"convert": converter(name, "mxfp8", "sub/mine")})
+    assert (
+        "mxfp8" in server.run({"convert": converter(name, "mxfp8", "sub/mine", overwrite=True)})["convert"]["text"][0]
+    )
+
+    encoder = server.add_model("te.safetensors", {"layers.0.q.weight": torch.randn(32, 32)}, "text_encoders")
+    server.run({"convert": converter(f"{encoder} [text_encoders]", "fp8-tensor")})
+    choices = server.request("/object_info/CLIPLoader")["CLIPLoader"]["input"]["required"]["clip_name"][0]
+    assert "te_fp8-tensor.safetensors" in choices
+
+
+def test_the_compare_node(server):
+    graph = {
+        name: node("EmptyImage", width=8, height=8, batch_size=2, color=color)
+        for name, color in (("a", 0), ("b", 0x101010))
+    }
+    graph["compare"] = node("QuantLoaderCompare", reference=["a", 0], images=["b", 0])
+    graph["preview"] = node("PreviewImage", images=["compare", 0])
+    outputs = server.run(graph)
+    assert "frame 1: PSNR 24.05 dB" in outputs["compare"]["text"][0]  # 20 log10(255 / 16)
+    assert len(outputs["preview"]["images"]) == 2
