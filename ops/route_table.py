@@ -185,7 +185,7 @@ ROUTES = (
     Route("nvfp4", "NVFP4 GEMM", "nvfp4.linear", _native("nvfp4"), (_torch(2, 8),)),
     Route("mxfp8", "MXFP8 GEMM", "mxfp8.linear", _native("mxfp8"), (_torch(2, 8),)),
     Route("fp8-mx", "MXFP8 GEMM with unit scales", "mxfp8.linear", _unit_mx, (_torch(2, 8),)),
-    Route("fp8-tiles", "tile-wise FP8 GEMM", "fp8_tiles.linear", _tiles, (_torch(2, 10), _cuda_12_9)),
+    Route("fp8-tiles", "tile-wise FP8 GEMM", "fp8_tiles.linear", _tiles, (_torch(2, 10), _cuda_12_9), FLOATS[:2]),
     _ROWWISE,
     _SCALED,
     Route(

@@ -1,9 +1,9 @@
 """Compiles the Triton kernels for a card that is not here, and prints what each needs as JSON.
 
-    python -m support.offline_compiler sm_89 [bfloat16 ...]
+    python -m support.offline_compiler sm_89
 
-It runs the real launch code with each kernel replaced by a recorder, so what is compiled is what a card would be asked
-for. It needs a process of its own: Triton cannot compile while its interpreter is on.
+It runs the real launch code and Triton's own specialization, under a driver that only names the target, so what is
+compiled is what a card would be asked for. It needs a process of its own, without Triton's interpreter.
 """
 
 import json
@@ -11,97 +11,67 @@ import re
 import subprocess
 import sys
 import tempfile
-from contextlib import ExitStack
 from pathlib import Path
 from unittest import mock
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
+from triton.runtime import JITFunction, driver
 
 from quantloader.ops import devices
-from quantloader.ops.kernels import fp8_triton, triton_activations, triton_passes, triton_weights
+from quantloader.ops.kernels import triton_passes
 from quantloader.ops.route_table import ROUTES
-from quantloader.ops.scheme import PER_CHANNEL, PER_TENSOR, Scheme
+from quantloader.ops.scheme import PER_CHANNEL
 from quantloader.ops.trials import sample_weight
 
 from .emulator import emulate
+from .forced_routes import fp8, mxfp8, nvfp4
 
-KERNELS = {
-    triton_weights: ("dequantize", "expand"),
-    triton_activations: ("quantize_fp8", "quantize_groups", "rescale"),
-    fp8_triton: ("gemm",),
-}
-POINTERS = {
-    torch.uint8: "*u8",
-    torch.float8_e4m3fn: "*fp8e4nv",
-    torch.float8_e5m2: "*fp8e5",
-    torch.float16: "*fp16",
-    torch.bfloat16: "*bf16",
-    torch.float32: "*fp32",
-}
 SHAPE = (256, 512)
-SCHEMES = (
-    Scheme("fp8", "e4m3", SHAPE, PER_TENSOR),
-    Scheme("fp8", "e4m3", SHAPE, PER_CHANNEL),
-    Scheme("fp8", "e4m3", SHAPE, (1, 32)),
-    Scheme("fp8", "e4m3", SHAPE, (1, 64)),
-    Scheme("fp8", "e4m3", SHAPE, (128, 128)),
-    Scheme("fp8", "e5m2", SHAPE, (1, 64)),
-    Scheme("mxfp8", "e4m3", SHAPE),
-    Scheme("nvfp4", "e2m1", SHAPE),
+# Between them, these reach every kernel, code type, depth of the GEMM and dtype.
+LAYERS = (
+    (fp8(shape=SHAPE), torch.bfloat16),
+    (fp8(PER_CHANNEL, SHAPE), torch.bfloat16),
+    (fp8((1, 32), SHAPE, "e5m2"), torch.float32),
+    (fp8((1, 64), SHAPE), torch.float16),
+    (fp8((128, 128), SHAPE), torch.bfloat16),
+    (mxfp8(SHAPE), torch.bfloat16),
+    (nvfp4(shape=SHAPE), torch.bfloat16),
 )
 
 
-class Recorder:
-    """Stands in for a kernel, and notes each launch as Triton's cache would tell it from the others."""
+def compile_for(architecture, token_counts, layers=LAYERS):
+    """For each token count in turn, the kernels that it had to compile."""
+    if architecture.startswith("gfx"):
+        card, target = architecture, GPUTarget("hip", architecture, 64 if architecture.startswith("gfx9") else 32)
+    else:
+        card, target = divmod(int(architecture[3:]), 10), GPUTarget("cuda", int(architecture[3:]), 32)
+    driver.set_active(mock.Mock(get_current_target=lambda: target, get_current_device=lambda: architecture))
+    run, seen, found = JITFunction.run, [], []
 
-    def __init__(self, kernel, launches):
-        self.kernel, self.launches = kernel, launches
+    def compile_only(kernel, *args, warmup, **kwargs):
+        compiled = run(kernel, *args, warmup=True, **kwargs)
+        if compiled not in seen:
+            seen.append(compiled)
+            found[-1].append((compiled, kwargs))
 
-    def __getitem__(self, grid):
-        return self._launch
-
-    def _launch(self, *args, num_warps, num_stages=None, **kwargs):
-        values = dict(zip(self.kernel.arg_names, args, strict=False)) | kwargs
-        signature, constants, aligned = {}, {}, []
-        for index, parameter in enumerate(self.kernel.params):
-            name, value = parameter.name, values[parameter.name]
-            if isinstance(value, torch.Tensor):
-                signature[name], value = POINTERS[value.dtype], value.data_ptr()
-            elif parameter.is_constexpr or (value == 1 and not parameter.do_not_specialize):
-                signature[name], constants[name] = "constexpr", value
-                continue
-            else:
-                signature[name] = "i32"
-            if value % 16 == 0 and not parameter.do_not_specialize:
-                aligned.append(index)
-        options = {"num_warps": num_warps} | ({"num_stages": num_stages} if num_stages else {})
-        launch = (signature, constants, aligned, options)
-        self.launches[self.kernel.__name__, json.dumps(launch)] = (self.kernel, *launch)
-
-
-def record(architecture, dtypes, tokens=300, schemes=SCHEMES):
-    """Every launch that the routes of this card make."""
-    launches = {}
-    card = architecture if architecture.startswith("gfx") else divmod(int(architecture[3:]), 10)
-    with emulate(card, triton=False), ExitStack() as stack:
-        for module, names in KERNELS.items():
-            for name in names:
-                stack.enter_context(mock.patch.object(module, name, Recorder(getattr(module, name), launches)))
-        # A recorder writes nothing, so the vendor GEMMs would see garbage.
-        stack.enter_context(mock.patch("support.cuda_rules.require"))
+    # No kernel runs, so the vendor GEMMs see garbage and must not judge it.
+    with (
+        emulate(card, triton=False),
+        mock.patch.object(JITFunction, "run", compile_only),
+        mock.patch("support.cuda_rules.require"),
+    ):
         card = devices.identify(torch.device("cpu"))
-        for scheme in schemes:
-            weight = sample_weight(scheme, torch.Generator())
-            for dtype in dtypes:
+        for tokens in token_counts:
+            found.append([])
+            for scheme, dtype in layers:
+                weight, x = sample_weight(scheme, torch.Generator()), torch.zeros((tokens, SHAPE[1]), dtype=dtype)
                 triton_passes.dequantize(weight, dtype)
-                x = torch.zeros((tokens, scheme.shape[1]), dtype=dtype)
                 for route in ROUTES:
                     if route.id != "int8" and route.fits(scheme, card) and dtype in route.dtypes:
                         route.load()(x, weight, None, triton_passes)
-    return launches
+    return found
 
 
 def _nvidia_usage(compiled):
@@ -121,26 +91,19 @@ def _amd_usage(compiled):
     return registers, spills, re.findall(r"\bv_(?:wmma|mfma)\w+", text)
 
 
-def compile_launch(architecture, kernel, signature, constants, aligned, options):
-    if architecture.startswith("gfx"):
-        target = GPUTarget("hip", architecture, 64 if architecture.startswith("gfx9") else 32)
-    else:
-        target = GPUTarget("cuda", int(architecture[3:]), 32)
-    attributes = {(index,): [["tt.divisibility", 16]] for index in aligned}
-    compiled = triton.compile(ASTSource(kernel, signature, constants, attributes), target=target, options=options)
-    registers, spills, instructions = (_amd_usage if target.backend == "hip" else _nvidia_usage)(compiled)
+def usage(compiled, arguments):
+    registers, spills, instructions = (_amd_usage if "amdgcn" in compiled.asm else _nvidia_usage)(compiled)
     return {
-        "kernel": kernel.__name__,
-        "pointers": [kind for kind in signature.values() if kind.startswith("*")],
-        "constants": constants,
+        "kernel": compiled.name,
+        "constants": {name: value for name, value in arguments.items() if name.isupper()},
         "registers": registers,
         "spills": spills,
         "shared": compiled.metadata.shared,
         "instructions": sorted(set(instructions)),
+        "prefetches": "cp.async" in compiled.asm.get("ptx", ""),
     }
 
 
 if __name__ == "__main__":
-    architecture, *names = sys.argv[1:]
-    recorded = record(architecture, [getattr(torch, name) for name in names or ["bfloat16"]])
-    print(json.dumps([compile_launch(architecture, *launch) for launch in recorded.values()]))
+    first, *later = compile_for(sys.argv[1], (300, 1, 256))
+    print(json.dumps({"kernels": [usage(*each) for each in first], "recompiled": sum(map(len, later))}, indent=1))

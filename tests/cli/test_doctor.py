@@ -1,0 +1,68 @@
+import json
+from unittest import mock
+
+import pytest
+import torch
+
+from quantloader.cli import doctor, main
+from quantloader.ops import devices
+from support.emulator import RTX_30, RTX_40, emulate
+
+FORMATS = ["fp8-tensor", "fp8-channel", "fp8-block", "fp8-tile", "mxfp8", "nvfp4"]
+
+
+@pytest.fixture
+def run(monkeypatch, capsys):
+    monkeypatch.setattr(doctor, "SHAPE", (128, 128))
+
+    def run(*words):
+        assert main(["doctor", "--device", "cpu", *words]) == 0
+        out = capsys.readouterr().out
+        return json.loads(out) if "--json" in words else out
+
+    return run
+
+
+def test_on_a_cpu(run):
+    report = run("--json")
+    assert [(entry["format"], entry["route"]) for entry in report["formats"]] == [(name, "cpu") for name in FORMATS]
+
+
+def test_it_notices_a_card_that_torch_cannot_use(run):
+    with mock.patch.object(devices, "nvidia_driver", lambda: "581.15"), mock.patch("torch.cuda.is_available", bool):
+        assert "Install a CUDA build that suits driver 581.15" in run()
+
+
+def test_it_checks_times_and_advises(run, tmp_path):
+    with emulate(RTX_40, triton=False, windows=True, store=tmp_path, speedups={"fp8-scaled": (0.8, 1.4, 1.8)}):
+        text, report = run(), run("--json")
+    assert "1.00x at 32 tokens, 1.40x at 512 tokens, 1.80x at 4096 tokens" in text
+    assert "no Triton" in text
+    assert text.count("pip install") == 1
+    assert str(tmp_path) in text
+    assert [entry["route"] for entry in report["formats"]] == ["fp8-scaled"] * 2 + ["exact"] * 2 + ["expanded"] * 2
+
+
+def test_it_takes_the_loaders_options(run):
+    with emulate(RTX_30, triton=False):
+        assert "Set matmul to fast" in run()
+        assert {entry["route"] for entry in run("--json", "--matmul", "fast", "--dtype", "fp16")["formats"]} == {"int8"}
+
+
+def test_a_fault_is_listed_until_it_is_reset(run, tmp_path):
+    (tmp_path / "notes.json").write_text("not ours")
+    with emulate(RTX_40, triton=False, store=tmp_path) as vendor:
+        with mock.patch.object(torch, "_scaled_mm", lambda *args, **kwargs: -vendor.scaled_mm(*args, **kwargs)):
+            assert "Checks that failed" in run()
+        assert run("--json")["formats"][0]["route"] == "exact"
+        assert "Forgot" in run("--reset")
+        assert run("--reset", "--json")["removed"] == 0
+        report = run("--json")
+    assert (report["formats"][0]["route"], report["faults"]) == ("fp8-scaled", [])
+    assert (tmp_path / "notes.json").exists()
+
+
+@pytest.mark.parametrize("device", ["cuda:99", "toaster", "hpu"])
+def test_an_unknown_device_is_one_message(device, capsys):
+    assert main(["doctor", "--device", device]) == 1
+    assert capsys.readouterr().err.startswith(f"quantloader doctor: There is no device {device!r}")

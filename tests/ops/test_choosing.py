@@ -1,0 +1,507 @@
+"""Which route a layer gets, what the report says of it, and what happens when a kernel is slow, wrong or fatal."""
+
+import json
+import logging
+import threading
+from contextlib import contextmanager
+from dataclasses import replace
+from unittest import mock
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from quantloader.ops import choosing, devices, routes, trials, verdicts
+from quantloader.ops.kernels import torch_passes
+from quantloader.ops.layouts import wrap
+from quantloader.ops.scheme import PER_CHANNEL
+from support.emulator import B200, H100, RTX_20, RTX_30, RTX_40, RTX_50, emulate
+from support.forced_routes import fp8, mxfp8, nvfp4
+from support.random_weights import random_weight
+from support.reference import relative_error
+
+CPU = torch.device("cpu")
+SHAPE = (128, 128)
+FORMATS = [fp8(block, SHAPE) for block in ((0, 0), PER_CHANNEL, (1, 64), (128, 128))]
+FORMATS += [mxfp8(SHAPE), nvfp4(shape=SHAPE)]
+SMALL = fp8(shape=(32, 64))
+
+
+def run(scheme=SMALL, tokens=8, dtype=torch.bfloat16):
+    """One call, whose result must be right whatever route it took, and the report after it."""
+    weight, value = random_weight(scheme)
+    x = torch.randn((tokens, scheme.shape[1]), generator=torch.Generator().manual_seed(0)).to(dtype)
+    assert relative_error(routes.linear(x, weight, None), x.double() @ value.t()) < 0.12
+    return routes.describe(scheme, CPU)
+
+
+def plain_card(**options):
+    return emulate(RTX_40, triton=False, **options)
+
+
+def gemm(replacement):
+    return mock.patch.object(torch, "_scaled_mm", replacement)
+
+
+def warnings(caplog):
+    return [record.getMessage() for record in caplog.records if record.levelno == logging.WARNING]
+
+
+@pytest.mark.parametrize(
+    ("card", "options", "expected"),
+    [
+        (RTX_20, {}, "exact exact exact exact exact exact"),
+        (RTX_30, {}, "exact exact exact exact exact exact"),
+        (RTX_40, {}, "fp8-scaled fp8-rowwise fp8-triton fp8-triton expanded-rowwise expanded-rowwise"),
+        (RTX_40, {"windows": True}, "fp8-scaled fp8-scaled fp8-triton fp8-triton expanded expanded"),
+        (RTX_40, {"windows": True, "triton": False}, "fp8-scaled fp8-scaled exact exact expanded expanded"),
+        (H100, {}, "fp8-scaled fp8-rowwise fp8-triton fp8-tiles expanded-rowwise expanded-rowwise"),
+        (B200, {}, "fp8-scaled fp8-scaled fp8-triton fp8-triton mxfp8 nvfp4"),
+        (RTX_50, {}, "fp8-mx fp8-mx fp8-triton-mx fp8-triton-mx mxfp8 nvfp4"),
+        (
+            RTX_50,
+            {"torch_version": "2.7.1", "triton": "3.3.1"},
+            "fp8-scaled " * 2 + "fp8-triton " * 2 + "expanded " * 2,
+        ),
+        ("gfx1201", {}, "fp8-scaled fp8-scaled fp8-triton fp8-triton expanded expanded"),
+        ("gfx1100", {}, "exact exact exact exact exact exact"),
+        ("mps", {}, "exact exact exact exact exact exact"),
+    ],
+)
+def test_each_format_gets_the_route_that_was_foretold(card, options, expected, route_calls):
+    with emulate(card, **options) as vendor:
+        assert [routes.describe(scheme, CPU).route for scheme in FORMATS] == expected.split()
+        assert not vendor.calls
+        for scheme, route in zip(FORMATS, expected.split(), strict=True):
+            choice = run(scheme)
+            assert (choice.route, route_calls()) == (route, {route: 1})
+            assert choice.reason
+            assert "switched off" not in choice.reason
+            assert choice.fallback == bool(choice.remedy)
+
+
+@pytest.mark.parametrize("mode", [torch.inference_mode, torch.no_grad, torch.enable_grad])
+def test_f_linear_reaches_a_gpu_route_under_autocast(mode, route_calls):
+    weight, value = random_weight(fp8(PER_CHANNEL))
+    x, bias = torch.randn(2, 3, 192, requires_grad=True), torch.nn.Parameter(torch.zeros(144))
+    with plain_card(windows=True), mode(), torch.autocast("cpu", torch.bfloat16):
+        y = F.linear(x, wrap(weight, torch.bfloat16), bias)
+    assert route_calls() == {"fp8-scaled": 1}
+    assert relative_error(y, x.double() @ value.t()) < 0.04
+
+
+@pytest.mark.parametrize(
+    ("card", "options", "scheme", "route", "reason", "remedy"),
+    [
+        (RTX_40, {"triton": False, "windows": True}, fp8((1, 64)), "exact", "Triton is not", "triton-windows==3.8"),
+        (RTX_40, {"triton": False}, fp8(), "fp8-scaled", "Triton is not", "pip install"),
+        (RTX_50, {"torch_version": "2.7.1"}, nvfp4(), "expanded", "2.7.1 is too old", "2.8 or later"),
+        (H100, {"cuda": "12.6"}, FORMATS[3], "fp8-triton", "CUDA 12.6", "cu130"),
+        (RTX_40, {}, fp8(full_precision=True), "exact", "full precision", "matmul to fast"),
+        (RTX_40, {}, fp8((1, 20)), "exact", "round the weights again", "matmul to fast"),
+        (RTX_30, {}, nvfp4(), "exact", "has no nvfp4 kernel", "matmul to fast"),
+        (RTX_30, {"kitchen_cuda": False}, fp8(matmul="fast"), "exact", "CUDA kernels are off", "cu130"),
+        (RTX_30, {}, fp8(matmul="fast", activations="static"), "exact", "no static", "per-token"),
+        (RTX_30, {}, fp8(matmul="fast"), "int8", "passed", ""),
+        (RTX_40, {}, fp8(full_precision=True, matmul="fast"), "fp8-scaled", "passed", ""),
+        (RTX_40, {}, fp8(matmul="exact"), "exact", "set to exact", ""),
+        ("gfx1100", {}, fp8(matmul="fast"), "exact", "has no fp8-tensor kernel", ""),
+    ],
+)
+def test_the_report_says_why_and_what_would_help(card, options, scheme, route, reason, remedy):
+    with emulate(card, **options):
+        choice = run(scheme)
+    assert (choice.route, choice.fallback) == (route, bool(remedy))
+    assert reason in choice.reason
+    assert remedy in choice.remedy
+
+
+def test_devices_without_gpu_kernels():
+    assert run(replace(SMALL, full_precision=True)).route == "cpu"
+    assert run(replace(SMALL, matmul="exact")).route == "exact"
+    assert "no such GPU" in routes.describe(SMALL, torch.device("cuda", 99)).reason
+    assert routes.describe(SMALL, torch.device("meta")).route == "exact"
+
+
+def test_a_float64_input_is_reported():
+    with plain_card():
+        choice = run(dtype=torch.float64)
+        assert (choice.route, choice.fallback) == ("exact", True)
+        assert "float64" in choice.reason
+        choice = run(tokens=200)
+        assert choice.route == "fp8-scaled"
+        assert "float64 inputs of under 128 tokens take dequantize" in choice.reason
+
+
+def test_each_size_class_gets_its_fastest_route_from_one_timing(route_calls):
+    speedups = {"fp8-mx": (0.7, 1.5, 2.4), "fp8-scaled": (1.05, 1.9, 2.5)}
+    with emulate(RTX_50, triton=False, speedups=speedups):
+        assert "clearly faster" in run(tokens=127).reason
+        assert route_calls() == {"exact": 1}
+        with mock.patch.object(trials, "linear_fault", side_effect=AssertionError) as check:
+            run(tokens=128)
+            assert route_calls() == {"fp8-scaled": 1}
+            choice = run(tokens=2048)
+            assert route_calls() == {"fp8-mx": 1}
+    assert not check.called
+    assert choice.route == "fp8-mx"
+    assert "under 128 tokens take dequantize" in choice.reason
+
+
+def test_the_timing_tells_a_slow_kernel_from_a_fast_one():
+    clock = [0.0]
+
+    def costing(seconds):
+        return lambda x, *_: clock.__setitem__(0, clock[0] + seconds(len(x)))
+
+    with mock.patch.object(trials.time, "perf_counter", lambda: clock[0]):
+        found = trials.speedups(costing(lambda m: 256 + m / 2), costing(float), random_weight(SMALL)[0], torch.half)
+    assert found == (0.12, 1.0, 1.78)
+
+
+def test_verdicts_outlive_the_process_but_not_the_libraries(tmp_path):
+    slower = {"fp8-scaled": (0.5, 0.5, 0.5)}
+    with plain_card(store=tmp_path, speedups=slower):
+        assert run(dtype=torch.float16).route == "exact"
+    with plain_card(store=tmp_path) as vendor:
+        assert "clearly faster" in routes.describe(SMALL, CPU).reason
+        assert run(dtype=torch.float16).route == "exact"
+        assert not vendor.calls
+    with plain_card(store=tmp_path, torch_version="2.15.0"):
+        assert run(dtype=torch.float16).route == "fp8-scaled"
+    assert {json.loads(path.read_text())["version"] for path in tmp_path.glob("*.json")} == {1}
+
+
+def test_the_check_leaves_the_rng_alone():
+    state = torch.get_rng_state()
+    with plain_card(speedups="timed") as vendor:
+        routes.prepare(random_weight(SMALL)[0], torch.float32)
+    assert len(vendor.calls) > 10
+    assert torch.equal(state, torch.get_rng_state())
+
+
+def _last_row_lost(y):
+    y[-1] = 0
+    return y
+
+
+@pytest.mark.parametrize("damage", [lambda y: y * 1.06, lambda y: y * torch.nan, _last_row_lost, lambda y: y.float()])
+def test_a_wrong_kernel_is_switched_off_for_good(damage, tmp_path, caplog, route_calls):
+    with plain_card(store=tmp_path) as vendor, gemm(lambda *a, **k: damage(vendor.scaled_mm(*a, **k))):
+        run()
+    assert len(warnings(caplog)) == 1
+    with plain_card(store=tmp_path):
+        choice = run()
+    assert route_calls() == {"exact": 2}
+    assert choice.fallback
+    assert "failed its check" in choice.reason
+    assert "doctor --reset" in choice.remedy
+    assert str(tmp_path) in choice.remedy
+
+
+def test_a_kernel_that_drops_the_bias_fails_its_check():
+    with plain_card() as vendor, gemm(lambda *a, bias=None, **k: vendor.scaled_mm(*a, **k)):
+        assert "failed its check" in run().reason
+
+
+def test_a_card_that_claims_fp8_and_then_raises_falls_back(tmp_path, caplog):
+    refusal = mock.Mock(side_effect=RuntimeError("HIPBLAS_STATUS_NOT_SUPPORTED\nmore"))
+    with emulate("gfx1201", triton=False, store=tmp_path), gemm(refusal):
+        choices = [run(), run(), run(fp8())]
+    assert refusal.call_count == 2  # Once for each shape.
+    assert all(choice.route == "exact" and "HIPBLAS_STATUS_NOT_SUPPORTED" in choice.reason for choice in choices)
+    assert len(warnings(caplog)) == 1
+    with emulate("gfx1201", triton=False, store=tmp_path):
+        assert "HIPBLAS" in routes.describe(SMALL, CPU).reason
+        assert run().route == "fp8-scaled"  # The cause has gone, and nobody had to reset anything.
+
+
+def test_a_kernel_that_raises_on_a_later_call_falls_back_with_one_warning(caplog, route_calls):
+    with emulate(RTX_40) as vendor:
+
+        def short_only(a, *args, **kwargs):
+            if len(a) > 200:
+                raise RuntimeError("CUBLAS_STATUS_NOT_SUPPORTED")
+            return vendor.scaled_mm(a, *args, **kwargs)
+
+        with gemm(short_only):
+            assert not run().fallback
+            choice = [run(tokens=300) for _ in range(2)][-1]
+    assert route_calls() == {"fp8-scaled": 1, "exact": 2}
+    assert (choice.route, choice.fallback) == ("exact", True)
+    assert "CUBLAS_STATUS_NOT_SUPPORTED" in choice.reason
+    assert len(warnings(caplog)) == 1
+
+
+def test_a_callers_mistake_is_not_the_kernels():
+    weight, _ = random_weight(SMALL)
+    with plain_card():
+        with pytest.raises(RuntimeError):
+            routes.linear(torch.ones(2, 64).bfloat16(), weight, torch.ones(32, device="meta").bfloat16())
+        assert run().route == "fp8-scaled"
+
+
+def test_a_broken_triton_fails_once_and_leaves_the_vendor_gemms(caplog):
+    with emulate(RTX_40, windows=True):
+        broken = mock.Mock(side_effect=RuntimeError("Failed to find C compiler"))
+        with mock.patch.object(choosing.load_passes("triton"), "dequantize", broken):
+            choices = [run(), run(fp8((1, 64)))]
+    assert [choice.route for choice in choices] == ["fp8-scaled", "exact"]
+    assert all("C compiler" in choice.reason and "include and libs" in choice.remedy for choice in choices)
+    assert len(warnings(caplog)) == 1
+
+
+def test_a_wrong_triton_quantizer_leaves_the_gemm_to_torchs():
+    def doubled(*args):
+        codes, scale = torch_passes.quantize_fp8(*args)
+        return codes, scale * 2
+
+    with emulate(RTX_40), mock.patch.object(choosing.load_passes("triton"), "quantize_fp8", doubled):
+        choice = run()
+    assert (choice.route, choice.fallback) == ("fp8-scaled", True)
+    assert "with Triton's quantizer failed its check" in choice.reason
+
+
+def test_a_dequantizer_that_raises_later_falls_back(caplog):
+    exact = replace(SMALL, matmul="exact")
+    with plain_card():
+        run(exact)
+        with mock.patch.object(torch_passes, "dequantize", side_effect=RuntimeError("no kernel image")):
+            assert "no kernel image" in run(exact).reason
+    assert len(warnings(caplog)) == 1
+
+
+OUT_OF_MEMORY = [torch.cuda.OutOfMemoryError("CUDA"), RuntimeError("CUBLAS_STATUS_ALLOC_FAILED")]
+
+
+@pytest.mark.parametrize("error", [KeyboardInterrupt(), BaseException("ComfyUI's cancel"), *OUT_OF_MEMORY])
+def test_an_interruption_or_a_full_card_is_no_verdict(error, tmp_path):
+    with plain_card(store=tmp_path):
+        with gemm(mock.Mock(side_effect=error)):
+            if error in OUT_OF_MEMORY:  # The call itself may still fit.
+                assert "too little free memory" in run().reason
+            else:
+                with pytest.raises(type(error)):
+                    run()
+        assert not list(tmp_path.glob("*.running"))
+        assert run().route == "fp8-scaled"
+        with gemm(mock.Mock(side_effect=error)), pytest.raises(type(error)):
+            run()
+        assert run().route == "fp8-scaled"
+
+
+def test_a_check_that_keeps_running_out_of_memory_is_tried_ever_more_rarely():
+    with plain_card(), gemm(mock.Mock(side_effect=OUT_OF_MEMORY[0])) as full:
+        for _ in range(30):
+            run()
+    assert full.call_count == 6
+
+
+def test_a_kernel_that_takes_the_device_down_stays_off(tmp_path):
+    def poison(*_, **__):
+        patch.setattr(devices, "synchronize", mock.Mock(side_effect=RuntimeError("illegal memory access")))
+        raise RuntimeError("illegal memory access")
+
+    with pytest.MonkeyPatch.context() as patch, plain_card(store=tmp_path), gemm(poison):
+        run()
+    with plain_card(store=tmp_path):
+        assert "crashed" in run(fp8()).reason
+
+
+CHILD = """
+import os, sys, threading, torch
+from quantloader.ops import routes
+from support.emulator import emulate
+from support.forced_routes import fp8
+from support.random_weights import random_weight
+
+inside = threading.Event()
+def hang(*args, **kwargs):
+    inside.set()
+    threading.Event().wait()
+
+with emulate((8, 9), triton=False, store=sys.argv[1]):
+    torch._scaled_mm = hang
+    threading.Thread(target=routes.prepare, args=(random_weight(fp8())[0], torch.bfloat16), daemon=True).start()
+    assert inside.wait(60)
+    routes._lock = threading.RLock()  # Lets this thread leave the emulation while the other hangs.
+    if sys.argv[2] == "killed":
+        os._exit(7)
+    raise KeyboardInterrupt
+"""
+
+
+@pytest.mark.parametrize(("ending", "route"), [("killed", "exact"), ("ctrl-c", "fp8-scaled")])
+def test_a_process_that_ends_during_a_check(ending, route, tmp_path, run_python):
+    result = run_python("-c", CHILD, tmp_path, ending)
+    assert result.returncode == 7 if ending == "killed" else result.stderr.rstrip().endswith("KeyboardInterrupt")
+    with plain_card(store=tmp_path):
+        assert routes.describe(SMALL, CPU).route == route
+        choice = run()
+        assert choice.route == route
+        assert ("the process ended during its check" in choice.reason) == (ending == "killed")
+        verdicts.reset()
+    with plain_card(store=tmp_path):
+        assert run().route == "fp8-scaled"
+
+
+def test_the_marker_of_a_living_process_is_no_crash():
+    with plain_card():
+        card = devices.identify(CPU)
+        theirs = verdicts.Store(card)
+        with theirs.exclusive(), theirs.marked("fp8-scaled"):
+            assert verdicts.Store(card).get("fp8-scaled") is None
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda text: "",
+        lambda text: text[:-40],
+        lambda text: "[" * 100_000,
+        lambda text: '{"version": 1, "verdicts": {"fp8-scaled": 3, "torch": {"state": "lost"}}}',
+        lambda text: text.replace("0.5", "NaN"),
+        lambda text: text.replace("0.5,", "", 1),
+        lambda text: text.replace('"version": 1', '"version": 2'),
+    ],
+)
+def test_a_damaged_store_is_rebuilt(damage, tmp_path):
+    with plain_card(store=tmp_path, speedups={"fp8-scaled": (0.5, 0.5, 0.5)}):
+        run()
+    (path,) = tmp_path.glob("*.json")
+    path.write_text(damage(path.read_text()))
+    path.with_suffix(".running").write_bytes(b"\xff\x00")
+    with plain_card(store=tmp_path):
+        assert run().route == "fp8-scaled"
+    assert "2.0" in path.read_text()
+
+
+def test_a_store_that_cannot_be_written_is_harmless(tmp_path):
+    (tmp_path / "file").touch()
+    with plain_card(store=tmp_path / "file" / "cache") as vendor:
+        assert run().route == "fp8-scaled"
+        vendor.calls.clear()
+        run()
+    assert len(vendor.calls) == 1
+
+
+@pytest.mark.parametrize(
+    ("platform", "variable", "tail"),
+    [("win32", "LOCALAPPDATA", ""), ("linux", "XDG_CACHE_HOME", ""), ("darwin", "HOME", "Library/Caches")],
+)
+def test_the_store_is_in_the_users_cache_folder(platform, variable, tail, tmp_path, monkeypatch):
+    monkeypatch.delenv("QUANTLOADER_CACHE")
+    for name in (variable, "USERPROFILE"):
+        monkeypatch.setenv(name, str(tmp_path))
+    with mock.patch("sys.platform", platform):
+        assert verdicts.folder() == tmp_path / tail / "quantloader"
+
+
+def test_nothing_is_checked_while_a_cuda_graph_is_recorded():
+    with plain_card() as vendor:
+        with mock.patch.object(devices, "is_capturing", return_value=True):
+            choice = run()
+            routes.dequantize(random_weight(SMALL)[0], torch.float16)
+        assert (choice.route, choice.fallback, vendor.calls) == ("exact", True, [])
+        assert not list(verdicts.folder().iterdir())
+        assert "CUDA graph" not in run().reason
+        with mock.patch.object(devices, "is_capturing", return_value=True):
+            assert run().route == "fp8-scaled"
+
+
+def test_threads_share_one_check(route_calls):
+    weight, _ = random_weight(SMALL)
+    barrier = threading.Barrier(6)
+
+    def work():
+        barrier.wait()
+        routes.linear(torch.ones(2, 64), weight, None)
+
+    with plain_card(), mock.patch.object(trials, "linear_fault", wraps=trials.linear_fault) as check:
+        threads = [threading.Thread(target=work) for _ in range(barrier.parties)]
+        for thread in threads:
+            thread.start()
+        for thread in threads:
+            thread.join()
+    assert (check.call_count, route_calls()) == (1, {"fp8-scaled": 6})
+
+
+def test_every_kernel_runs_with_its_tensors_device_current():
+    active = []
+
+    @contextmanager
+    def activate(device):
+        active.append(device)
+        yield
+        active.pop()
+
+    def guarded(function):
+        return lambda *args, **kwargs: function(*args, **kwargs) if active else pytest.fail("on the wrong device")
+
+    with (
+        plain_card() as vendor,
+        mock.patch.object(devices, "activate", activate),
+        mock.patch.object(torch_passes, "dequantize", guarded(torch_passes.dequantize)),
+        gemm(guarded(vendor.scaled_mm)),
+    ):
+        assert [run().route, run(replace(SMALL, matmul="exact")).route] == ["fp8-scaled", "exact"]
+
+
+def test_real_cards_are_told_apart():
+    def identified(hip, **properties):
+        properties = mock.Mock(**properties)
+        properties.name = "a card"
+        cuda = {"is_available": lambda: True, "device_count": lambda: 2, "get_device_properties": lambda _: properties}
+        with mock.patch.multiple(torch.cuda, **cuda), mock.patch.object(torch.version, "hip", hip):
+            return devices.identify.__wrapped__(torch.device("cuda", 1))
+
+    assert identified(None, major=12, minor=0).family == "blackwell-geforce"
+    assert identified(None, major=8, minor=6).family == ""
+    # ROCm reports RDNA4 as capability 12.0 and RDNA3 as 11.0, which are not Blackwell.
+    assert identified("7.0", major=12, minor=0, gcnArchName="gfx1201:xnack-").family == "amd"
+    assert identified("7.0", major=11, minor=0, gcnArchName="gfx1100").family == ""
+
+
+def _is_fp8(value):
+    dtype = getattr(value, "dtype", value)
+    return isinstance(dtype, torch.dtype) and dtype.is_floating_point and dtype.itemsize == 1
+
+
+@pytest.mark.parametrize("kind", ["mps", "privateuseone"])
+def test_apple_and_directml_never_see_an_fp8_tensor(kind, route_calls):
+    class NoFP8(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            result = op(*args, **(kwargs or {}))
+            assert not any(map(_is_fp8, tree_leaves((args, kwargs, result)))), op
+            return result
+
+    with emulate(kind):
+        for scheme in [*FORMATS, fp8(codes="e5m2", shape=SHAPE)]:
+            weight, value = random_weight(scheme)
+            routes.dequantize(weight, torch.float32)  # The tables are made once, on the CPU, and then moved.
+            with NoFP8():
+                y = routes.linear(torch.eye(128), weight, None)
+            assert relative_error(y, value.t()) < 1e-6
+    assert route_calls() == {"exact": 7}
+
+
+def test_the_graph_that_ampere_compiles_holds_no_fp8(route_calls):
+    from torch._dynamo.backends.common import aot_autograd
+
+    values = []
+
+    def compiler(graph, _):
+        values.extend(tree_leaves([(node.meta.get("val"), node.args, node.kwargs) for node in graph.graph.nodes]))
+        return graph
+
+    weight, x = wrap(random_weight(fp8((1, 64)))[0], torch.bfloat16), torch.randn(4, 192).bfloat16()
+    compiled = torch.compile(
+        lambda x, w: F.linear(x, w) + w.dequantize().sum(), backend=aot_autograd(fw_compiler=compiler), fullgraph=True
+    )
+    with emulate(RTX_30, triton=False), torch.no_grad():
+        compiled(x, weight)
+    assert route_calls() == {"exact": 1}
+    assert any(getattr(value, "dtype", None) == torch.uint8 for value in values)
+    assert not any(map(_is_fp8, values))

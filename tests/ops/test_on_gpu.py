@@ -1,0 +1,120 @@
+"""What only a real card can show. `pytest -m gpu` runs these, and the real half of test_gpu_routes.py."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from quantloader.ops import choosing, devices, routes
+from quantloader.ops.layouts import wrap
+from quantloader.ops.route_table import FLOATS, ROUTES
+from quantloader.ops.scheme import PER_CHANNEL
+from support.forced_routes import SERVED, fp8, mxfp8, nvfp4, on_real_card
+from support.random_weights import random_weight
+from support.reference import relative_error
+
+pytestmark = pytest.mark.gpu
+
+SHAPE = (5120, 5120)
+FORMATS = [*(fp8(b, SHAPE) for b in ((0, 0), PER_CHANNEL, (1, 64), (128, 128))), mxfp8(SHAPE), nvfp4(shape=SHAPE)]
+each_format = pytest.mark.parametrize("scheme", FORMATS, ids=lambda scheme: scheme.format)
+each_route = pytest.mark.parametrize(
+    ("route_id", "triton"),
+    [(route.id, triton) for route in ROUTES for triton in (True, False) if triton or not route.triton],
+)
+
+
+def layer(route_id, device, shape=(256, 512), tokens=300):
+    weight, value = random_weight(replace(SERVED[route_id][1][0], shape=shape))
+    x = torch.randn((tokens, shape[1]), dtype=torch.bfloat16, device=device)
+    return x, weight.to(device), value.float().to(device)
+
+
+def assert_right(y, x, value):
+    assert relative_error(y, x.float() @ value.t()) < 0.12
+
+
+@each_format
+@pytest.mark.parametrize("passes", ["triton", "torch"])
+def test_dequantizers_are_exact(scheme, passes):
+    if passes == "triton":
+        pytest.importorskip("triton")
+    weight, value = random_weight(replace(scheme, shape=(300, 1100)))
+    for dtype in FLOATS:
+        actual = choosing.load_passes(passes).dequantize(weight.to("cuda"), dtype)
+        assert torch.equal(actual.cpu(), value.float().to(dtype))
+
+
+@each_format
+def test_the_real_checks_and_timings_find_no_fault(scheme, route_calls):
+    weight, value = random_weight(scheme)
+    x = torch.randn((2, 2048, SHAPE[1]), dtype=torch.bfloat16, device="cuda")
+    states = torch.get_rng_state(), torch.cuda.get_rng_state()
+    routes.forget()
+    with torch.inference_mode():
+        y = F.linear(x, wrap(weight.to("cuda"), x.dtype))
+    assert all(map(torch.equal, states, (torch.get_rng_state(), torch.cuda.get_rng_state())))
+    assert_right(y, x, value.float().cuda())
+    choice = routes.describe(scheme, x.device)
+    assert route_calls() == {choice.route: 1}
+    assert "switched off" not in choice.reason
+
+
+@each_route
+def test_no_call_waits_for_the_card_or_keeps_memory(route_id, triton, route_calls):
+    with on_real_card(route_id, triton) as device:
+        if route_id == "nvfp4" and not triton and not devices.identify(device).kitchen_cuda:
+            pytest.skip("kitchen's eager quantizer is not ours to hold to this")
+        x, weight, _ = layer(route_id, device)
+        routes.linear(x, weight, None)
+        held = torch.cuda.memory_allocated(device)
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            routes.linear(x, weight, None)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+        assert torch.cuda.memory_allocated(device) == held
+    assert route_calls() == {route_id: 2}
+
+
+@each_route
+def test_more_than_2_to_the_31_elements(route_id, triton, route_calls):
+    with on_real_card(route_id, triton) as device:
+        torch.cuda.empty_cache()
+        if torch.cuda.mem_get_info(device)[0] < 20 << 30:
+            pytest.skip("needs 20 GiB of free GPU memory")
+        x, weight, value = layer(route_id, device, (2048, 2048), 2**20 + 300)
+        y = routes.linear(x, weight, None)
+        for rows in (slice(300), slice(-600, None)):
+            assert_right(y[rows], x[rows], value)
+    assert route_calls() == {route_id: 1}
+
+
+@each_route
+def test_a_device_that_is_not_the_current_one(route_id, triton, route_calls):
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    with on_real_card(route_id, triton, index=1) as device, torch.cuda.device(0):
+        x, weight, value = layer(route_id, device)
+        assert_right(routes.linear(x, weight, None), x, value)
+        assert torch.equal(routes.dequantize(weight, torch.float32), value)
+        assert torch.cuda.current_device() == 0
+    assert route_calls() == {route_id: 1}
+
+
+@each_route
+@pytest.mark.parametrize("warm", [True, False])
+def test_a_cuda_graph_replays_on_new_inputs(route_id, triton, warm, route_calls):
+    with on_real_card(route_id, triton) as device:
+        x, weight, value = layer(route_id, device)
+        F.linear(x, value.bfloat16())  # cuBLAS cannot start during a capture.
+        if warm:
+            routes.linear(x, weight, None)
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            y = routes.linear(x, weight, None)
+        x.normal_(std=100)
+        graph.replay()
+        assert_right(y, x, value)
+    assert route_calls() == ({route_id: 2} if warm else {"exact": 1})
