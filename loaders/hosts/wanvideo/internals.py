@@ -14,7 +14,7 @@ import copy
 import inspect
 import types
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -93,7 +93,7 @@ class StockLoader:
                 'samplers, use "Load FP8/NVFP4 Model" instead.'
             )
         self._node = installed[LOADER_NODE]
-        self._function: Any = getattr(self._node, "loadmodel", None)
+        self._function = cast(types.FunctionType, getattr(self._node, "loadmodel", None))
         for name in ("load_torch_file", "_replace_linear", "folder_paths"):
             _require(_mentions(self._function, name), f"its loader no longer uses {name}")
         for name in (*inputs, "quantization"):
