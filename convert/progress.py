@@ -11,14 +11,14 @@ def _duration(seconds: float) -> str:
 class Pace:
     """Estimates the time left from the speed so far. The first stretch, mostly plain copying, is left out of it."""
 
-    _WARM_UP = 0.15
+    _TOO_EARLY, _WARM_UP = 0.01, 0.15
 
     def __init__(self) -> None:
         self._time, self._share = monotonic(), 0.0
 
     def text(self, done: int, total: int) -> str:
         now, share = monotonic(), done / total if total else 1.0
-        if share <= self._share:
+        if share <= max(self._share, self._TOO_EARLY):
             return f"{share:.0%}"
         left = (now - self._time) / (share - self._share) * (1 - share)
         if share >= self._WARM_UP and not self._share:

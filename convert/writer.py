@@ -49,7 +49,7 @@ class Writer:
         self._file, self._room = file, room
         self._stack = ExitStack()
         self._spools: dict[int, IO[bytes]] = {
-            size: self._stack.enter_context(SpooledTemporaryFile(_SPOOL_BYTES, dir=folder))  # noqa: SIM115
+            size: self._stack.enter_context(SpooledTemporaryFile(_SPOOL_BYTES, dir=str(folder)))  # noqa: SIM115
             for size in (8, 4, 2, 1)
         }
         self._entries: dict[str, tuple[IO[bytes], int, int, dict[str, Any]]] = {}

@@ -42,6 +42,13 @@ def _scheme_format(source: Source) -> str | None:
     return source.spec.scheme.format if isinstance(source.spec, LayerSpec) else None
 
 
+def _needs_expanding(source: Source) -> bool:
+    """Stock ComfyUI would ignore such a layer's smoothing, and we cannot patch another library's format."""
+    if isinstance(source.spec, LayerSpec):
+        return False
+    return source.smoothing is not None or (isinstance(source.spec, ForeignLayer) and source.patch is not None)
+
+
 class _Plan:
     def __init__(self, reading: Reading, recipe: Recipe, export: Export | None, device: torch.device) -> None:
         self.reading, self.recipe, self.device = reading, recipe, device
@@ -136,7 +143,7 @@ class _Plan:
         requantized, dithered = [], []
         for name, format in formats.items():
             source = self.sources[name]
-            if format == _AS_IS and isinstance(source.spec, ForeignLayer) and source.patch is not None:
+            if format == _AS_IS and self.for_file and _needs_expanding(source):
                 format = _EXPANDED
             if format == _AS_IS and not (self.for_file and isinstance(source.spec, LayerSpec)):
                 continue
@@ -155,20 +162,19 @@ class _Plan:
             if source.is_quantized and source.patch is not None:
                 dithered.append(name)
         if self.for_file:
-            tensors = {key: self._exported(key, spec, tensors) for key, spec in tensors.items()}
+            tensors = {key: self._exported(key, spec) for key, spec in tensors.items()}
         warnings = [*old.warnings, *self._notices(requantized, dithered)]
-        return replace(old, layers=layers, foreign=foreign, tensors=tensors, warnings=warnings)
+        evidence = [*old.evidence, f"{len(self.chosen)} of its layers become {self.recipe.format} as they load."]
+        return replace(old, layers=layers, foreign=foreign, tensors=tensors, evidence=evidence, warnings=warnings)
 
-    def _exported(self, key: str, spec: TensorSpec, tensors: dict[str, TensorSpec]) -> TensorSpec:
+    def _exported(self, key: str, spec: TensorSpec) -> TensorSpec:
         """An unquantized tensor with its patch, and in 16 bits if the source had it in 8."""
         patch = self.export.patches.get(key) if spec is self.reading.tensors.get(key) else None
         dtype = torch.bfloat16 if spec.decoded else spec.dtype
         if patch is not None:
-            name = key.removesuffix(".weight")
-            if f"{name}.pre_quant_scale" in tensors:
-                cause = "A LoRA cannot be merged into an unquantized layer that has a pre_quant_scale."
-                raise CheckpointError(self.reading.path, cause, "Add the layer to the include patterns.", name)
-            return Source(self.reading.path, name, spec.shape, spec, patch=patch).as_tensor(dtype)
+            return Source(self.reading.path, key.removesuffix(".weight"), spec.shape, spec, patch=patch).as_tensor(
+                dtype
+            )
         if spec.decoded:
             return TensorSpec(spec.shape, dtype, torch.Size(spec.shape).numel() * 2, lambda: spec.load().to(dtype))
         return spec

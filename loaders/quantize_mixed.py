@@ -12,7 +12,7 @@ DEFAULT_FP8_SHARE = 1 / 3  # Of the quantized weights, when no size is asked for
 
 # Without calibration: layers that write to the residual stream pass their error on undamped.
 _GUESSES = (
-    (re.compile(r"\.(?:o|v|proj|o_proj|v_proj|out_proj|to_v|to_out\.0|to_add_out)$"), 3.0),
+    (re.compile(r"\.(?:o|v|\w*attn\.proj|o_proj|v_proj|out_proj|to_v|to_out\.0|to_add_out)$"), 3.0),
     (re.compile(r"\.(?:2|fc2|w2|wo|linear2|down_proj|proj_out)$"), 2.0),
 )
 _OUTER_BLOCK_FACTOR = 2.0

@@ -184,3 +184,14 @@ def test_a_model_whose_scales_stock_would_drop_is_flagged(tmp_path, out):
         convert(clip, out, "fp8-tensor", for_stock=True)
     result = convert(clip, out, "fp8-tensor")
     assert not result.stock_reads_it and "drops without an error" in str(result)
+
+
+def test_smoothing_that_stock_would_ignore_is_folded_into_the_weight(tmp_path, out):
+    stored, _ = reference.quantize_state(models.wan(text=64), [reference.comfy_fp8])
+    for name in (LAYER, "head.head"):
+        stored[f"{name}.pre_quant_scale"] = torch.linspace(0.5, 2, 128)
+    source = saved(tmp_path / "smoothed.safetensors", stored)
+    convert(source, out, "fp8-tensor", for_stock=True)
+    assert not [key for key in load_file(out) if "pre_quant_scale" in key]
+    expected = float_state(source)
+    assert all(decibels(tensor, expected[key]) > 31 for key, tensor in float_state(out).items())
