@@ -132,9 +132,9 @@ def default_device() -> torch.device:
     return torch.device("mps" if torch.backends.mps.is_available() else "cpu")
 
 
-def packed_layer(name: str, scheme: Scheme, nbytes: int, choice: routes.Choice, lora: str = "") -> LayerReport:
+def packed_layer(name: str, scheme: Scheme, nbytes: int, choice: routes.Choice) -> LayerReport:
     route = (choice.route, choice.title, choice.reason, choice.fallback, choice.remedy)
-    return LayerReport(name, scheme.format, scheme.shape, nbytes, *route, lora)
+    return LayerReport(name, scheme.format, scheme.shape, nbytes, *route)
 
 
 def foreign_layer(name: str, format: str, shape: tuple[int, ...], nbytes: int) -> LayerReport:

@@ -31,11 +31,10 @@ def _layer_report(name: str, module: torch.nn.Module, weight: torch.Tensor, devi
     if is_packed(weight):
         packed = unwrap(weight)
         choice = _LEFT_KERNEL if getattr(module, "left_kernel", False) else routes.describe(packed.scheme, device)
-        return packed_layer(name, packed.scheme, packed.nbytes, choice, getattr(module, "lora_note", ""))
+        return packed_layer(name, packed.scheme, packed.nbytes, choice)
     if isinstance(weight, QuantizedTensor):
         format = getattr(module, "quant_format", None) or weight._layout_cls
-        layer = foreign_layer(name, format, tuple(weight.shape), weight.nbytes)
-        return replace(layer, lora=getattr(module, "lora_note", ""))
+        return foreign_layer(name, format, tuple(weight.shape), weight.nbytes)
     return float_layer(name, tuple(weight.shape), weight.nbytes)
 
 
@@ -46,7 +45,8 @@ def model_report(model: torch.nn.Module, loaded: Report) -> Report:
     for name, module in model.named_modules():
         weight = module._parameters.get("weight")
         if weight is not None and weight.dim() >= 2:
-            layers.append(_layer_report(name.replace("_orig_mod.", ""), module, weight, device))
+            layer = _layer_report(name.replace("_orig_mod.", ""), module, weight, device)
+            layers.append(replace(layer, lora=getattr(module, "lora_note", "")))
     return replace(loaded, layers=layers)
 
 
