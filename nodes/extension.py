@@ -1,11 +1,8 @@
-from importlib import import_module
-from importlib.util import find_spec
-
 from comfy_api.latest import ComfyAPI, ComfyExtension, io
 from server import PromptServer
 
+from . import convert, inspect, loaders, replacements, wanvideo
 from .http_routes import add_routes
-from .replacements import REPLACEMENTS
 
 
 class QuantLoaderExtension(ComfyExtension):
@@ -14,9 +11,8 @@ class QuantLoaderExtension(ComfyExtension):
         if server is None:  # A script that runs nodes without a server.
             return
         add_routes(server.routes)
-        for replacement in REPLACEMENTS:
+        for replacement in replacements.REPLACEMENTS:
             await ComfyAPI().node_replacement.register(replacement)
 
     async def get_node_list(self) -> list[type[io.ComfyNode]]:
-        names = [f"{__package__}.{name}" for name in ("loaders", "wanvideo", "convert", "inspect", "replacements")]
-        return [node for name in names if find_spec(name) for node in import_module(name).NODES]
+        return [node for module in (loaders, wanvideo, inspect, convert, replacements) for node in module.NODES]

@@ -7,9 +7,11 @@ import { coloured, counted, el, sizeText } from "./dom.js";
 const MOST_CELLS = 4000;
 const MOST_ROWS = 500;
 
+const COLUMNS = { Layer: "th", Shape: "th.number", Format: "th", Size: "th.number", Kernel: "th" };
 const IN_BLOCK = /^(.+?)\.(\d+)\.(.+)$/;
 const byName = new Intl.Collator("en", { numeric: true }).compare;
 const shapeText = (layer) => layer.shape.join("×");
+const searchable = (text) => text.toLowerCase().replaceAll("×", "x");
 
 /** Sorts `blocks.3.ffn.0` into the stack "blocks", at column "3" and row "ffn.0". */
 function arrange(layers) {
@@ -86,15 +88,15 @@ export function inspector(answer, state) {
 
   function show(text) {
     filter.value = state.filter = text;
-    const words = text.toLowerCase().replace(/(?<=\d)x(?=\d)/g, "×").split(/\s+/).filter(Boolean);
+    const words = searchable(text).split(/\s+/).filter(Boolean);
     const matches = layers.filter((layer) => {
-      const line = `${layer.name} ${shapeText(layer)} ${layer.format} ${layer.kernel}`;
-      const searched = line.toLowerCase().replace(/(?<=\d)x(?=\d)/g, "×");
-      return words.every((word) => searched.includes(word));
+      const line = searchable(`${layer.name} ${shapeText(layer)} ${layer.format} ${layer.kernel}`);
+      return words.every((word) => line.includes(word));
     });
     const matched = new Set(matches);
     for (const [layer, element] of cells) element.classList.toggle("ql-faded", !matched.has(layer));
     body.replaceChildren(...matches.slice(0, MOST_ROWS).map(tableRow));
+    body.closest(".ql-table")?.scrollTo(0, 0);
     const shown = matches.length > MOST_ROWS ? `, first ${MOST_ROWS} listed` : "";
     count.textContent = `${words.length ? `${matches.length} of ` : ""}${counted(layers.length, "layer")}${shown}`;
   }
@@ -108,9 +110,7 @@ export function inspector(answer, state) {
 
   const map = blockMap(layers, cell);
   show(filter.value);
-  const headings = ["th", "th.number", "th", "th.number", "th"].map((tag, at) =>
-    el(tag, {}, ["Layer", "Shape", "Format", "Size", "Kernel"][at]),
-  );
+  const headings = Object.entries(COLUMNS).map(([title, tag]) => el(tag, {}, title));
   return [
     ...summary(answer),
     map,

@@ -36,6 +36,10 @@ app.registerExtension({
     if (!updateNotice) refreshPanels(true);
   },
 
+  onNodeOutputsUpdated() {
+    if (!updateNotice) setTimeout(() => refreshPanels(false));
+  },
+
   getNodeMenuItems(node) {
     if (updateNotice || !canSwap(node)) return [];
     return [{ content: "Replace with FP8/NVFP4 loader", callback: () => void swap([node]) }];

@@ -12,6 +12,9 @@ export const canSwap = (node) => RULES.has(node.type);
 
 export const swappableNodes = () => allNodes().filter(canSwap);
 
+// `serialize` leaves undefined fields, which the undo history would later take for a change.
+const asJson = (item) => JSON.parse(JSON.stringify(item.serialize()));
+
 function moveLinks(savedGraph, nodeId, newSlot) {
   for (const link of [...(savedGraph.links ?? []), ...(savedGraph.floatingLinks ?? [])]) {
     // The root graph saves a link as an array, and a subgraph as an object.
@@ -28,7 +31,7 @@ function rewrite(workflow, { node, rule, replacement, settings }) {
   for (const widget of savedWidgets(replacement)) {
     widget.value = settings?.[widget.name] ?? values[widget.name] ?? widget.value;
   }
-  const fresh = replacement.serialize();
+  const fresh = asJson(replacement);
 
   const oldInputs = saved.inputs ?? [];
   const slots = oldInputs.map(({ name }) => fresh.inputs.findIndex((input) => input.name === newName(rule, name)));
@@ -39,11 +42,11 @@ function rewrite(workflow, { node, rule, replacement, settings }) {
 
   const properties = { ...saved.properties };
   for (const name of PACK_PROPERTIES) delete properties[name];
+  if (fresh.widgets_values_named) saved.widgets_values_named = fresh.widgets_values_named;
   Object.assign(saved, {
     type: fresh.type,
     inputs: fresh.inputs,
     widgets_values: fresh.widgets_values,
-    widgets_values_named: fresh.widgets_values_named,
     size: [Math.max(saved.size[0], fresh.size[0]), fresh.size[1]],
     properties: { ...properties, ...fresh.properties },
   });
@@ -53,7 +56,7 @@ function rewrite(workflow, { node, rule, replacement, settings }) {
 async function apply(plans) {
   const history = app.extensionManager.workflow.activeWorkflow.changeTracker;
   history.captureCanvasState();
-  const workflow = JSON.parse(JSON.stringify(app.rootGraph.serialize()));
+  const workflow = asJson(app.rootGraph);
   for (const plan of plans) rewrite(workflow, plan);
   history.redoQueue.splice(0, Infinity, workflow);
   await history.redo();

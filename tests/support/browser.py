@@ -3,8 +3,11 @@
 import contextlib
 import os
 import shutil
+import urllib.request
 
 import pytest
+
+MARKUP = '<img src="x" onerror="parsed = true">'  # For names in files, which must show as text.
 
 _FLAGS = (
     *("--disable-gpu", "--disable-quic", "--no-first-run"),
@@ -18,6 +21,7 @@ _SETTINGS = {
     "Comfy.Workflow.Persist": False,
     "Comfy.EnableTooltips": False,
     "Comfy.Locale": "en",
+    "Comfy.RightSidePanel.IsOpen": False,
 }
 _EMPTY = {"nodes": [], "links": [], "version": 0.4, "extra": {"ds": {"scale": 1, "offset": [0, 0]}}}
 
@@ -30,9 +34,16 @@ def chromium():
     if program is None:
         pytest.skip("no Chromium: put it on PATH, or set CHROMIUM_PATH")
     api.expect.set_options(timeout=_PATIENCE_MS)
-    with api.sync_playwright() as playwright:
-        with contextlib.closing(playwright.chromium.launch(executable_path=program, args=_FLAGS)) as browser:
-            yield browser
+    with (
+        api.sync_playwright() as playwright,
+        playwright.chromium.launch(executable_path=program, args=_FLAGS) as browser,
+    ):
+        yield browser
+
+
+def served_text(server, route):
+    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(server.url + route, timeout=120) as response:
+        return response.read().decode()
 
 
 def expect(locator):
@@ -85,7 +96,7 @@ class Editor:
             """const added = LiteGraph.createNode(kind);
             added.pos = position;
             app.canvas.graph.add(added);
-            for (const [name, value] of Object.entries(values)) added.widgets.find((w) => w.name === name).value = value;
+            for (const widget of added.widgets ?? []) if (widget.name in values) widget.value = values[widget.name];
             return String(added.id);""",
             kind=kind,
             position=list(position),
@@ -95,6 +106,33 @@ class Editor:
     def connect(self, origin, slot, target, name):
         body = "return !!node(origin).connect(slot, node(target), node(target).findInputSlot(name))"
         assert self.js(body, origin=origin, slot=slot, target=target, name=name)
+
+    def add_sampler(self, model):
+        """Two steps of the stock sampler on the first output of `model`."""
+        inputs = self.add("ProbeInputs", (600, 650), text=4096, pooled=0, latent="1,16,2,8,8")
+        sampler = self.add("KSampler", (950, 200), steps=2, cfg=1, seed=1, control_after_generate="fixed")
+        self.connect(model, 0, sampler, "model")
+        for slot, name in ((0, "positive"), (0, "negative"), (1, "latent_image")):
+            self.connect(inputs, slot, sampler, name)
+        self.connect(sampler, 0, self.add("ProbeResult", (950, 750)), "latent")
+        return sampler
+
+    def set(self, id, name, value):
+        body = """const widget = node(id).widgets.find((each) => each.name === name);
+            widget.value = value;
+            widget.callback?.(value);"""
+        self.js(body, id=id, name=name, value=value)
+
+    def into_subgraph(self, ids, promote):
+        """Packs nodes into a subgraph, shows one widget of each node in `promote` on it, and returns its id."""
+        body = """const { subgraph, node: host } = app.canvas.graph.convertToSubgraph(new Set(ids.map(node)));
+            for (const [id, name] of Object.entries(promote)) {
+                const inner = subgraph.getNodeById(id);
+                const slot = inner.inputs.find((input) => input.name === name);
+                if (slot.link == null) subgraph.addInput(name, slot.type).connect(slot, inner);
+            }
+            return String(host.id);"""
+        return self.js(body, ids=ids, promote=promote)
 
     def _point(self, id, down):
         """The place on the screen that is a third across a node and `down` below its title bar."""
@@ -140,4 +178,4 @@ class Editor:
 
     @property
     def toasts(self):
-        return self.page.locator(".p-toast-message")
+        return self.page.locator(".p-toast-message:not(.p-toast-message-leave-active)")

@@ -1,0 +1,147 @@
+"""The example workflows, opened as a user opens them, and the swap of the wrapper's loader."""
+
+import json
+from urllib.parse import quote
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from support import models, paths, reference
+from support.browser import Editor, expect
+from support.server import PromptFailed, node
+
+NATIVE, WRAPPER, CONVERT = (
+    "Wan 2.2 with two models and LoRAs",
+    "WanVideoWrapper with block swap",
+    "Calibrate then convert",
+)
+FOLDERS = {
+    "unet_name": "diffusion_models",
+    "model": "diffusion_models",
+    "lora_name": "loras",
+    "lora": "loras",
+    "clip_name": "text_encoders",
+    "vae_name": "vae",
+    "model_name": "vae",
+}
+
+
+@pytest.fixture(scope="module")
+def editor(browser, wrapper_server):
+    editor = Editor(browser, wrapper_server)
+    yield editor
+    editor.close()
+    assert editor.errors == []
+
+
+def open_example(editor, name, state, writers):
+    """The example's prompt, once the server has accepted all of it, with tiny files under the names that it uses."""
+    server = editor.server
+    editor.load(server.request(f"/api/workflow_templates/quantloader/{quote(name)}.json"))
+    prompt = editor.prompt()
+    files = {
+        "diffusion_models": reference.quantize_state(state, writers)[0] if writers else state,
+        "loras": models.lora(state),
+    }
+    for each in prompt.values():
+        for input_name, value in each["inputs"].items():
+            if str(value).endswith(".safetensors") and each["class_type"] != "QuantLoaderConvert":
+                folder = FOLDERS[input_name]
+                server.add_model(value, files.get(folder, {}), folder)
+
+    # Validation cannot be had alone. The run then stops at once, since the text encoder and the VAE are empty.
+    queued = server.request("/prompt", {"prompt": prompt})
+    assert queued["node_errors"] == {}
+    with pytest.raises(PromptFailed):
+        server.finish(queued["prompt_id"])
+    return prompt
+
+
+def of_kind(prompt, *kinds):
+    return [id for id, each in prompt.items() if each["class_type"] in kinds]
+
+
+def model_path(prompt, text):
+    """The prompt with random conditioning and a tiny latent, and without decoding."""
+    tiny = {id: each for id, each in prompt.items() if id not in of_kind(prompt, "SaveVideo")}
+    for id in of_kind(prompt, "CLIPTextEncode"):
+        tiny[id] = node("ProbeInputs", text=text, pooled=0, latent="1")
+    for id in of_kind(prompt, "EmptyHunyuanLatentVideo", "Wan22ImageToVideoLatent"):
+        tiny[id] = node("EmptyHunyuanLatentVideo", width=64, height=64, length=5, batch_size=1)
+    for id in of_kind(prompt, "WanVideoEmptyEmbeds"):
+        tiny[id] = node("WanVideoEmptyEmbeds", width=64, height=64, num_frames=5)
+    return tiny
+
+
+def test_the_template_browser_lists_each_example_with_a_picture(editor):
+    assert sorted(editor.server.request("/workflow_templates")["quantloader"]) == sorted([NATIVE, WRAPPER, CONVERT])
+    editor.command("Comfy.BrowseTemplates")
+    dialog = editor.page.get_by_role("dialog")
+    dialog.get_by_text("quantloader", exact=True).first.click()
+    for name in (NATIVE, WRAPPER, CONVERT):
+        expect(dialog.locator(f'img[alt="{name}"]').first).to_have_js_property("naturalWidth", 400)
+    dialog.get_by_text(NATIVE).first.click()
+    expect(editor.panel).to_have_count(3)
+
+
+@pytest.mark.parametrize(
+    ("name", "sizes", "sampler"),
+    [(NATIVE, {"blocks": 2, "text": 4096}, "KSamplerAdvanced"), (WRAPPER, models.WRAPPER_WAN, "WanVideoSampler")],
+    ids=["native", "wrapper"],
+)
+def test_both_models_of_a_video_example_run_with_their_loras(editor, name, sizes, sampler):
+    prompt = open_example(editor, name, models.wan(**sizes), reference.MIXED)
+    editor.server.sample({"empty": node("EmptyLatentImage", width=16, height=16, batch_size=1)}, ("empty", 0))
+    latent, calls = editor.server.sample(model_path(prompt, sizes["text"]), (of_kind(prompt, sampler)[-1], 0))
+    layers = 10 * sizes["blocks"]
+    assert latent.isfinite().all() and latent.std() > 0
+    assert sum(calls.values()) == 4 * layers
+    editor.refresh_lists()
+    expect(editor.panel.locator(".ql-lora")).to_contain_text([f"{layers} layers"] * 2)
+
+
+def test_the_conversion_example_writes_a_calibrated_file(editor):
+    prompt = open_example(editor, CONVERT, models.wan(), None)
+    (convert,) = of_kind(prompt, "QuantLoaderConvert")
+    tiny = model_path(prompt, 4096)
+    tiny[of_kind(prompt, "KSampler")[0]]["inputs"]["steps"] = 2
+    blind = node("QuantLoaderConvert", **tiny[convert]["inputs"] | {"calibration": "", "output_name": "blind"})
+    editor.server.run(tiny | {"blind": blind})
+    written = editor.server.base / "output/diffusion_models"
+    calibrated, plain = (load_file(written / f"{name}.safetensors") for name in ("wan2.2_ti2v_5B_fp16_mixed", "blind"))
+    weights = [f"{name}.weight" for name in reference.block_layers(models.wan())]
+    assert {calibrated[key].dtype for key in weights} == {torch.uint8, torch.float8_e4m3fn}
+    assert any(not torch.equal(calibrated[key].view(torch.uint8), plain[key].view(torch.uint8)) for key in weights)
+
+
+@pytest.mark.parametrize("name", [NATIVE, WRAPPER, CONVERT])
+def test_an_example_is_saved_with_todays_widgets(editor, name):
+    """Values are saved by position, so a widget that is added in the middle would shift them."""
+    workflow = json.loads((paths.ROOT / "example_workflows" / f"{name}.json").read_text(encoding="utf-8"))
+    editor.load(workflow)
+    saved, opened = (
+        {each["id"]: each["widgets_values"] for each in graph["nodes"] if each["type"].startswith("QuantLoader")}
+        for graph in (workflow, editor.saved())
+    )
+    assert saved == opened
+
+
+def test_the_wrappers_loader_is_swapped_with_its_links_unless_its_file_is_gguf(editor):
+    editor.server.add_model("web-float.safetensors", models.wan())
+    editor.load()
+    settings = {"base_precision": "fp16", "load_device": "main_device", "rms_norm_function": "pytorch"}
+    loader = editor.add("WanVideoModelLoader", model="web-float.safetensors", quantization="fp8_e4m3fn", **settings)
+    gguf = editor.add("WanVideoModelLoader", (700, 200), model="Wan-Q4_K_M.gguf")
+    links = {"block_swap_args": editor.add("WanVideoBlockSwap"), "lora": editor.add("WanVideoLoraSelect")}
+    for name, source in links.items():
+        editor.connect(source, 0, loader, name)
+    before = editor.prompt()
+
+    editor.command("quantloader.ReplaceAllLoaders")
+    expect(editor.toasts.filter(has_text="Wan-Q4_K_M.gguf is a GGUF file")).to_have_count(1)
+    prompt = editor.prompt()
+    assert prompt[gguf] == before[gguf]
+    assert prompt[loader]["class_type"] == "QuantLoaderWanVideoModel"
+    assert before[loader]["inputs"].pop("quantization") == "fp8_e4m3fn"
+    assert (before[loader]["inputs"] | {"quantize": "fp8-tensor"}).items() <= prompt[loader]["inputs"].items()

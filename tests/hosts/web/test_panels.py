@@ -1,0 +1,173 @@
+"""The loaders' card and the inspector, in the real front end."""
+
+import re
+
+import pytest
+
+from support.browser import MARKUP, expect
+
+MIXED = "web-mixed.safetensors"
+
+
+def legend(editor):
+    rows = editor.panel.locator(".ql-group").all_inner_texts()
+    return {format: int(count[1:]) for format, count, *_ in map(str.split, rows)}
+
+
+def test_picking_a_file_shows_its_card_before_anything_is_queued(editor):
+    loader = editor.add("QuantLoaderModel", unet_name="web-float.safetensors")
+    expect(editor.panel).to_contain_text("200% of BF16")
+    editor.pick(loader, "unet_name", MIXED)
+    expect(editor.panel).to_contain_text("nvfp4")
+    assert legend(editor) == {"fp8-tensor": 7, "fp8-block": 7, "nvfp4": 6, "unquantized": 7}
+    expect(editor.panel).to_contain_text(re.compile("ComfyUI.*Musubi|Musubi.*ComfyUI"))
+    assert editor.panel.locator(".ql-bar > *").count() == 4
+
+    before = editor.panel.locator(".ql-group").first.inner_text()
+    editor.pick(loader, "matmul", "exact")
+    expect(editor.panel.locator(".ql-group").first).not_to_have_text(before, use_inner_text=True)
+
+
+def test_after_a_run_the_card_shows_the_lora_and_then_its_removal(editor):
+    loader = editor.add("QuantLoaderModel", unet_name=MIXED, activations="per-token" if editor.vue else "per-tensor")
+    lora = editor.add("LoraLoaderModelOnly", (600, 200), lora_name="web-lora.safetensors")
+    editor.connect(loader, 0, lora, "model")
+    sampler = editor.add_sampler(lora)
+    expect(editor.panel).to_contain_text("Preview")
+    editor.queue()
+    expect(editor.panel).to_contain_text("Last run")
+    expect(editor.panel.locator(".ql-lora")).to_contain_text("20 layers")
+
+    editor.connect(loader, 0, sampler, "model")
+    editor.queue()  # The loader is cached, so only the end of the prompt can tell the card.
+    expect(editor.panel.locator(".ql-lora")).to_have_count(0)
+
+
+@pytest.mark.parametrize(
+    ("name", "cause", "remedy"),
+    [("web-cut.safetensors", "web-cut.safetensors", "again"), ("gone.safetensors", "is not in", "Put it there")],
+)
+def test_a_bad_file_shows_its_remedy(editor, name, cause, remedy):
+    editor.add(
+        "QuantLoaderCheckpoint" if name.startswith("gone") else "QuantLoaderModel", unet_name=name, ckpt_name=name
+    )
+    expect(editor.panel.locator(".ql-error")).to_contain_text(cause)
+    expect(editor.panel.locator(".ql-remedy")).to_contain_text(remedy)
+
+
+def test_warnings_and_fallbacks_show_with_their_remedies(editor):
+    def on_a_card_without_triton(route):
+        answer = route.fetch().json()
+        answer["report"]["groups"][0] |= {"fallback": True, "reason": "Triton is missing", "remedy": "Install it."}
+        answer["report"]["warnings"] = [{"message": f"Fault {n}.", "remedy": f"Remedy {n}."} for n in range(5)]
+        route.fulfill(json=answer)
+
+    editor.page.route("**/quantloader/report", on_a_card_without_triton, times=1)
+    editor.add("QuantLoaderModel", unet_name=MIXED)
+    warnings = editor.panel.locator(".ql-warning:visible")
+    expect(warnings).to_contain_text(["Triton is missing.Install it.", "Fault 0.Remedy 0.", "Fault 1", "Fault 2"])
+    editor.panel.get_by_text("2 more").click()
+    expect(warnings.last).to_contain_text("Fault 4.Remedy 4.")
+
+
+def test_the_card_adds_nothing_to_the_workflow_and_comes_back_with_it(editor):
+    loader = editor.add("QuantLoaderModel", unet_name=MIXED)
+    before = editor.saved()
+    expect(editor.panel).to_contain_text("nvfp4")
+    editor.page.wait_for_function(
+        "([id, was]) => app.graph.getNodeById(id).size[1] > was", arg=[loader, before["nodes"][0]["size"][1]]
+    )
+    saved = editor.saved()
+    assert saved["nodes"] == before["nodes"]
+    assert saved["nodes"][0]["widgets_values"] == [MIXED, "auto", "auto", "side-branch", "auto", "none"]
+    assert list(editor.prompt()[loader]["inputs"]) == [
+        "unet_name",
+        "matmul",
+        "activations",
+        "lora_mode",
+        "dialect",
+        "quantize",
+    ]
+
+    name = f"card-{'vue' if editor.vue else 'classic'}"
+    editor.js("app.extensionManager.command.execute('Comfy.SaveWorkflowAs')")
+    editor.page.get_by_role("dialog").locator("input").fill(name)
+    with editor.page.expect_response(lambda response: name in response.url and response.request.method == "POST"):
+        editor.page.keyboard.press("Enter")
+    editor.open()
+    editor.load(editor.server.request(f"/userdata/workflows%2F{name}.json"))
+    expect(editor.panel).to_contain_text("nvfp4")
+    assert editor.saved()["nodes"] == saved["nodes"]
+
+
+def test_the_card_follows_a_file_that_is_chosen_on_a_subgraph(editor):
+    loader = editor.add("QuantLoaderModel", unet_name="web-float.safetensors")
+    host = editor.into_subgraph([loader], promote={loader: "unet_name"})
+    editor.set(host, "unet_name", MIXED)
+    editor.js("app.canvas.openSubgraph(node(host).subgraph, node(host))", host=host)
+    expect(editor.panel).to_contain_text("nvfp4")
+
+
+def test_the_inspector_maps_and_filters_layers(editor):
+    editor.add("QuantLoaderInspect", file=f"diffusion_models/{MIXED}")
+    cells, rows = editor.panel.locator(".ql-cell"), editor.panel.locator("tbody tr")
+    expect(cells).to_have_count(27)
+    assert rows.count() == 27
+
+    def box(name):
+        return editor.panel.locator(f'.ql-cell[title^="{name}"]').bounding_box()
+
+    first, next_block, next_layer = box("blocks.0.ffn.0"), box("blocks.1.ffn.0"), box("blocks.0.ffn.2")
+    assert next_block["y"] == first["y"] and next_block["x"] > first["x"]
+    assert next_layer["x"] == first["x"] and next_layer["y"] > first["y"]
+    colours = cells.evaluate_all("all => all.map((c) => [c.dataset.format, getComputedStyle(c).backgroundColor])")
+    assert len(dict(colours)) == len(set(dict(colours).values())) == 4
+
+    editor.panel.get_by_label("Filter layers").press_sequentially("NVFP4 ffn 256x128")
+    expect(rows).to_contain_text(["blocks.0.ffn.0"])
+    assert (rows.count(), editor.panel.locator(".ql-cell:not(.ql-faded)").count()) == (1, 1)
+    editor.panel.locator('.ql-cell[title^="head.head"]').click()
+    expect(rows).to_contain_text(["head.head"])
+
+
+def test_a_comparison_shows_its_result(editor):
+    compare = editor.add("QuantLoaderCompare")
+    for name, colour in (("reference", 0), ("images", 0x101010)):
+        editor.connect(editor.add("EmptyImage", (700, 200), width=16, height=16, color=colour), 0, compare, name)
+    expect(editor.panel).to_contain_text("after a run")
+    (text,) = editor.queue()[compare]["text"]
+    expect(editor.panel).to_have_text(text)
+
+
+def test_text_from_a_file_stays_text(editor):
+    editor.add("QuantLoaderInspect", file="diffusion_models/web-markup.safetensors")
+    editor.add("QuantLoaderModel", (900, 200), unet_name="web-markup-broken.safetensors")
+    for place in (".ql-stack", "tbody", "details:last-child", ".ql-error"):
+        expect(editor.panel.locator(place)).to_contain_text(MARKUP)
+    assert editor.panel.locator("img").count() == 0
+    assert editor.js("return window.parsed") is None
+
+
+@pytest.mark.parametrize("theme", ["light", "dark"])
+def test_the_card_is_legible_and_inside_its_node(editor, theme):
+    editor.js("await app.extensionManager.setting.set('Comfy.ColorPalette', theme)", theme=theme)
+    loader = editor.add("QuantLoaderModel", unet_name=MIXED)
+    expect(editor.panel).to_contain_text("nvfp4")
+    text, background = editor.panel.evaluate(
+        """(panel) => ["color", "backgroundColor"].map((name) => {
+            const pixel = new OffscreenCanvas(1, 1).getContext("2d");
+            pixel.fillStyle = getComputedStyle(panel)[name];
+            pixel.fillRect(0, 0, 1, 1);
+            return pixel.getImageData(0, 0, 1, 1).data[1];
+        })"""
+    )
+    assert (background - text if theme == "light" else text - background) > 150
+    editor.page.wait_for_function(
+        """(id) => {
+            const { pos, size } = app.graph.getNodeById(id);
+            const [right, bottom] = app.canvasPosToClientPos([pos[0] + size[0], pos[1] + size[1]]);
+            const box = document.querySelector(".ql-panel").getBoundingClientRect();
+            return box.right < right && box.bottom < bottom && box.bottom > bottom - 120;
+        }""",
+        arg=loader,
+    )

@@ -1,0 +1,141 @@
+"""The report route, the inspector's text, node replacements and help, without a browser."""
+
+import asyncio
+import json
+import threading
+import urllib.error
+
+import psutil
+import pytest
+
+from support import paths
+from support.browser import served_text
+from support.reference import relative_error
+from support.server import native_graph, node
+
+MIXED, FLOAT = "web-mixed.safetensors", "web-float.safetensors"
+
+
+def report(server, kind="QuantLoaderModel", **inputs):
+    return server.request("/api/quantloader/report", {"node": kind, "inputs": inputs})
+
+
+def test_only_listed_names_are_read(stocked):
+    real = stocked.base / "models/diffusion_models" / MIXED
+    (real.parent / "web-unlisted.txt").write_bytes(real.read_bytes())
+    assert "report" in report(stocked, unet_name=MIXED)
+    for name in (str(real), f"../checkpoints/{MIXED}", f"./{MIXED}", "web-unlisted.txt", "", None, [MIXED]):
+        assert "is not in" in report(stocked, unet_name=name)["error"]["cause"]
+    for file in ("loras/web-lora.safetensors", f"diffusion_models/../checkpoints/{MIXED}", MIXED):
+        assert "is not in" in report(stocked, "QuantLoaderInspect", file=file)["error"]["cause"]
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        [],
+        {"node": "KSampler", "inputs": {}},
+        {"node": "QuantLoaderModel"},
+        {"node": "QuantLoaderModel", "inputs": {"unet_name": MIXED, "matmul": "quick"}},
+    ],
+)
+def test_a_malformed_request_is_a_400(stocked, body):
+    with pytest.raises(urllib.error.HTTPError, match="400") as refusal:
+        stocked.request("/quantloader/report", body)
+    assert json.load(refusal.value)["error"]["cause"]
+
+
+def test_no_answer_names_a_folder_of_the_server(stocked):
+    shard = stocked.base / "models/diffusion_models/web-00001-of-00002.safetensors"
+    shard.write_bytes(shard.with_name(MIXED).read_bytes())
+    answers = [report(stocked, unet_name=name) for name in (MIXED, "web-cut.safetensors", shard.name)]
+    answers.append(report(stocked, "QuantLoaderInspect", file=f"checkpoints/{MIXED}"))
+    assert ["error" in answer for answer in answers] == [False, True, True, False]
+    assert stocked.base.name not in json.dumps(answers)
+
+
+@pytest.mark.parametrize("quantize", ["none", "nvfp4", "mixed"])
+def test_a_preview_leaves_the_file_unmapped_and_closed(stocked, monkeypatch, quantize):
+    """Windows would not let the user replace or delete it."""
+    import comfy.utils
+
+    from quantloader.loaders import checkpoint
+    from quantloader.loaders.options import Options
+    from quantloader.nodes.previews import file_report
+
+    mapped = []
+    monkeypatch.setattr(comfy.utils, "load_torch_file", lambda path, **_: mapped.append(path))
+    monkeypatch.setattr(checkpoint, "safe_open", lambda path, **_: mapped.append(path))
+    for name in (MIXED, FLOAT):
+        path = str(stocked.base / "models/diffusion_models" / name)
+        assert len(file_report(path, Options(quantize=quantize))[0].layers) == 27
+        assert path not in [file.path for file in psutil.Process().open_files()]
+    assert mapped == []
+
+
+def test_a_slow_disk_does_not_stall_the_event_loop(monkeypatch):
+    from quantloader.nodes import http_routes
+
+    class Request:
+        async def json(self):
+            return {"node": "QuantLoaderModel", "inputs": {}}
+
+    loop_ran = threading.Event()
+    monkeypatch.setattr(http_routes, "preview", lambda *_: loop_ran.wait(20))
+
+    async def serve():
+        asyncio.get_running_loop().call_later(0.05, loop_ran.set)
+        return await http_routes.report(Request())
+
+    assert asyncio.run(serve()).text == "true"
+
+
+def test_two_text_encoders_make_one_report(stocked):
+    def layers(**inputs):
+        return sum(report(stocked, "QuantLoaderTextEncoder", **inputs)["report"]["formats"].values())
+
+    assert (layers(clip_name=MIXED, clip_name2="none"), layers(clip_name=MIXED, clip_name2=FLOAT)) == (27, 54)
+
+
+def test_the_inspector_outputs_text_and_notices_a_new_file(stocked):
+    folder = stocked.base / "models/diffusion_models"
+    inspect = node("QuantLoaderInspect", file="diffusion_models/web-changing.safetensors", list_layers=True)
+    graph = {"inspect": inspect, "show": node("PreviewAny", source=["inspect", 0])}
+    texts = []
+    for name in (MIXED, FLOAT):
+        (folder / "web-changing.safetensors").write_bytes((folder / name).read_bytes())
+        texts += stocked.run(graph)["show"]["text"]
+    assert "nvfp4: 6 layers" in texts[0] and "blocks.0.ffn.0  256x128  nvfp4" in texts[0]
+    assert "unquantized: 27 layers" in texts[1]
+
+
+def test_each_replacement_fits_the_node_that_it_names(server):
+    replacements = server.request("/node_replacements")
+    known = server.request("/object_info")
+    theirs = [f"Quantized{kind}Loader{end}" for kind in ("UNET", "Model", "CLIP", "DualCLIP") for end in ("", "Simple")]
+    for old in (*theirs, "EfficientVAELoader", "MusubiUNETLoader", "MusubiUNETJitLoader"):
+        (replacement,) = replacements[old]
+        new = known[replacement["new_node_id"]]
+        mapped = {entry["new_id"] for entry in replacement["input_mapping"]}
+        assert set(new["input"]["required"]) <= mapped <= {name for part in new["input"].values() for name in part}
+        assert len(replacement["output_mapping"]) == len(new["output"])
+
+
+def test_a_musubi_prompt_keeps_its_lora_and_its_quantizing(stocked):
+    old = node("MusubiUNETJitLoader", unet_name=FLOAT, weight_dtype="fp8_e4m3fn", lora_name="web-lora.safetensors")
+    migrated, _ = stocked.sample(native_graph(old | {"_meta": {"title": "Musubi"}}))
+    plain = node("QuantLoaderModel", unet_name=FLOAT, quantize="fp8-block")
+    lora = node("LoraLoaderModelOnly", model=["loader", 0], lora_name="web-lora.safetensors", strength_model=1.0)
+    with_lora, _ = stocked.sample(native_graph(plain, model="lora") | {"lora": lora})
+    without, _ = stocked.sample(native_graph(plain))
+    assert relative_error(migrated, with_lora) < 1e-6 < 1e-4 < relative_error(migrated, without)
+
+
+def test_every_input_has_a_tooltip_and_a_line_on_its_nodes_help_page(server):
+    ours = {name: info for name, info in server.request("/object_info").items() if name.startswith("QuantLoader")}
+    assert set(ours) == {page.stem for page in (paths.ROOT / "web/docs").glob("*.md")}
+    for name, info in ours.items():
+        page = served_text(server, f"/extensions/quantloader/docs/{name}.md")
+        for input_name, (_, details) in (info["input"]["required"] | info["input"].get("optional", {})).items():
+            assert details.get("tooltip"), (name, input_name)
+            assert f"`{input_name}`" in page, (name, input_name)

@@ -1,0 +1,174 @@
+"""Replacing stock loaders with ours, and migrating other packs' loaders, in the real front end."""
+
+import pytest
+from safetensors.torch import load_file
+
+from support.browser import expect
+from support.reference import relative_error
+
+MIXED, FLOAT = "web-mixed.safetensors", "web-float.safetensors"
+ENTRY = "Replace with FP8/NVFP4 loader"
+SWAP_ALL = "quantloader.ReplaceAllLoaders"
+
+
+def latent(outputs):
+    (result,) = outputs.values()
+    return load_file(result["path"][0])["samples"]
+
+
+def wait_for_type(editor, id, kind):
+    editor.page.wait_for_function("([id, kind]) => app.graph.getNodeById(id)?.type === kind", arg=[id, kind])
+    editor.page.wait_for_function("!app.extensionManager.workflow.activeWorkflow.changeTracker._restoringState")
+
+
+def test_the_menu_swaps_a_loader_that_then_runs_and_one_undo_restores_it(editor):
+    loader = editor.add("UNETLoader", unet_name=FLOAT)
+    sampler = editor.add_sampler(loader)
+    editor.js(
+        """Object.assign(node(loader), { title: "High noise", color: "#232" });
+        app.graph.createReroute([700, 150], app.graph.getLink(node(sampler).inputs[0].link));""",
+        loader=loader,
+        sampler=sampler,
+    )
+    expected = latent(editor.queue())
+    editor.set(loader, "unet_name", MIXED)
+    before, prompt = editor.saved(), editor.prompt()
+
+    editor.choose_in_menu(loader, ENTRY)
+    wait_for_type(editor, loader, "QuantLoaderModel")
+    expect(editor.panel).to_contain_text("nvfp4")
+    after = editor.saved()
+    old, new = (next(node for node in each["nodes"] if str(node["id"]) == loader) for each in (before, after))
+    assert all(new[key] == old[key] for key in ("pos", "title", "color", "mode"))
+    assert after["links"] == before["links"]
+    assert after["extra"]["reroutes"] == before["extra"]["reroutes"] != []
+    assert relative_error(latent(editor.queue()), expected) < 1e-5
+
+    editor.page.mouse.click(300, 850)  # A click makes the front end look for changes to remember.
+    editor.page.keyboard.press("Control+z")
+    wait_for_type(editor, loader, "UNETLoader")
+    assert editor.prompt() == prompt
+    expect(editor.panel).to_have_count(0)
+
+
+def test_one_command_swaps_every_kind_of_loader_and_keeps_its_settings(editor):
+    cases = [
+        ("UNETLoader", {"unet_name": FLOAT, "weight_dtype": "fp8_e4m3fn_fast"}, {"quantize": "fp8-tensor"}),
+        ("UNETLoader", {"unet_name": MIXED, "weight_dtype": "fp8_e4m3fn"}, {"unet_name": MIXED, "quantize": "none"}),
+        ("UNETLoader", {"unet_name": FLOAT}, {"unet_name": FLOAT, "quantize": "none"}),
+        ("CheckpointLoaderSimple", {"ckpt_name": MIXED}, {"ckpt_name": MIXED}),
+        (
+            "CLIPLoader",
+            {"clip_name": MIXED, "type": "wan", "device": "cpu"},
+            {"clip_name": MIXED, "clip_name2": "none", "type": "wan", "device": "cpu"},
+        ),
+        (
+            "DualCLIPLoader",
+            {"clip_name1": MIXED, "clip_name2": FLOAT, "type": "flux"},
+            {"clip_name": MIXED, "clip_name2": FLOAT, "type": "flux", "matmul": "exact"},
+        ),
+    ]
+    ids = [editor.add(kind, (100 + 200 * at, 200), **values) for at, (kind, values, _) in enumerate(cases)]
+    encode, decode = editor.add("CLIPTextEncode", (100, 700)), editor.add("VAEDecode", (600, 700))
+    editor.connect(ids[3], 1, encode, "clip")
+    editor.connect(ids[3], 2, decode, "vae")
+    before = editor.prompt()
+
+    editor.command(SWAP_ALL)
+    expect(editor.toasts).to_contain_text(["weight_dtype became quantize = fp8-tensor"])
+    prompt = editor.prompt()
+    kinds = [prompt[id]["class_type"].removeprefix("QuantLoader") for id in ids]
+    assert kinds == ["Model", "Model", "Model", "Checkpoint", "TextEncoder", "TextEncoder"]
+    for id, (_, _, expected) in zip(ids, cases, strict=True):
+        assert expected.items() <= prompt[id]["inputs"].items()
+    assert (prompt[encode], prompt[decode]) == (before[encode], before[decode])
+
+    expect(editor.panel.filter(has_text="BF16")).to_have_count(6)
+    editor.page.mouse.click(1200, 850)
+    editor.command("Comfy.Undo")
+    assert editor.prompt() == before
+
+
+def test_widgets_fed_by_links_keep_them(editor):
+    loader = editor.add("DualCLIPLoader", (600, 200), clip_name1=FLOAT, clip_name2=MIXED, type="flux")
+    sources = {
+        name: editor.add("PrimitiveNode", (100, 200 + 200 * at)) for at, name in enumerate(("clip_name2", "type"))
+    }
+    for name, source in sources.items():
+        editor.connect(source, 0, loader, name)
+    editor.command(SWAP_ALL)
+    body = """const { inputs } = node(id);
+        const links = inputs.filter((input) => input.link != null).map((input) => app.graph.getLink(input.link));
+        return Object.fromEntries(links.map((link) => [inputs[link.target_slot].name, String(link.origin_id)]));"""
+    assert editor.js(body, id=loader) == sources
+    editor.set(sources["type"], "value", "sd3")
+    inputs = editor.prompt()[loader]["inputs"]
+    assert (inputs["clip_name"], inputs["clip_name2"], inputs["type"]) == (FLOAT, MIXED, "sd3")
+
+
+def test_the_command_reaches_into_nested_subgraphs_and_keeps_promoted_values(editor):
+    loader = editor.add("UNETLoader", unet_name=MIXED, weight_dtype="fp8_e4m3fn")
+    sampler = editor.add_sampler(loader)
+    inner = editor.into_subgraph([loader], promote={loader: "unet_name"})
+    outer = editor.into_subgraph([inner], promote={inner: "unet_name"})
+    editor.set(outer, "unet_name", FLOAT)
+    before = editor.prompt()
+
+    editor.command(SWAP_ALL)
+    prompt = editor.prompt()
+    assert prompt[sampler] == before[sampler]
+    swapped = prompt[prompt[sampler]["inputs"]["model"][0]]
+    assert swapped["class_type"] == "QuantLoaderModel"
+    assert (swapped["inputs"]["unet_name"], swapped["inputs"]["quantize"]) == (FLOAT, "fp8-tensor")
+    assert latent(editor.queue()).isfinite().all()
+
+
+def test_swapping_inside_a_subgraph_stays_there(editor):
+    loader = editor.add("UNETLoader", unet_name=MIXED)
+    host = editor.into_subgraph([loader], promote={})
+    editor.js("app.canvas.openSubgraph(node(host).subgraph, node(host))", host=host)
+    editor.page.wait_for_function("app.canvas.graph !== app.rootGraph")
+    editor.command(SWAP_ALL)
+    expect(editor.panel).to_contain_text("nvfp4")
+
+
+def test_what_cannot_be_swapped_stays_and_says_why(editor):
+    editor.add("CheckpointLoaderSimple", ckpt_name="old.ckpt")
+    linked = editor.add("UNETLoader", (600, 400), unet_name=FLOAT)
+    editor.connect(editor.add("PrimitiveNode", (100, 400)), 0, linked, "weight_dtype")
+    before = editor.prompt()
+    editor.command(SWAP_ALL)
+    expect(editor.toasts).to_contain_text("old.ckpt is not a safetensors file")
+    expect(editor.toasts).to_contain_text("has no weight_dtype")
+    assert editor.prompt() == before
+
+
+def test_a_cast_of_a_missing_file_is_reported_and_not_guessed(editor):
+    loader = editor.add("UNETLoader", unet_name="gone.safetensors", weight_dtype="fp8_e5m2")
+    editor.command(SWAP_ALL)
+    expect(editor.toasts).to_contain_text("could not be read")
+    assert editor.prompt()[loader]["inputs"]["quantize"] == "none"
+
+
+@pytest.mark.parametrize(
+    ("old", "values"),
+    [
+        ("QuantizedUNETLoader", [MIXED, "float8_e4m3fn_blockwise", "triton", True, True]),
+        ("MusubiUNETLoader", [MIXED, "fp8_e4m3fn", 64]),
+    ],
+)
+def test_another_packs_workflow_migrates_with_comfyuis_own_button(editor, old, values):
+    loader = editor.add("UNETLoader", unet_name=FLOAT)
+    editor.add_sampler(loader)
+    expected = latent(editor.queue())
+    workflow = editor.saved()
+    saved = next(node for node in workflow["nodes"] if str(node["id"]) == loader)
+    saved.update(type=old, widgets_values=values, inputs=[])
+    saved.pop("widgets_values_named", None)
+
+    editor.load(workflow)
+    editor.page.get_by_test_id("error-overlay-see-errors").click()
+    editor.page.get_by_role("button", name="Replace All").click()
+    expect(editor.panel).to_contain_text("nvfp4")
+    assert relative_error(latent(editor.queue()), expected) < 1e-5
+    editor.js("await app.extensionManager.setting.set('Comfy.RightSidePanel.IsOpen', false)")

@@ -1,0 +1,87 @@
+// A box at the foot of a node, as tall as what it holds, in either renderer. It is never saved.
+
+import { app } from "../../scripts/app.js";
+import { el } from "./dom.js";
+
+const MARGIN = 8;
+const FIRST_HEIGHT = 28;
+
+/** Runs `action` after one of a node's or a widget's callbacks, which other extensions may use too. */
+export function after(owner, method, action) {
+  const original = owner[method];
+  owner[method] = function (...values) {
+    const result = original?.apply(this, values);
+    action(...values);
+    return result;
+  };
+}
+
+/** A subclass fills `content` in its `update(force)`. */
+export class Panel {
+  height = FIRST_HEIGHT;
+
+  constructor(node, width) {
+    this.node = node;
+    this.content = el("div.panel", { tabIndex: -1, onwheel: (event) => this.passWheel(event) });
+    this.content.dataset.captureWheel = "true"; // The Vue renderer then lets it scroll once it has the focus.
+    this.observer = new ResizeObserver(() => this.fit());
+
+    const height = () => this.height + 2 * MARGIN;
+    const options = { margin: MARGIN, getMinHeight: height, getMaxHeight: height, hideOnZoom: false, serialize: false };
+    // The option keeps the widget out of prompts, and the property keeps it out of workflows.
+    node.addDOMWidget("quantloader_report", "quantloader", el("div", {}, this.content), options).serialize = false;
+    node.setSize([Math.max(node.size[0], width), node.computeSize()[1]]);
+
+    // The height follows the report. Saving it would mark the workflow as changed, and add a step to undo.
+    let savedHeight = node.size[1];
+    after(node, "onSerialize", (saved) => (saved.size = [saved.size[0], savedHeight]));
+    after(node, "onConfigure", (saved) => (savedHeight = saved.size?.[1] ?? savedHeight));
+    after(node, "onAdded", () => this.start());
+    after(node, "onRemoved", () => this.observer.disconnect());
+  }
+
+  start() {
+    this.started = true;
+    this.observer.observe(this.content);
+    this.refreshSoon();
+  }
+
+  /** A node gets its saved values and its links only after it has been added. */
+  refreshSoon() {
+    setTimeout(() => this.refresh(false));
+  }
+
+  refresh(force) {
+    if (!this.node.graph) return;
+    // ComfyUI's node replacement skips onAdded, without which the classic canvas shows no DOM widget.
+    if (!this.started) this.node.onAdded(this.node.graph);
+    this.update(force);
+  }
+
+  /** Draws only if `data` is new, which keeps the focus, the selection and the scroll position. */
+  show(data, draw) {
+    this.content.ariaBusy = "false";
+    const shown = JSON.stringify(data);
+    if (shown !== this.shown) this.content.replaceChildren(...draw());
+    this.shown = shown;
+  }
+
+  say(text) {
+    this.show(text, () => [el("div.dim", {}, text)]);
+  }
+
+  fit() {
+    if (!this.content.offsetHeight || !this.node.graph) return; // It is hidden.
+    this.height = this.content.offsetHeight;
+    this.node.setSize([this.node.size[0], this.node.computeSize()[1]]);
+    this.node.setDirtyCanvas(true, true);
+  }
+
+  /** The classic canvas lies under the panel, so it would not zoom while the pointer is on it. */
+  passWheel(event) {
+    const scroller = event.target.closest(".ql-table, .ql-map, .ql-text, .ql-panel details");
+    if (LiteGraph.vueNodesMode || (!event.ctrlKey && scroller?.scrollHeight > scroller?.clientHeight)) return;
+    event.preventDefault();
+    app.canvas.canvas.dispatchEvent(new WheelEvent("wheel", event));
+  }
+}
