@@ -17,7 +17,7 @@ __all__ = ["BLOCK_WIDTH", "NotFiniteError", "packed_bytes", "quantize", "requant
 
 BLOCK_WIDTH = 64
 _TILE = (128, 128)
-_LEAST_IMPORTANCE = 0.01  # Of the median column's, so that a column that calibration found idle is not given up.
+_BASE_IMPORTANCE = 0.3  # Of the mean, added to every column's: one that calibration found idle may matter next time.
 
 
 def scheme_for(format: str, shape: tuple[int, int], block_width: int = BLOCK_WIDTH) -> Scheme:
@@ -48,8 +48,8 @@ def _column_weights(importance: torch.Tensor, weight: torch.Tensor) -> torch.Ten
         raise ValueError(f"importance must hold {weight.shape[1]} finite numbers, none of them negative.")
     if not importance.any():
         return None
-    relative = importance.float() / importance[importance > 0].float().median()
-    return relative.clamp(min=_LEAST_IMPORTANCE).to(weight.device)
+    relative = importance.float() / importance.max()
+    return (relative / relative.mean() + _BASE_IMPORTANCE).to(weight.device)
 
 
 @torch.no_grad()
