@@ -232,8 +232,9 @@ class Chooser:
             if dtype not in route.dtypes or (route.triton and best != "triton"):
                 continue
             if unmet := [obstacle for need in route.needs if (obstacle := need(scheme, self.card))]:
-                # Rows are in order of promise, so only one above every working route is a loss.
-                obstacles += [] if plan.has_kernel else unmet
+                # Rows are in order of promise, so only one above every route in use is a loss.
+                if all(step is self._exact for step in plan.steps):
+                    obstacles += unmet
                 continue
             steps = self._candidate(route, best, scheme, dtype, weight, plan)
             for size, step in enumerate(steps):

@@ -9,8 +9,7 @@ pytest.importorskip("triton", minversion="3.6")
 KIB = 1024
 # The most shared memory that a program can have, and what the GEMM's instruction must contain.
 TARGETS = {
-    "sm_80": (163 * KIB, None),
-    "sm_86": (99 * KIB, None),
+    "sm_80": (99 * KIB, None),  # With the limit of sm_86, which compiles alike.
     "sm_89": (99 * KIB, "mma.sync.aligned.m16n8k32.row.col.f32.e4m3"),
     "sm_90": (227 * KIB, "wgmma.mma_async.sync.aligned.m64n128k32.f32.e4m3"),
     "sm_100": (227 * KIB, "tcgen05.mma.cta_group::1.kind::f8f6f4"),
@@ -21,8 +20,10 @@ TARGETS = {
 
 
 @pytest.mark.parametrize("target", TARGETS)
-def test_kernels_compile(target, run_python, tmp_path):
-    environment = {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
+def test_kernels_compile(target, run_python, tmp_path, pytestconfig):
+    # Triton keys its cache by source and version, so a second run compiles only what has changed.
+    cache = pytestconfig.cache.mkdir("triton") if hasattr(pytestconfig, "cache") else tmp_path
+    environment = {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(cache)}
     result = run_python("-m", "support.offline_compiler", target, env=environment, timeout=400)
     assert result.returncode == 0, result.stderr
     report, (shared, instruction) = json.loads(result.stdout), TARGETS[target]
