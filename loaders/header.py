@@ -7,7 +7,7 @@ import math
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 
@@ -123,7 +123,7 @@ def parse_json(text: str | bytes, path: Path, what: str, layer: str | None = Non
     raise too_deep
 
 
-def whole_numbers(value: Any, least: int = 0) -> bool:
+def whole_numbers(value: Any, least: int = 0) -> TypeGuard[list[int]]:
     """Whether a JSON value is a list of integers that torch can take as sizes."""
     return isinstance(value, list) and all(type(item) is int and least <= item < 1 << 62 for item in value)
 
@@ -161,8 +161,11 @@ def _header_length(path: Path, start: bytes, size: int) -> int:
 def _entry(path: Path, key: str, fields: Any, data_start: int) -> Entry:
     fields = fields if isinstance(fields, dict) else {}
     type_name, shape, offsets = fields.get("dtype"), fields.get("shape"), fields.get("data_offsets")
-    valid = isinstance(type_name, str) and whole_numbers(shape) and whole_numbers(offsets)
-    if not valid or len(offsets) != 2 or len(shape) > MAX_AXES:
+    if not (
+        isinstance(type_name, str)
+        and (whole_numbers(shape) and len(shape) <= MAX_AXES)
+        and (whole_numbers(offsets) and len(offsets) == 2)
+    ):
         raise CheckpointError(path, "The header's entry for this tensor is damaged.", ASK_AUTHOR, key)
     if type_name not in _DTYPES:
         cause = f"Its data type, {shortened(type_name)}, is unknown."

@@ -24,8 +24,8 @@ def _group(source: Source) -> dict[str, StoredLayer]:
     layers: dict[str, StoredLayer] = {}
     for key, entry in source.checkpoint.entries.items():
         name, _, suffix = key.rpartition(".")
-        if not name and suffix != "scaled_fp8":  # A key with no layer name cannot be a layer's weight.
-            suffix = f".{key}" if suffix == "weight" or key != suffix else key
+        if not name and (suffix == "weight" or key != suffix):  # With no layer name, it is no layer's weight.
+            suffix = f".{key}"
         if name not in layers:
             layers[name] = StoredLayer(source, name)
         layers[name].parts[suffix] = entry
@@ -33,14 +33,15 @@ def _group(source: Source) -> dict[str, StoredLayer]:
 
 
 def _survey(source: Source, layers: dict[str, StoredLayer]) -> None:
-    """What the whole file holds, which tells whether a sidecar can be its own."""
+    """What the whole file holds, which tells whether a sidecar can be its own and whether a scale is missing."""
     for layer in layers.values():
         scale = next((layer.parts[key] for key in (*SCALE_KEYS, "_weight_scale") if key in layer.parts), None)
         codes = layer.parts.get("weight") or layer.parts.get("weight_packed")
         if scale is not None and codes is not None:
             source.sidecar.bits.add(4 if codes.dtype == torch.uint8 and not scale.is_float else 8)
         has_input_scale = "input_scale" in layer.parts or "scale_input" in layer.parts
-        source.has_scales |= scale is not None or layer.marker is not None or has_input_scale
+        if scale is not None or layer.marker is not None or has_input_scale:
+            source.scaled_models.add(layer.model)
 
 
 def _refuse_transforms(source: Source) -> None:
@@ -68,7 +69,7 @@ def read_checkpoint(
     `open_file` lets a host map each shard its own way. `host_formats` are further `comfy_quant` formats that the host
     can load: layers in those become `ForeignLayer`s.
     """
-    Options(dialect=dialect)
+    Options(dialect=dialect)  # Raises for a name that is not a dialect.
     checkpoint = Checkpoint(Path(path), open_file)
     source = Source(checkpoint, config.Sidecar(checkpoint), dialect, host_formats)
     if len(checkpoint.files) > 1:
@@ -87,7 +88,7 @@ def read_checkpoint(
         claimed = [layer for name, layer in layers.items() if name and name not in specs and reader.claims(layer)]
         if claimed:
             specs.update({layer.name: spec for layer, spec in reader.read(claimed, source)})
-    quantized = {}
+    quantized: dict[str, tuple[tuple[int, ...], int]] = {}
     for name, layer in layers.items():  # In the file's order, which reads fastest.
         if (spec := specs.get(name)) is None:
             continue
@@ -104,7 +105,7 @@ def read_checkpoint(
             quantized[name] = spec.shape, 0
     reading.tensors.update(read_leftovers(source, layers, quantized))
 
-    if source.has_scales:
+    if source.scaled_models:
         _refuse_transforms(source)
     if source.sidecar.remark:
         source.evidence.append(source.sidecar.remark)

@@ -22,6 +22,7 @@ MODEL_SUFFIXES = (".safetensors", ".sft")
 
 _NUMBERED = re.compile(r"(.*[-_])(\d{3,6})(-of-)(\d{3,6})((?:\..*)?)")
 _EXPORT_NAME = re.compile(r"(model|diffusion_pytorch_model)(\.\w+)?\.safetensors")
+_MOST_SHARDS = 9999
 _GET_SHARDS = "Download every shard of the model into the same folder, and keep their names."
 
 
@@ -121,7 +122,7 @@ def _read_file(path: Path) -> dict[Path, Header]:
             continue  # Another model's.
         if any(PureWindowsPath(weight_map[key]).name == path.name for key in header.entries if key in weight_map):
             return _read_indexed(index, weight_map)
-    if (match := _NUMBERED.fullmatch(path.name)) and int(match[4]) > 1:
+    if (match := _NUMBERED.fullmatch(path.name)) and 1 < int(match[4]) <= _MOST_SHARDS:
         stem, number, of, total, suffix = match.groups()
         shards = [path.with_name(f"{stem}{n:0{len(number)}}{of}{total}{suffix}") for n in range(int(total) + 1)]
         from_zero = os.path.isfile(shards[0])  # Some writers count from 0, up to the total or to one below it.

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 import torch.nn.functional as F
 
 from ...ops.packed import PackedWeight
-from ...ops.scheme import GROUP_SIZE, PER_CHANNEL, PER_TENSOR, WHOLE, Scheme
+from ...ops.scheme import GROUP_SIZE, PER_CHANNEL, PER_TENSOR, WHOLE, Codes, Scheme
 from ...ops.swizzle import round_up, swizzle, swizzled_shape, unswizzle
 from ..header import Entry
 from ..spec import LayerSpec, TensorSpec
@@ -41,7 +41,7 @@ def matrix_shape(layer: StoredLayer, codes: Entry) -> tuple[int, int]:
     return codes.shape[0], codes.shape[1]
 
 
-def fp8_codes(layer: StoredLayer, codes: Entry) -> Any:
+def fp8_codes(layer: StoredLayer, codes: Entry) -> Codes:
     """The weight's dtype outranks any label. Only bytes need one."""
     if codes.dtype in CODES:
         return CODES[codes.dtype]
@@ -154,7 +154,7 @@ class Grouped:
             raise self.layer.wrong_shape(self.scales, self.stored_shape, remedy)
         nvfp4, size = self.layout == "nvfp4", GROUP_SIZE[self.layout]
         block = _whole_axes(PER_CHANNEL, self.shape) if self.per_row else PER_TENSOR
-        codes = "e2m1" if nvfp4 else fp8_codes(self.layer, self.codes)
+        codes: Codes = "e2m1" if nvfp4 else fp8_codes(self.layer, self.codes)
         layer = self.layer
         scheme = Scheme(self.layout, codes, self.shape, block, layer.full_precision, activations=layer.activations)
         rows, columns = (round_up(length, size) for length in self.shape)

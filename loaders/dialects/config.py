@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import os
+import re
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 from ..checkpoint import Checkpoint
 from ..errors import CheckpointError
-from ..header import ASK_AUTHOR, parse_json, whole_numbers
+from ..header import ASK_AUTHOR, parse_json
 from ..shards import owns_folder, read_text_file
 
 HEADER_KEY = "quantization_config"
@@ -17,12 +18,21 @@ MODELOPT = "NVIDIA ModelOpt"
 COMPRESSED_TENSORS = "compressed-tensors"
 DEEPSEEK = "DeepSeek or transformers"
 
+_SIZE = re.compile(r"([1-9][0-9]{0,8})(\.0)?")
 _SIDECARS = ("config.json", "hf_quant_config.json")
 _METHODS = {"compressed-tensors": COMPRESSED_TENSORS, "compressed_tensors": COMPRESSED_TENSORS, "fp8": DEEPSEEK}
 
 
 def _table(value: Any) -> dict[str, Any]:
     return value if isinstance(value, dict) else {}
+
+
+def _tile(value: Any) -> tuple[int, int] | None:
+    """From [128, 128], with the numbers in any spelling, or from the "128x128" of older compressed-tensors."""
+    sizes = value.split("x") if isinstance(value, str) else value
+    matches = [_SIZE.fullmatch(str(size)) for size in sizes] if isinstance(sizes, list) else []
+    numbers = [int(match[1]) for match in matches if match]
+    return (numbers[0], numbers[1]) if len(numbers) == len(matches) == 2 else None
 
 
 @dataclass(frozen=True)
@@ -46,20 +56,28 @@ class QuantizationConfig:
         return [_table(group) for group in _table(self.fields.get("config_groups")).values()]
 
     @cached_property
-    def tiles(self) -> list[tuple[tuple[int, int], list[str]]]:
-        """Each declared tile size, with the layer names or patterns that it is for."""
+    def _sizes(self) -> list[tuple[Any, Any]]:
         declared = [(self.fields.get("weight_block_size"), None)]
         for group in self._groups:
             weights = _table(group.get("weights"))
             if weights.get("num_bits") != 4:
-                declared.append(
-                    (weights.get("block_structure") or [1, weights.get("group_size")], group.get("targets"))
-                )
+                width = weights.get("group_size")
+                by_row = [1, width] if width not in (None, -1) else None  # -1 stands for the whole row.
+                declared.append((weights.get("block_structure") or by_row, group.get("targets")))
+        return [(size, targets) for size, targets in declared if size]
+
+    @cached_property
+    def tiles(self) -> list[tuple[tuple[int, int], list[str]]]:
+        """Each declared tile size, with the layer names or patterns that it is for."""
         return [
-            ((size[0], size[1]), [str(target) for target in targets] if isinstance(targets, list) else [])
-            for size, targets in declared
-            if whole_numbers(size, 1) and len(size) == 2
+            (tile, [str(target) for target in targets] if isinstance(targets, list) else [])
+            for size, targets in self._sizes
+            if (tile := _tile(size))
         ]
+
+    @property
+    def has_damaged_tiles(self) -> bool:
+        return len(self.tiles) < len(self._sizes)
 
     def covers(self, bits: set[int]) -> bool:
         """Whether it provides for weights of all these widths. One that names no width provides for any."""

@@ -13,11 +13,12 @@ from ..spec import Notice, TensorSpec
 from .canonical import decoded_spec
 from .stored import Source, StoredLayer, some
 
-# Names that only a quantizer gives. `scale`, `alpha`, `logit_scale` and their like are a model's own.
+# Names that only a quantizer gives, names that only a model gives, and names that are suspect beside codes.
 _QUANTIZER_KEY = re.compile(
     r"\w*weight_(scale|scalar|global_scale|zero_point|g_idx|s_rel|s_channel|codebook|qdata|per_tensor_scale)\w*"
     r"|scale_weight|scale_input|input_(scale|scale_inv|global_scale|absmax|zero_point)|_?pre_quant_scale"
 )
+_MODEL_KEY = re.compile(r"^scale$|(layer|logit|embed)_scale|scale_shift")
 _SCALE_LIKE = re.compile(r"scal(e|ing)|zero|a(bs)?max|smooth|^weight_|^_weight_")
 _SCALE_OF = re.compile(r"(.+?)[._]_?scales?(_inv|_2)?")
 # These say how to quantize activations or a cache, so leaving them out only makes the result more exact.
@@ -29,6 +30,16 @@ _LARGEST_ZERO_POINT = 1 << 24
 
 def _is_codes(entry: Entry | None) -> bool:
     return entry is not None and entry.dtype.itemsize == 1 and len(entry.shape) >= 2
+
+
+def _is_unknown_scale(name: str, entry: Entry, beside_codes: bool, entries: dict[str, Entry]) -> bool:
+    if _QUANTIZER_KEY.fullmatch(name):
+        return True
+    # A file that was simply cast to FP8 has its own small parameters in FP8 too. No quantizer's scale vector is.
+    if _MODEL_KEY.search(name) or (entry.is_fp8 and len(entry.shape) < 2):
+        return False
+    owner = _SCALE_OF.fullmatch(entry.key)
+    return bool(beside_codes and _SCALE_LIKE.search(name)) or bool(owner and _is_codes(entries.get(owner[1])))
 
 
 def _ordinary(layer: StoredLayer, entry: Entry) -> TensorSpec:
@@ -57,7 +68,6 @@ def read_leftovers(
 ) -> dict[str, TensorSpec]:
     """`quantized` gives each layer that a dialect read its shape, and how many of its columns may be padding."""
     tensors, unused, unquantized = {}, [], []
-    entries = source.checkpoint.entries
     for layer in layers.values():
         weight, was_read = layer.parts.get("weight"), layer.name in quantized
         if not was_read:
@@ -75,11 +85,7 @@ def read_leftovers(
                     raise layer.error(f"Its {name} is not zero, which no FP8 or NVFP4 format allows.")
             elif _QUANTIZER_KEY.fullmatch(name) and not owned:
                 raise layer.error(f"It has a {shortened(name)} but no weight: the scale is orphaned.")
-            elif (
-                _QUANTIZER_KEY.fullmatch(name)
-                or (was_read and name != "scale" and _SCALE_LIKE.search(name) and len(quantized[layer.name][0]) == 2)
-                or ((match := _SCALE_OF.fullmatch(entry.key)) and _is_codes(entries.get(match[1])))
-            ):
+            elif _is_unknown_scale(name, entry, was_read, source.checkpoint.entries):
                 cause = f"Its {shortened(name)} belongs to no format that this pack knows, and cannot be left out."
                 raise layer.error(cause, "Update the pack, or use another version of the model.")
             else:

@@ -18,7 +18,7 @@ from ..spec import Notice
 from .canonical import Grouped, usual_mxfp8, usual_nvfp4
 from .config import MODELOPT
 from .declarations import MODELOPT_FORMATS, MXFP8_FORMATS, NVFP4_FORMATS
-from .scale_order import find_order, order_of
+from .scale_order import LIKELY_LEAD, find_order, order_of
 from .stored import Source, Specs, StoredLayer
 
 _COMFYUI = "ComfyUI"
@@ -94,7 +94,9 @@ def _decide(items: list[Grouped], source: Source) -> _Verdict:
     if place := _modelopt_trace(source, items[0]):
         doubt = ""
         if nvfp4 and order is None and place == "the header":
-            doubt = '"modelopt-swizzled"'
+            # Only the post-processing that can swizzle puts the config there, so a weak sample is the best guide left.
+            order = find_order(items, LIKELY_LEAD)[0]
+            doubt = '"modelopt"' if order else '"modelopt-swizzled"'
         if nvfp4 and order is not False and (declared_by == "comfy_quant" or (order and place != "the header")):
             doubt = '"comfyui"'
         swizzled = declared_by == "comfy_quant" if order is None else order

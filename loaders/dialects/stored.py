@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
@@ -10,15 +11,16 @@ from typing import Any
 import torch
 
 from ...ops.decode import code_table
-from ...ops.packed import FP8_DTYPES
-from ...ops.scheme import ACTIVATION_MODES
+from ...ops.scheme import ACTIVATION_MODES, Codes
 from ..checkpoint import Checkpoint
 from ..errors import CheckpointError, shortened
 from ..header import ASK_AUTHOR, Entry, whole_numbers
 from ..spec import ForeignLayer, LayerSpec, Notice, TensorSpec
 from .config import Sidecar
 
-CODES = {dtype: name for name, dtype in FP8_DTYPES.items()}
+CODES: dict[torch.dtype, Codes] = {torch.float8_e4m3fn: "e4m3", torch.float8_e5m2: "e5m2"}
+
+_OTHER_MODEL = re.compile(r"(text_encoders|cond_stage_model|conditioner\.embedders)\.\w+|(vae|first_stage_model)\b")
 
 Lazy = Callable[[], torch.Tensor]
 
@@ -34,7 +36,7 @@ class Source:
     producers: Counter[str] = field(default_factory=Counter)
     evidence: list[str] = field(default_factory=list)
     warnings: list[Notice] = field(default_factory=list)
-    has_scales: bool = False  # Any weight in the file has a scale, or a marker says that it should.
+    scaled_models: set[str] = field(default_factory=set)  # Each `StoredLayer.model` that has a scale or a marker.
 
 
 @dataclass(eq=False)
@@ -51,6 +53,12 @@ class StoredLayer:
     @property
     def format(self) -> str:
         return self.declaration.get("format", "")
+
+    @property
+    def model(self) -> str:
+        """Which of a full checkpoint's models it is in. The diffusion model, or the only one, has no name."""
+        match = _OTHER_MODEL.match(self.name)
+        return match[0] if match else ""
 
     @property
     def full_precision(self) -> bool:

@@ -135,6 +135,9 @@ def _in_order(pattern: str, name: str) -> bool:
 
 def _from_config(items: list[Scaled], source: Source) -> dict[StoredLayer, Tile]:
     config = source.sidecar.needed() if items else None
+    if config is not None and config.has_damaged_tiles:
+        cause = f"A tile size in {config.place} is not a pair of whole numbers."
+        raise items[0].layer.error(cause, "Download the model's files again.")
     if config is None or not config.tiles:
         return {}
     # Only DeepSeek's kind of config goes with weight_scale_inv.
@@ -156,9 +159,12 @@ def _from_config(items: list[Scaled], source: Source) -> dict[StoredLayer, Tile]
         raise item.layer.error(cause, f"Download it again, and check that {config.place} belongs to this model.")
     found = {}
     for item in items:
-        named = [tile for tile, names in options[item.layer] if _targets(names, item.layer.name)]
-        general = [tile for tile, names in options[item.layer] if "Linear" in names]
-        found[item.layer] = _choose([item], named[:1] or general or [t for t, _ in options[item.layer]], source)
+        fitting = options[item.layer]
+        tiles = list(dict.fromkeys(tile for tile, _ in fitting))
+        if len(tiles) > 1:
+            named = [tile for tile, targets in fitting if _targets(targets, item.layer.name)]
+            tiles = named[:1] or [tile for tile, targets in fitting if "Linear" in targets] or tiles
+        found[item.layer] = _choose([item], tiles, source)
     tile, *others = set(found.values())
     if not (others or config.in_header) and tile not in _borne_out(items, [tile, *_shared_guesses(items)]):
         source.warnings.append(Notice(f"A sample contradicts the tile size in {config.place}, which is not used."))

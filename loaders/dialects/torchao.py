@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
@@ -11,7 +11,7 @@ from ...ops.scheme import GROUP_SIZE
 from ...ops.swizzle import swizzled_shape
 from ..errors import shortened
 from ..header import Entry, parse_json, whole_numbers
-from ..spec import LayerSpec, TensorSpec
+from ..spec import LayerSpec
 from .canonical import Grouped, matrix_shape
 from .scale_order import find_order
 from .scaled_fp8 import fp8_specs
@@ -55,7 +55,7 @@ def _grouped(layer: StoredLayer, codes: Entry, scales: Entry, swizzled: Any) -> 
     if nvfp4 and not scales.is_fp8:
         raise layer.error("It is in one of torchao's MXFP4, MXFP6 or integer formats.", _OTHER_VERSION)
     rows, width = matrix_shape(layer, codes)
-    layout: Any = "nvfp4" if nvfp4 else "mxfp8"
+    layout: Literal["mxfp8", "nvfp4"] = "nvfp4" if nvfp4 else "mxfp8"
     linear = rows, -(-width * (1 + nvfp4) // GROUP_SIZE[layout])
     padded = swizzled_shape(*linear)
     # torchao gives swizzled scales the shape of their 32 by 16 byte tiles, or leaves them flat.
@@ -81,8 +81,7 @@ def read(layers: list[StoredLayer], source: Source) -> Specs:
         if not codes.is_fp8 and codes.dtype != torch.uint8:
             raise layer.error("It is in one of torchao's integer formats.", _OTHER_VERSION)
         if codes.dtype == torch.uint8 or scales.dtype == torch.uint8:
-            spec: LayerSpec | TensorSpec = _grouped(layer, codes, scales, attributes.get("is_swizzled_scales"))
-            yield layer, spec
+            yield layer, _grouped(layer, codes, scales, attributes.get("is_swizzled_scales"))
         else:
             size = attributes.get("block_size")
             tile = (size[0], size[1]) if whole_numbers(size, 1) and len(size) == 2 else None

@@ -134,13 +134,24 @@ def test_a_header_copied_from_the_source_yields_to_the_tensors(tmp_path):
 
 
 def test_a_models_own_scales_and_byte_tensors_are_ordinary(tmp_path):
-    own = ["norm.query_norm.scale", "logit_scale", "b.layer_scale", "scale_shift_table", "snake.alpha", "attn.q_scale"]
+    own = [
+        "a.logit_scale",
+        "norm.query_norm.scale",
+        "logit_scale",
+        "b.layer_scale",
+        "scale_shift_table",
+        "snake.alpha",
+        "attn.q_scale",
+    ]
     tensors = {key: randn(4) for key in [*own, "weight", "conv.weight_g", "conv.weight_v", "scale"]}
     tensors |= {"spiece_model": torch.arange(9, dtype=torch.uint8), "position_ids": torch.arange(4)[None]}
     tensors |= {f"a.{suffix}": tensor for suffix, tensor in reference.comfy_fp8(randn(4, 4))[0].items()}
     save_file(tensors, tmp_path / "own.safetensors")
     reading = read_checkpoint(tmp_path / "own.safetensors")
-    assert set(reading.tensors) == {key for key in tensors if not key.startswith("a.")} and not reading.warnings
+    assert (
+        set(reading.tensors) == {key for key in tensors if not key.startswith(("a.weight", "a.comfy"))}
+        and not reading.warnings
+    )
     assert all(torch.equal(spec.load(), tensors[key]) for key, spec in reading.tensors.items())
 
 
@@ -167,6 +178,12 @@ def test_plain_fp8_may_sit_beside_scaled_fp8(tmp_path):
     plain, value = reference.plain_fp8(randn(8, 8))
     path = saved(tmp_path, a=reference.musubi_channel(randn(8, 8))[0], b=plain, shared={"weight": table})
     assert_reads(path, {"b.weight": value, "shared.weight": table.float()})
+
+
+def test_a_full_checkpoints_plain_text_encoder_may_hold_large_values(tmp_path):
+    plain, value = reference.plain_fp8(randn(8, 8) * 5)
+    layers = {"model.diffusion_model.a": reference.comfy_fp8(randn(8, 8))[0], "text_encoders.t5xxl.wi": plain}
+    assert_reads(saved(tmp_path, **layers), {"text_encoders.t5xxl.wi.weight": value})
 
 
 @pytest.mark.parametrize("writer", [reference.musubi_block, reference.deepseek_tiles, reference.comfy_nvfp4])

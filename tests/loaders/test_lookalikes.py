@@ -100,6 +100,13 @@ def test_one_layers_shape_settles_the_order_for_the_whole_file(tmp_path):
     assert not assert_reads(saved(tmp_path, **layers), {"a.weight": flat}).warnings
 
 
+@pytest.mark.parametrize("writer", [writers.modelopt_nvfp4, swizzled_modelopt])
+def test_evenly_spread_weights_need_a_larger_sample_and_get_it(tmp_path, writer):
+    state = {f"blocks.{index}.weight": torch.special.ndtr(randn(256, 256, seed=index)) - 0.5 for index in range(16)}
+    written = writers.write(state, tmp_path, writers=[writer], config=modelopt_config("NVFP4"), labels="modelopt")
+    assert not assert_reads(*written).warnings
+
+
 def tiled(folder, tile, shapes, key="weight_scale", config=None, **options):
     layers = {f"l{i}": writers.fp8(randn(*shape, seed=i), key, tile, **options) for i, shape in enumerate(shapes)}
     if config:
@@ -130,8 +137,15 @@ def test_an_open_tile_size_is_reported(tmp_path):
     assert reading.layers["a"].scheme.block == (128, 128) and "96x96" in reading.warnings[0].message
 
 
-def test_a_declared_tile_size_outranks_a_power_of_two(tmp_path):
-    config = ct_config({"block_structure": [100, 112]})
+@pytest.mark.parametrize("size", [[100, None], [100], [0, 112], "wide"])
+def test_a_damaged_tile_size_is_not_replaced_by_a_guess(tmp_path, size):
+    with pytest.raises(CheckpointError, match="not a pair of whole numbers"):
+        read_checkpoint(tiled(tmp_path, (100, 112), [(130, 200)], config=ct_config({"block_structure": size}))[0])
+
+
+@pytest.mark.parametrize("size", [[100, 112], ["100", 112.0], "100x112"])
+def test_a_declared_tile_size_outranks_a_power_of_two(tmp_path, size):
+    config = ct_config({"block_structure": size})
     assert not assert_reads(*tiled(tmp_path, (100, 112), [(130, 200)], config=config)).warnings
 
 
