@@ -16,13 +16,14 @@ _CLIP_UP_TO = {"e4m3": 464.0, "e5m2": 61440.0, "e2m1": 6.5}
 
 
 def _values(codes: str, data: torch.Tensor) -> torch.Tensor:
-    return code_table(codes, data.device)[data.int()].flatten(1)
+    return code_table(codes, data.device).index_select(0, data.reshape(-1).int()).view(len(data), -1)
 
 
 def _peaks(weight: torch.Tensor, like: PackedWeight, width: int) -> torch.Tensor:
     """[2, rows, blocks]: the largest magnitude in each block, now and before."""
     index = torch.arange(len(weight), device=weight.device)
-    pairs = ((weight[rows], decode_rows(like, index[rows], torch.float32)) for rows in row_chunks(weight))
+    # Larger chunks than usual, since each call of `decode_rows` unswizzles all the block scales.
+    pairs = ((weight[rows], decode_rows(like, index[rows], torch.float32)) for rows in row_chunks(weight, 1 << 21))
     return torch.cat([torch.stack([block_peaks(as_blocks(part, width).abs_()) for part in pair]) for pair in pairs], 1)
 
 

@@ -17,8 +17,9 @@ class NotFiniteError(ValueError):
         super().__init__("The weight holds NaN or infinite values, so it cannot be quantized.")
 
 
-def row_chunks(weight: torch.Tensor) -> Iterator[slice]:
-    step = max(1, _ELEMENTS_AT_ONCE.get(weight.device.type, _ELEMENTS_AT_ONCE_ON_A_GPU) // weight.shape[1])
+def row_chunks(weight: torch.Tensor, elements: int | None = None) -> Iterator[slice]:
+    elements = elements or _ELEMENTS_AT_ONCE.get(weight.device.type, _ELEMENTS_AT_ONCE_ON_A_GPU)
+    step = max(1, elements // weight.shape[1])
     return (slice(start, min(start + step, len(weight))) for start in range(0, len(weight), step))
 
 
