@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import os
 from collections import Counter
 from collections.abc import Collection
@@ -55,6 +56,25 @@ def _can_stay_packed(owner: nn.Module, smoothed: bool) -> bool:
         return owner.max_norm is None and not smoothed
     # `nn.MultiheadAttention` uses this class's weight without calling it, so a hook on it would never run.
     return isinstance(owner, nn.Linear) and not isinstance(owner, nn.modules.linear.NonDynamicallyQuantizableLinear)
+
+
+def _rebuilt_buffer(module: nn.Module, key: str) -> torch.Tensor | None:
+    """The value of a buffer that no file holds, such as RoPE's frequencies, if the model can work it out.
+
+    transformers' models do that in `_init_weights`. It runs on a copy, over two different fills to prove that it wrote.
+    """
+    *path, attribute = key.split(".")
+    lineage = [module.get_submodule(".".join(path[:depth])) for depth in range(len(path), -1, -1)]
+    initialize = next(filter(None, (getattr(each, "_init_weights", None) for each in lineage)), None)
+    if initialize is None or not all(parameter.is_meta for parameter in lineage[0].parameters()):
+        return None
+    results = []
+    for fill in (0, 1):
+        owner = copy.deepcopy(lineage[0])
+        setattr(owner, attribute, torch.full_like(getattr(owner, attribute), fill, device="cpu"))
+        initialize(owner)
+        results.append(getattr(owner, attribute))
+    return results[0] if not results[0].is_meta and torch.equal(*results) else None
 
 
 def load_model(
@@ -124,6 +144,16 @@ def load_model(
             remedy = f"{_WRONG_MODEL} To load what matches, pass strict=False."
             raise CheckpointError(path, cause.format(len(keys), keys[0]), remedy, keys[0].removesuffix(".weight"))
         warnings += [Notice(cause.format(len(keys), keys[0]), _WRONG_MODEL)] if keys else []
+    unsaved = [key for key, buffer in module.named_buffers(remove_duplicate=False) if buffer.is_meta]
+    for key in [key for key in unsaved if key not in current]:
+        if (value := _rebuilt_buffer(module, key)) is not None:
+            loaded[key] = value.to(device or "cpu"), None
+            continue
+        cause = f"The model's buffer {key} is on the meta device, and checkpoints do not hold it."
+        remedy = "Build the model's buffers on a real device, as accelerate.init_empty_weights does."
+        if strict:
+            raise CheckpointError(path, cause, remedy, key)
+        warnings.append(Notice(cause, remedy))
     if unpacked:
         message = f"{len(unpacked)} quantized layers, such as {unpacked[0]}, are not plain linear layers in this model"
         warnings.append(Notice(f"{message}, and were expanded to floats."))

@@ -122,3 +122,39 @@ def test_tied_weights_stay_tied(tmp_path):
 def test_a_wrong_option_lists_the_right_ones(checkpoint):
     with pytest.raises(ValueError, match="matmul must be one of auto, exact, fast"):
         inspect(checkpoint[0](), matmul="quick")
+
+
+class WithUnsavedBuffer(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(64, 64)
+        self.register_buffer("positions", torch.arange(64.0), persistent=False)
+
+
+@pytest.mark.parametrize("initialize", [None, lambda module: None])
+def test_a_buffer_that_would_stay_on_the_meta_device_is_refused(tmp_path, initialize):
+    save_file(WithUnsavedBuffer().state_dict(), tmp_path / "model.safetensors")
+    with torch.device("meta"):
+        module = WithUnsavedBuffer()
+    module._init_weights = initialize
+    with pytest.raises(CheckpointError, match="buffer positions is on the meta device"):
+        load_model(module, tmp_path / "model.safetensors")
+    assert module.layer.weight.is_meta
+    (warning,) = load_model(module, tmp_path / "model.safetensors", strict=False).warnings
+    assert "positions" in warning.message
+
+
+@pytest.mark.parametrize("family", ["Bert", "Llama"])
+def test_a_transformers_model_on_the_meta_device_gets_its_buffers(tmp_path, family):
+    transformers = pytest.importorskip("transformers", minversion="5")
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = getattr(transformers, f"{family}Config")(vocab_size=16, **sizes)
+    twin = transformers.AutoModel.from_config(config).eval()
+    layers = [name for name, layer in twin.named_modules() if isinstance(layer, nn.Linear)]
+    quantized, values = quantize_state(twin.state_dict(), reference.MIXED, layers)
+    twin.load_state_dict(values)
+    save_file(quantized, tmp_path / "model.safetensors")
+    with torch.device("meta"):
+        module = transformers.AutoModel.from_config(config).eval()
+    load_model(module, tmp_path / "model.safetensors")
+    assert relative_error(module.to("cpu")(TOKENS)[0], twin(TOKENS)[0]) < 1e-5
