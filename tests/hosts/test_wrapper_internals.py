@@ -30,12 +30,12 @@ class ReadsFilesAnotherWay:
 
 class RenamedAnInput:
     def loadmodel(self, checkpoint, quantization):
-        return self.load_torch_file, self._replace_linear, self.folder_paths
+        return self.load_torch_file, self._replace_linear, self.add_lora_weights, self.folder_paths
 
 
 class LoadsWeightsAnotherWay:
     def loadmodel(self, model, quantization):
-        return self.load_torch_file, self._replace_linear, self.folder_paths
+        return self.load_torch_file, self._replace_linear, self.add_lora_weights, self.folder_paths
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ from support import models, reference, wan_variants
 from support.reference import WRITERS, relative_error
 from support.server import PromptFailed, node
 from support.wrapper import (
+    I2V_EMBEDS,
     T2V_EMBEDS,
     add_pair,
     lora_select,
@@ -251,3 +252,23 @@ def test_loras_that_cannot_apply_say_so(pair):
     latent, _, state = pair.in_loader({"lora": lora_select(for_i2v)})
     (warning,) = state["report"]["warnings"]
     assert "patch_embedding.weight has another shape" in warning["message"] and torch.equal(latent, pair.base)
+
+
+def test_a_lora_under_animates_own_names_for_its_face_fusers(wrapper_server):
+    state = wan_variants.animate()
+    name, _ = add_pair(wrapper_server, "animate-lora", state, [reference.comfy_fp8])
+    original = models.lora(state, 0.5, layers=["face_adapter.fuser_blocks.1.linear2"])
+    renamed = {key.replace("face_adapter.fuser_blocks.1", "blocks.5.fuser_block"): t for key, t in original.items()}
+    embeds = I2V_EMBEDS | {"pose_latents": randn(1, 16, 1, 8, 8), "face_pixels": randn(1, 3, 1, 512, 512)}
+
+    def run(lora_name, tensors, *loaders):
+        nodes = {"lora": lora_select(wrapper_server.add_model(lora_name, tensors, "loras"), 1.0, False)}
+        latent, _, seen = sample_and_look(wrapper_server, short_graph(*loaders, nodes=nodes, blocks=6, embeds=embeds))
+        assert [layer["name"] for layer in seen["report"]["layers"] if layer["lora"]] == [
+            "blocks.5.fuser_block.linear2"
+        ]
+        return latent
+
+    expected = run("fuser-renamed.safetensors", renamed, our_loader(name), SET_LORAS)
+    assert torch.equal(run("fuser-set.safetensors", original, our_loader(name), SET_LORAS), expected)
+    assert torch.equal(run("fuser-loader.safetensors", original, our_loader(name, **LORA)), expected)

@@ -12,6 +12,7 @@ from __future__ import annotations
 
 import copy
 import inspect
+import re
 import types
 from collections.abc import Callable, Mapping
 from typing import Any, cast
@@ -44,6 +45,8 @@ _ATTENTION_MODES = (
     "comfy",
 )
 _STEP_ARGUMENT = "current_step"
+_FUSER = re.compile(r"\bblocks\.(\d+)\.fuser_block\.")
+_BLOCKS_PER_FUSER = 5
 _PIPELINE_KEYS = ("sd", "base_dtype", "control_lora", "quantization")
 
 StateDict = dict[str, torch.Tensor]
@@ -94,7 +97,7 @@ class StockLoader:
             )
         self._node = installed[LOADER_NODE]
         self._function = cast(types.FunctionType, getattr(self._node, "loadmodel", None))
-        for name in ("load_torch_file", "_replace_linear", "folder_paths"):
+        for name in ("load_torch_file", "_replace_linear", "add_lora_weights", "folder_paths"):
             _require(_mentions(self._function, name), f"its loader no longer uses {name}")
         for name in (*inputs, "quantization"):
             _require(name in inspect.signature(self._function).parameters, f"its loader has no input named {name}")
@@ -128,7 +131,8 @@ class StockLoader:
         if multitalk := inputs.get("multitalk_model"):
             # Every loader linked to the MultiTalk node gets this same module, and we are about to swap its layers.
             inputs["multitalk_model"] = multitalk | {"proj_model": copy.deepcopy(multitalk["proj_model"])}
-        patcher = self._run(path, files, inputs, {"_replace_linear": lambda model, *_, **__: model})
+        replaced = {"_replace_linear": lambda model, *_, **__: model, "add_lora_weights": self._add_loras}
+        patcher = self._run(path, files, inputs, replaced)
 
         pipeline = getattr(patcher.model, "pipeline", {})
         _require(all(key in pipeline for key in _PIPELINE_KEYS), "its model keeps its settings in a new way")
@@ -151,6 +155,10 @@ class StockLoader:
         transformer.patched_linear = True
         return patcher
 
+    def _add_loras(self, patcher: Any, *args: Any, **kwargs: Any) -> Any:
+        with patcher.model.diffusion_model._register_state_dict_hook(add_original_names):
+            return self._function.__globals__["add_lora_weights"](patcher, *args, **kwargs)
+
     def _run(self, path: str, files: Mapping[str, StateDict], inputs: dict[str, Any], replaced: dict[str, Any]) -> Any:
         original = self._function
         stock_read: Callable[..., StateDict] = original.__globals__["load_torch_file"]
@@ -171,6 +179,16 @@ class StockLoader:
         (patcher,) = private(self._node(), quantization="disabled", **inputs)
         _require(path in served, "its loader reads files in a new way")
         return patcher
+
+
+def original_name(key: str) -> str:
+    """What Wan Animate itself, and so a LoRA trained on it, calls a tensor that the wrapper renames."""
+    return _FUSER.sub(lambda found: f"face_adapter.fuser_blocks.{int(found[1]) // _BLOCKS_PER_FUSER}.", key)
+
+
+def add_original_names(_: torch.nn.Module, state_dict: StateDict, *__: Any) -> None:
+    """A state dict hook. LoRA nodes match a file's keys against the state dict's, and drop the rest."""
+    state_dict.update({original_name(key): tensor for key, tensor in state_dict.items()})
 
 
 def is_plain_linear(module: torch.nn.Module) -> bool:

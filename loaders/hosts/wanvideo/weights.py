@@ -33,6 +33,7 @@ class SharedModel:
         self._last_key = [name for name, _ in transformer.named_parameters() if internals.is_loaded(name)][-1]
         transformer.register_forward_pre_hook(loras.follow_schedules, with_kwargs=True)
         transformer._register_state_dict_hook(_hide_compilation)
+        transformer._register_state_dict_hook(internals.add_original_names)
 
     def hand_over(self, key: str, source: torch.Tensor, patches: Sequence[Patch]) -> torch.Tensor:
         """The tensor that the wrapper is about to assign to the parameter `key`."""
@@ -85,7 +86,8 @@ class CloneWeights(dict[str, torch.Tensor]):
         self._patcher = weakref.proxy(patcher)
 
     def __getitem__(self, key: str) -> torch.Tensor:
-        patches = self._patcher.patches.get(internals.PATCH_PREFIX + key, ())
+        names = dict.fromkeys((key, internals.original_name(key)))
+        patches = [patch for name in names for patch in self._patcher.patches.get(internals.PATCH_PREFIX + name, ())]
         return self.shared.hand_over(key, super().__getitem__(key), patches)
 
     def __missing__(self, key: str) -> NoReturn:
