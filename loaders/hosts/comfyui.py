@@ -85,6 +85,9 @@ def load_diffusion_model(path: str, options: Options, disable_dynamic: bool = Fa
         remedy = "Pick a diffusion model, not a text encoder, VAE or add-on module. For a new model, update ComfyUI."
         raise CheckpointError(path, "ComfyUI does not recognise a diffusion model in it.", remedy)
     _finish([file], [patcher])
+    if missing := [name for name, layer in patcher.model.named_modules() if getattr(layer, "is_missing", False)]:
+        message = f"The file lacks the weights of {len(missing)} layers, such as {missing[0]}, so they are zero."
+        live.warn(patcher.model, Notice(message, "If the result is poor, check that the file is a whole model."))
     patcher.cached_patcher_init = (load_diffusion_model, (path, options))
     return patcher
 

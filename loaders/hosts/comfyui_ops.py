@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import logging
+import weakref
 from collections.abc import Callable
 from functools import cache
 from typing import Any
@@ -10,13 +12,16 @@ import comfy.ops
 import torch
 from comfy_kitchen.tensor import QuantizedTensor
 
-from ...ops.layouts import as_parameter, unwrap, wrap
+from ...ops.layouts import as_parameter, is_packed, unwrap, wrap
 from ...ops.packed import PackedWeight
 from ...ops.quantizers import requantize
 from ..options import Options
 from ..serialize import layer_tensors
 from .layer import PackedLayer, float_weight
 from .pending import Delivery, Pending
+
+# A model's `current_weight_patches_uuid` while our patcher has it loaded. Any other patcher replaces it.
+LOADED_BY_US = "quantloader"
 
 
 def _parameter(tensor: torch.Tensor) -> torch.Tensor:
@@ -37,9 +42,14 @@ class PackedLinear(PackedLayer):
     bias: torch.Tensor | None
     weight_function: list[Any]
     lora_mode: str
+    in_features: int
+    out_features: int
+    attached_in: weakref.ref[torch.nn.Module] | None = None  # The model, while this layer has a LoRA of ours.
 
     def forward(self, input: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
         comfy.ops.run_every_op()
+        if not torch.compiler.is_compiling() and self.attached_in is not None:
+            _drop_loras_if_taken_over(self.attached_in())
         # Dynamic VRAM and offloading both work through this call. Any dtype but the weight's own would dequantize.
         weight, bias, stream = comfy.ops.cast_bias_weight(
             self,
@@ -58,7 +68,10 @@ class PackedLinear(PackedLayer):
     def state_dict(self, *args: Any, destination: Any = None, prefix: str = "", **kwargs: Any) -> Any:
         """The tensors as a file stores them. ComfyUI also adds them up for the layer's size."""
         state = {} if destination is None else destination
-        state.update(layer_tensors(prefix, unwrap(self.weight), self.pre_quant_scale))
+        if is_packed(self.weight):
+            state.update(layer_tensors(prefix, unwrap(self.weight), self.pre_quant_scale))
+        else:
+            state[f"{prefix}weight"] = self.weight
         if self.bias is not None:
             state[f"{prefix}bias"] = self.bias
         return state
@@ -76,8 +89,10 @@ class PackedLinear(PackedLayer):
 
     def set_weight(self, weight: torch.Tensor, seed: int = 0, return_weight: bool = False, **_: Any) -> Any:
         moved = self.weight.to(weight.device)
+        if weight.shape != (self.out_features, self.in_features):  # A control LoRA has widened the layer.
+            moved = weight.to(moved.dtype)
         # Dynamic VRAM moves small layers by converting and setting them, with no patch between.
-        if not torch.equal(weight, float_weight(moved, self.pre_quant_scale, weight.dtype)):
+        elif not torch.equal(weight, float_weight(moved, self.pre_quant_scale, weight.dtype)):
             moved = wrap(self.repacked(weight, unwrap(moved), seed), moved.dtype)
         if return_weight:
             return moved
@@ -90,12 +105,25 @@ class PackedLinear(PackedLayer):
             self.weight = _parameter(self.weight)
 
 
+def _drop_loras_if_taken_over(model: Any) -> None:
+    """A patcher that another pack built knows nothing of side branches, and applies its own patches."""
+    if model is None or model.current_weight_patches_uuid == LOADED_BY_US:
+        return
+    logging.warning("quantloader: Another pack's patcher has taken over the model. It will merge any LoRAs, with loss.")
+    for layer in model.modules():
+        if isinstance(layer, PackedLinear):
+            layer.free_lora()
+            layer.attached_in, layer.lora_note, layer.left_kernel = None, "", False
+
+
 @cache
 def operations(options: Options) -> type:
     # ComfyUI's integer formats stay on its own code, which this class inherits.
     stock: Any = comfy.ops.mixed_precision_ops({}, torch.bfloat16, full_precision_mm=options.matmul == "exact")
 
     class Linear(stock.Linear):
+        is_missing = False
+
         def __init__(
             self, in_features: int, out_features: int, bias: bool = True, device: Any = None, dtype: Any = None
         ) -> None:
@@ -107,14 +135,33 @@ def operations(options: Options) -> type:
                 self.bias = torch.nn.Parameter(torch.zeros(out_features, **self.factory_kwargs), requires_grad=False)
 
         def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
-            if not isinstance(state_dict.get(f"{prefix}weight"), Pending):
-                _drop_marker(state_dict, prefix)
+            _drop_marker(state_dict, prefix)
+            weight = state_dict.get(f"{prefix}weight")
+            if weight is None:
+                # Stock would set None, and crash. CLIP-L files usually lack their projection, which still runs.
+                if "weight" not in self._parameters:
+                    zeros = torch.zeros(self.out_features, self.in_features, **self.factory_kwargs)
+                    self.weight, self.is_missing = _parameter(zeros), True
+                torch.nn.Module._load_from_state_dict(self, state_dict, prefix, *args)
+            elif isinstance(weight, Pending) and weight.kept is None:
+                del state_dict[f"{prefix}weight"]
+                state_dict.pop(f"{prefix}comfy_quant", None)
+                self._parameters.pop("weight", None)
+                torch.nn.Module._load_from_state_dict(self, state_dict, prefix, *args)  # The bias.
+                self._pack(weight.delivery)
+            else:
+                if isinstance(weight, Pending):
+                    state_dict[f"{prefix}weight"] = weight.unpack()
                 super()._load_from_state_dict(state_dict, prefix, *args)
-                return
-            state_dict.pop(f"{prefix}comfy_quant", None)
-            delivery = state_dict.pop(f"{prefix}weight").delivery
-            torch.nn.Module._load_from_state_dict(self, state_dict, prefix, *args)  # The bias.
-            self._pack(delivery)
+
+        def set_weight(self, weight: torch.Tensor, inplace_update: bool = False, **kwargs: Any) -> Any:
+            # Hooks ask for an update in place, which stock refuses even for an unquantized layer.
+            if not inplace_update or isinstance(self.weight, QuantizedTensor):
+                return super().set_weight(weight, inplace_update, **kwargs)
+            if self.weight.is_pinned():  # It must stay at its address.
+                return self.weight.data.copy_(weight)
+            # The old one may be mapped read-only from the file, and the caller keeps the new one in a cache.
+            return super().set_weight(weight.clone(), **kwargs)
 
         def _pack(self, delivery: Delivery) -> None:
             delivery.fit((self.out_features, self.in_features))
@@ -141,7 +188,8 @@ def operations(options: Options) -> type:
         def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
             _drop_marker(state_dict, prefix)
             weight = state_dict.get(f"{prefix}weight")
-            if isinstance(weight, Pending):  # Models index embeddings directly, and a look-up has no kernel to lose.
+            # Models index embeddings directly, and a look-up has no kernel to lose.
+            if isinstance(weight, Pending) and weight.kept is None:
                 weight.delivery.fit(tuple(self.weight.shape))
                 state_dict[f"{prefix}weight"] = weight.delivery.values(self.weight.dtype)
             super()._load_from_state_dict(state_dict, prefix, *args)

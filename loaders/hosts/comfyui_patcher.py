@@ -7,19 +7,25 @@ only while it loads or offloads the model, and are then attached to the layers.
 from __future__ import annotations
 
 import uuid
+import weakref
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from functools import cache
+from functools import cache, partial
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
+import comfy.lora
+import comfy.utils
 import torch
 from comfy.patcher_extension import CallbacksMP
 
 from . import live
-from .comfyui_ops import PackedLinear
-from .comfyui_saving import saving_packed_layers
+from .comfyui_ops import LOADED_BY_US, PackedLinear
+from .comfyui_saving import saving_packed_layers, unpatched_weight
+from .layer import float_weight
 from .patches import Patch, attach, device_bytes
+from .pending import Deferred
 
 if TYPE_CHECKING:
     from comfy.model_patcher import ModelPatcher as _Host
@@ -27,6 +33,7 @@ else:
     _Host = object
 
 _MERGED = "quantloader_merged"  # Set on a model whose last load was told to bake every patch in.
+_LOADED = "quantloader_loaded"  # On a model: the `patches_uuid` that LOADED_BY_US stands for.
 _UNTOUCHED = "quantloader_untouched"  # On a model: the `patches_uuid` of its last load, if ComfyUI patched nothing.
 
 
@@ -39,6 +46,11 @@ def packed_layers(model: torch.nn.Module) -> dict[str, PackedLinear]:
     }
 
 
+def _without_scales(state: dict[str, torch.Tensor], layers: dict[str, PackedLinear]) -> dict[str, torch.Tensor]:
+    stored = {name for key, layer in layers.items() for name in layer.state_dict(prefix=key.removesuffix("weight"))}
+    return {name: value for name, value in state.items() if name not in stored or name.endswith((".weight", ".bias"))}
+
+
 class SideBranchPatcher(_Host):
     """A mixin over whichever patcher class ComfyUI chose."""
 
@@ -46,14 +58,19 @@ class SideBranchPatcher(_Host):
     _hiding = False
     _stays_on_device = False
 
-    def _is_diverted(self, layer: PackedLinear) -> bool:
+    def _is_diverted(self, key: str, layer: PackedLinear) -> bool:
         if getattr(self.model, _MERGED, False):
             return False
-        # When ComfyUI patches an offloaded weight, it knows nothing of `pre_quant_scale`.
-        return layer.lora_mode != "merge" or layer.pre_quant_scale is not None
+        if layer.pre_quant_scale is not None:  # ComfyUI knows nothing of it when it patches an offloaded weight.
+            return True
+        if layer.lora_mode == "merge":
+            return False
+        # Flux learns of a control LoRA from the new width of its input layer's weight.
+        built = SimpleNamespace(shape=(layer.out_features, layer.in_features))
+        return comfy.lora.calculate_shape(self.patches.get(key, ()), built, key) == built.shape
 
     def _patches_of(self, key: str, layer: PackedLinear) -> list[Patch]:
-        patches = list(self.patches.get(key, ())) if self._is_diverted(layer) else []
+        patches = list(self.patches.get(key, ())) if self._is_diverted(key, layer) else []
         active = {hook.hook_ref: hook.strength for hook in getattr(self.current_hooks, "hooks", ())}
         for hook_ref, hook_patches in self.hook_patches.items():
             for strength, value, strength_model, *rest in hook_patches.get(key, ()):
@@ -75,9 +92,10 @@ class SideBranchPatcher(_Host):
             had_left = layer.left_kernel
             shape, dtype = tuple(layer.weight.shape), self._lora_dtype(layer)
             attach(layer, key, self._patches_of(key, layer), shape, self.load_device, dtype)
+            layer.attached_in = weakref.ref(self.model) if layer.side_branch or layer.rewrite else None
             if layer.weight_function:
                 layer.left_kernel, layer.lora_note = True, "patched on the fly (by ComfyUI)"
-            elif key in self.patches and not self._is_diverted(layer):
+            elif key in self.patches and not self._is_diverted(key, layer):
                 layer.lora_note = "merged and rounded again"
             if layer.left_kernel and not had_left:
                 left_kernel[layer.lora_note] += 1
@@ -108,14 +126,26 @@ class SideBranchPatcher(_Host):
         for layer in layers.values():
             layer.rewrap()
         patches = self.patches
-        self.patches = {k: v for k, v in patches.items() if k not in layers or not self._is_diverted(layers[k])}
-        self._hiding = True
+        self.patches = {k: v for k, v in patches.items() if k not in layers or not self._is_diverted(k, layers[k])}
+        self._hiding, model = True, self.model
+        # Another pack's clone can share our `patches_uuid`. Neither may take the other's load for its own.
+        if (loaded := model.current_weight_patches_uuid) is not None:
+            model.current_weight_patches_uuid = getattr(model, _LOADED) if loaded == LOADED_BY_US else uuid.uuid4()
         try:
             yield
         finally:
             self.patches, self._hiding, self._stays_on_device = patches, False, False
+            if model.current_weight_patches_uuid is not None:
+                setattr(model, _LOADED, model.current_weight_patches_uuid)
+                model.current_weight_patches_uuid = LOADED_BY_US
         if then_attach:
-            self._attach_loras()
+            try:
+                self._attach_loras()
+            except Exception:
+                # ComfyUI lists a model as loaded only afterwards, so nothing else would free its VRAM.
+                self.current_hooks = None
+                self.detach()
+                raise
 
     def _expect_merge(self, force_patch_weights: bool) -> None:
         """Nodes that read the weights afterwards ask for `force_patch_weights`, and must find the LoRAs in them."""
@@ -182,6 +212,7 @@ class SideBranchPatcher(_Host):
         if not stays:
             for layer in packed_layers(self.model).values():
                 layer.free_lora()
+                layer.attached_in = None
 
     def get_combined_hook_patches(self, hooks: Any) -> dict[str, list[Patch]]:
         layers = packed_layers(self.model)
@@ -196,21 +227,46 @@ class SideBranchPatcher(_Host):
         with self._host_view() if self.current_hooks is not None else nullcontext():
             super().unpatch_hooks(*args, **kwargs)
 
+    def _patched_values(self, key: str, layer: PackedLinear) -> torch.Tensor:
+        weight = unpatched_weight(self, key, layer).to(self.load_device)
+        values = float_weight(weight, layer.pre_quant_scale, torch.float32)
+        return comfy.lora.calculate_weight(self.patches[key], values, key)
+
+    def patch_weight_to_device(
+        self,
+        key: str,
+        device_to: Any = None,
+        inplace_update: bool = False,
+        return_weight: bool = False,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        """Nodes call this too: to read a patched weight, or to load a model their own way."""
+        if not self._hiding and key in self.patches and key.endswith(".weight"):
+            layer = comfy.utils.get_attr(self.model, key.removesuffix(".weight"))
+            if isinstance(layer, PackedLinear) and return_weight:
+                return self._patched_values(key, layer)
+            if isinstance(layer, PackedLinear) and self._is_diverted(key, layer):
+                return None
+        return super().patch_weight_to_device(key, device_to, inplace_update, return_weight, *args, **kwargs)
+
     def model_state_dict(self, filter_prefix: str | None = None) -> dict[str, torch.Tensor]:
         """Whole weights. Merges and hooks look each key up as an attribute, which a scale's key is not."""
-        state = super().model_state_dict(filter_prefix)
-        for key, layer in packed_layers(self.model).items():
-            if key in state:
-                for stored in layer.state_dict(prefix=key.removesuffix("weight")):
-                    if not stored.endswith((".weight", ".bias")):
-                        state.pop(stored, None)
-                state[key] = layer.weight
+        layers = packed_layers(self.model)
+        state = _without_scales(super().model_state_dict(filter_prefix), layers)
+        for key in layers.keys() & state.keys():
+            layer = layers[key]
+            state[key] = layer.weight
+            # Extract and Save Lora expects a loaded layer's weight to hold its patches.
+            if key in self.patches and getattr(layer, "comfy_patched_weights", False):
+                state[key] = Deferred(layer.weight.shape, partial(self._patched_values, key, layer))
         return state
 
     def model_state_dict_for_saving(self, model: Any = None, prefix: str = "") -> dict[str, torch.Tensor]:
         layers = {key: layer for key, layer in packed_layers(self.model).items() if key.startswith(prefix)}
         with saving_packed_layers(self, layers) as tensors:
             state = super().model_state_dict_for_saving(model, prefix)
+        state = _without_scales(state, {key.removeprefix(prefix): layer for key, layer in layers.items()})
         state.update({key.removeprefix(prefix): tensor for key, tensor in tensors.items()})
         return state
 

@@ -22,25 +22,32 @@ from .layer import float_weight
 _TOLERABLE_NOISE = 0.25  # Rounding error, as a share of the change that the patches make.
 
 
+def unpatched_weight(patcher: Any, key: str, layer: PackedLinear) -> Any:
+    return patcher.backup[key].weight if key in patcher.backup else layer.weight
+
+
 def _merged_tensors(patcher: Any, layers: dict[str, PackedLinear]) -> dict[str, torch.Tensor]:
     tensors: dict[str, torch.Tensor] = {}
     change = noise = 0.0
     for key, layer in layers.items():
         comfy.model_management.throw_exception_if_processing_interrupted()
         prefix, smoothing = key.removesuffix("weight"), layer.pre_quant_scale
-        weight = unwrap(patcher.backup[key].weight if key in patcher.backup else layer.weight)
+        weight = unwrap(unpatched_weight(patcher, key, layer))
+        if layer.bias is not None and not getattr(layer, "comfy_patched_weights", False):
+            tensors[f"{prefix}bias"] = patcher.patch_weight_to_device(f"{prefix}bias", return_weight=True).cpu()
         if key in patcher.patches:
             weight = weight.to(patcher.load_device)
             before = float_weight(wrap(weight, torch.float32), smoothing, torch.float32)
             wanted = comfy.lora.calculate_weight(patcher.patches[key], before.clone(), key)
+            if wanted.shape != before.shape:  # A control LoRA has widened the layer.
+                tensors[key] = wanted.to("cpu", layer.weight.dtype)
+                continue
             weight = layer.repacked(wanted, weight, comfy.utils.string_to_seed(key))
             change += (wanted - before).square().sum().item()
             noise += (
                 (float_weight(wrap(weight, torch.float32), smoothing, torch.float32) - wanted).square().sum().item()
             )
         tensors |= layer_tensors(prefix, weight.to("cpu"), None if smoothing is None else smoothing.cpu())
-        if layer.bias is not None and not getattr(layer, "comfy_patched_weights", False):
-            tensors[f"{prefix}bias"] = patcher.patch_weight_to_device(f"{prefix}bias", return_weight=True).cpu()
 
     if change and (share := math.sqrt(noise / change)) > _TOLERABLE_NOISE:
         message = (

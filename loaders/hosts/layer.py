@@ -50,7 +50,8 @@ class PackedLayer:
         """`weight` and `bias` are this layer's, brought to `x`'s device by the host."""
         smoothing = self.pre_quant_scale
         if self.rewrite is not None:
-            return F.linear(x, self.rewrite.apply(float_weight(weight, smoothing, torch.float32)).to(x.dtype), bias)
+            patched = self.rewrite.apply(float_weight(weight, smoothing, torch.float32))
+            return F.linear(x, patched.to(x.dtype), None if bias is None else bias.to(x.dtype))
         y = F.linear(x if smoothing is None else x * smoothing.to(x.device, x.dtype), weight, bias)
         return y if self.side_branch is None else self.side_branch.add_to(y, x, step)
 

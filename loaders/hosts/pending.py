@@ -1,7 +1,8 @@
-"""A packed weight on its way through a host's loading code."""
+"""Packed weights on their way through host code that expects floats."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,6 +28,10 @@ class Delivery:
         values = routes.dequantize(self.weight, dtype if dtype.itemsize > 1 else torch.bfloat16)
         return values if self.pre_quant_scale is None else values.mul_(self.pre_quant_scale)
 
+    def unpack(self) -> torch.Tensor:
+        self.arrived = self.unpacked = True
+        return self.values()
+
     def fit(self, shape: tuple[int, ...]) -> None:
         """Cuts off the padding, given the shape that the model has for this layer."""
         weight = fitted(self.weight, (shape[0], shape[1])) if len(shape) == 2 else None
@@ -39,8 +44,41 @@ class Delivery:
             self.pre_quant_scale = self.pre_quant_scale[: shape[1]]
 
 
-class Pending(torch.Tensor):
-    """Looks like the float weight, and turns into it if anything computes with it.
+class Deferred(torch.Tensor):
+    """Looks like a float weight, whose values are worked out only if something computes with it."""
+
+    compute: Callable[[], torch.Tensor]
+    kept: torch.Tensor | None = None  # The values, once they may have been written to.
+
+    @staticmethod
+    def __new__(cls: type[Deferred], shape: torch.Size, compute: Callable[[], torch.Tensor]) -> Deferred:
+        deferred = torch.Tensor._make_wrapper_subclass(cls, shape, dtype=torch.float32)
+        deferred.compute = compute
+        return deferred
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
+        return f"{type(self).__name__}({list(self.shape)})"
+
+    def unpack(self) -> torch.Tensor:
+        return self.compute() if self.kept is None else self.kept
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        first = args[0]
+        if func is torch.ops.aten.detach.default:  # `nn.Parameter` insists on getting the same class back.
+            detached = torch.Tensor._make_wrapper_subclass(cls, first.shape, dtype=first.dtype)
+            vars(detached).update(vars(first))
+            return detached
+        if isinstance(first, Deferred) and (func.is_view or func._schema.is_mutable):
+            first.kept = first.unpack()  # Or `weight[:] = ...` would change a temporary.
+        args, kwargs = tree_map_only(Deferred, Deferred.unpack, (args, kwargs or {}))
+        return func(*args, **kwargs)
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+
+class Pending(Deferred):
+    """A weight that is being loaded. It stays packed if it reaches one of our layers untouched.
 
     ComfyUI renames, splits and fuses weights as it loads some models, and copies them into modules that are not
     ours. On a `QuantizedTensor` those steps raise or write into a temporary, and they drop `pre_quant_scale`.
@@ -51,24 +89,8 @@ class Pending(torch.Tensor):
     @staticmethod
     def __new__(cls: type[Pending], delivery: Delivery) -> Pending:
         pending = torch.Tensor._make_wrapper_subclass(cls, delivery.weight.scheme.shape, dtype=torch.bfloat16)
-        pending.delivery = delivery
+        pending.delivery, pending.compute = delivery, delivery.unpack
         return pending
-
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
-        return f"Pending({self.delivery.name})"
-
-    def unpack(self) -> torch.Tensor:
-        self.delivery.arrived = self.delivery.unpacked = True
-        return self.delivery.values()
-
-    @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        if func is torch.ops.aten.detach.default:  # `nn.Parameter` insists on getting the same class back.
-            return Pending(args[0].delivery)
-        args, kwargs = tree_map_only(Pending, Pending.unpack, (args, kwargs or {}))
-        return func(*args, **kwargs)
-
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
 
 def unpack_leftovers(model: torch.nn.Module) -> None:

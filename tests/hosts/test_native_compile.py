@@ -45,3 +45,10 @@ def test_the_stock_compile_node(pair, route_calls):
         assert relative_error(sample(compiled, latent=latent), sample(with_lora(twin, lora), latent=latent)) < 1e-4
         assert route_calls() == ONE_RUN
     assert counters["stats"]["unique_graphs"] > 0 and not counters["graph_break"]
+
+
+def test_a_compiled_model_follows_changes_of_lora(pair):
+    ours, twin, state = pair
+    (compiled,) = TorchCompileModel.execute(ours, "aot_eager").result
+    for lora in ({}, models.lora(state, 0.1), models.lora(state, 0.1, seed=3), {}):
+        assert relative_error(sample(with_lora(compiled, lora)), sample(with_lora(twin, lora))) < 1e-5

@@ -100,9 +100,11 @@ def test_integer_layers_run_as_in_the_stock_loader(tmp_path, route_calls):
     stock = comfy.sd.load_diffusion_model(str(tmp_path / "quantized.safetensors"))
     assert relative_error(sample(ours), sample(stock)) < 2e-3  # An int8 activation can round the other way.
     assert route_calls() == {"cpu": LAYERS // 2 * STEPS}
+    plain = sample(ours)
     sample(with_lora(ours, models.lora(models.wan())))
     loras = latest_report(str(tmp_path / "quantized.safetensors"), Options()).loras
     assert loras == {"merged by ComfyUI and rounded again": LAYERS // 2, "side branch": LAYERS // 2}
+    assert torch.equal(sample(ours), plain)
 
 
 def test_quantizing_on_load(tmp_path, route_calls):

@@ -7,6 +7,7 @@ import pytest
 import sentencepiece
 import torch
 from comfy.ldm.wan.vae import WanVAE
+from comfy_extras.nodes_model_merging import CLIPSave
 from safetensors.torch import save_file
 
 from quantloader import CheckpointError
@@ -173,3 +174,27 @@ def test_a_scaled_umt5_feeds_a_wrapper_graph(wrapper_server, umt5):
     )
     assert relative_error(latent, expected) < 1e-4
     assert calls == {"exact": T5_LAYERS, "cpu": 600}
+
+
+def test_the_usual_clip_l_which_has_no_projection_beside_a_scaled_t5(tmp_path, tiny_encoders):
+    clip = {key: value for key, value in clip_l().items() if key != "text_projection.weight"}
+    text, text_twin = scaled(t5(32128, own_bias_per_block=False))
+    clip_path, text_path, twin_path = saved(tmp_path, clip=clip, text=text, twin=text_twin)
+    ours = load_text_encoder([clip_path, text_path], "flux", False, Options(matmul="exact"))
+    twin = comfy.sd.load_clip([clip_path, twin_path], clip_type=comfy.sd.CLIPType.FLUX)
+    assert max(map(relative_error, encode(ours), encode(twin))) < 1e-4
+
+
+def test_clip_save_includes_the_lora(tmp_path, tiny_encoders):
+    def load(paths):
+        return load_text_encoder(paths, "stable_diffusion", False, Options(matmul="exact"))
+
+    ours = load(saved(tmp_path, clip=scaled(clip_l())[0]))
+    name = "lora_te1_text_model_encoder_layers_3_mlp_fc1"
+    lora = {f"{name}.lora_down.weight": torch.ones(1, 64).tril(31) / 4, f"{name}.lora_up.weight": torch.ones(128, 1)}
+    patched, saver = comfy.sd.load_lora_for_models(None, ours, lora, 0, 1.0)[1], CLIPSave()
+    saver.output_dir = str(tmp_path / "output")
+    saver.save(patched, "clip")
+    reloaded = load([str(path) for path in (tmp_path / "output").iterdir()])
+    assert relative_error(encode(reloaded)[0], encode(patched)[0]) < 0.05
+    assert relative_error(encode(ours)[0], encode(patched)[0]) > 0.1
