@@ -27,6 +27,7 @@ app.registerExtension({
     if (updateNotice) return app.ui.dialog.show(updateNotice);
     document.head.append(el("link", { rel: "stylesheet", href: new URL("quantloader.css", import.meta.url) }));
     api.addEventListener("graphChanged", () => refreshPanels(false));
+    app.canvas.canvas.addEventListener("litegraph:set-graph", () => refreshPanels(false)); // A subgraph was opened.
     for (const event of REPORTS_CHANGE_ON) api.addEventListener(event, () => refreshPanels(true));
   },
 

@@ -12,7 +12,6 @@ export const canSwap = (node) => RULES.has(node.type);
 
 export const swappableNodes = () => allNodes().filter(canSwap);
 
-// `serialize` leaves undefined fields, which the undo history would later take for a change.
 const asJson = (item) => JSON.parse(JSON.stringify(item.serialize()));
 
 function moveLinks(savedGraph, nodeId, newSlot) {
@@ -60,6 +59,7 @@ async function apply(plans) {
   for (const plan of plans) rewrite(workflow, plan);
   history.redoQueue.splice(0, Infinity, workflow);
   await history.redo();
+  history.activeState = asJson(app.rootGraph); // Loading tidies a workflow, which must not count as a second step.
 }
 
 function tell(severity, summary, lines = []) {
