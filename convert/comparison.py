@@ -13,10 +13,11 @@ import torch
 from ..loaders.dialects.stored import some
 from ..loaders.errors import CheckpointError, printable
 from ..loaders.key_names import native_names
+from ..loaders.quantize_mapping import TensorByTensor
 from ..loaders.quantize_rules import model_prefix
 from ..loaders.quantize_source import Source, layer_sources, not_finite, row_slices
 from ..loaders.reading import read_checkpoint
-from ..loaders.spec import LayerSpec, Reading, TensorSpec
+from ..loaders.spec import LayerSpec, TensorSpec
 from ..loaders.state_dict import Progress
 from ..ops.scheme import GROUP_SIZE
 from ..ops.swizzle import round_up
@@ -75,7 +76,8 @@ def _relative(noise: float, signal: float) -> float:
     return math.sqrt(noise / signal) if signal else float(noise > 0)
 
 
-def _sources(reading: Reading) -> dict[str, Source]:
+def _sources(path: str | os.PathLike[str], dialect: str) -> dict[str, Source]:
+    reading = native_names(read_checkpoint(path, dialect, open_file=TensorByTensor))
     sources = layer_sources(reading, {})
     taken = {f"{name}.{suffix}" for name in sources for suffix in ("weight", "pre_quant_scale")}
     for key, spec in reading.tensors.items():
@@ -129,7 +131,7 @@ def compare(
     progress: Progress | None = None,
 ) -> Comparison:
     """Compares the decoded weights of two checkpoints in any formats. Their key prefixes may differ."""
-    a, b = (_sources(native_names(read_checkpoint(*pair))) for pair in zip((reference, other), dialects, strict=True))
+    a, b = _sources(reference, dialects[0]), _sources(other, dialects[1])
     in_a, in_b = model_prefix(a, b), model_prefix(b, a)
     pairs = {name: in_b + name.removeprefix(in_a) for name in a if name.startswith(in_a)}
     pairs = {name: theirs for name, theirs in pairs.items() if theirs in b}

@@ -20,6 +20,7 @@ from ..loaders.errors import CheckpointError, printable
 from ..loaders.key_names import native_names
 from ..loaders.quantize import Export, quantized
 from ..loaders.quantize_layer import LayerStatistics
+from ..loaders.quantize_mapping import TensorByTensor
 from ..loaders.quantize_recipe import Recipe
 from ..loaders.quantize_rules import matches, misread_by_stock
 from ..loaders.quantize_source import layer_sources
@@ -143,7 +144,7 @@ def convert(
     _check_destination(path, overwrite, [Path(source), *(lora.path for lora in merged), *filter(None, [calibration])])
 
     # Stock ComfyUI drops the scales of a quantized file that has diffusers' names.
-    reading = native_names(read_checkpoint(source, dialect))
+    reading = native_names(read_checkpoint(source, dialect, open_file=TensorByTensor))
     shapes = {name: (layer.shape[0], layer.shape[1]) for name, layer in layer_sources(reading, {}).items()}
     for pattern in (*recipe.keep, *recipe.include):
         if not any(matches(name, [pattern]) for name in shapes):

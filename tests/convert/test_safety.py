@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import quantloader
-from quantloader.convert import convert
+from quantloader.convert import compare, convert
 from quantloader.convert.atomic import atomic_file
 from support.conversion import saved, small_wan
 
@@ -107,3 +107,19 @@ def test_a_running_conversions_file_is_left_alone(wan, out):
         file.write(b"other")
         convert(wan, out, "nvfp4")
     assert out.with_name("other.bin").read_bytes() == b"other"
+
+
+def test_the_source_is_never_mapped_whole_since_it_may_exceed_memory(wan, out, monkeypatch):
+    convert(wan, out, "mixed")
+    expected = out.read_bytes()
+    monkeypatch.setattr("quantloader.loaders.checkpoint.safe_open", lambda *_, **__: pytest.fail("mapped whole"))
+    monkeypatch.setattr("quantloader.loaders.quantize_mapping._LEAST_MAPPED_BYTES", 1000)
+    convert(wan, out, "mixed", overwrite=True)
+    assert out.read_bytes() == expected
+    assert compare(wan, out).relative_error == pytest.approx(0.07, abs=0.02)
+
+
+def test_a_source_that_shrinks_meanwhile_is_an_error(wan, tmp_path, existing):
+    source = shutil.copy(wan, tmp_path / "source.safetensors")
+    with pytest.raises(quantloader.CheckpointError, match="has become shorter"):
+        convert(source, existing, "nvfp4", overwrite=True, progress=lambda *_: os.truncate(source, 20_000))
