@@ -1,0 +1,36 @@
+"""The manual's links lead somewhere, and the messages that it quotes exist."""
+
+import ast
+import re
+
+import pytest
+
+from support.paths import ROOT
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text("utf-8"), re.MULTILINE)
+    return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
+
+
+def test_the_readme_lists_every_page():
+    readme = PAGES[0].read_text("utf-8")
+    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []
+
+
+def test_troubleshooting_quotes_real_messages():
+    files = [path for package in ("ops", "loaders", "convert", "nodes") for path in (ROOT / package).rglob("*.py")]
+    constants = (node for path in files for node in ast.walk(ast.parse(path.read_text("utf-8"))))
+    text = "\n".join(str(node.value) for node in constants if isinstance(node, ast.Constant))
+    quotes = re.findall(r'"([^"]+)"', (ROOT / "docs" / "troubleshooting.md").read_text("utf-8"))
+    assert quotes and [quote for quote in quotes if quote not in text] == []
