@@ -23,7 +23,7 @@ def code_table(codes: str, device: torch.device) -> torch.Tensor:
             values = torch.tensor([*E2M1_MAGNITUDES, *(-m for m in E2M1_MAGNITUDES)], dtype=torch.float32, device="cpu")
             table = torch.stack([values[every_byte >> 4], values[every_byte & 15]], dim=1)
         elif codes == "e8m0":
-            table = torch.exp2(every_byte.double() - 127).float()
+            table = torch.exp2(every_byte.double() - 127).float().masked_fill_(every_byte == 255, torch.nan)
         else:
             table = every_byte.to(torch.uint8).view(FP8_DTYPES[codes]).float()
         return table.to(device)

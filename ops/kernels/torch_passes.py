@@ -45,7 +45,10 @@ def _unscaled(weight: PackedWeight) -> torch.Tensor:
     if weight.block_scale is not None:
         grouped = values.view(len(values), -1, GROUP_SIZE[scheme.layout])
         groups = unswizzle(weight.block_scale)[: len(values), : grouped.shape[1], None]
-        factors = groups.view(E4M3) if scheme.layout == "nvfp4" else _power_of_two(groups.int())
+        if scheme.layout == "nvfp4":
+            factors = groups.view(E4M3)
+        else:
+            factors = _power_of_two(groups.int()).masked_fill_(groups == 255, torch.nan)
         grouped.mul_(factors.to(torch.bfloat16))
     return values[: scheme.shape[0], : scheme.shape[1]]
 

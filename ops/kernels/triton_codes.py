@@ -42,7 +42,8 @@ def decode(codes: tl.tensor, CODES: tl.constexpr) -> tl.tensor:
     elif CODES == "e2m1":
         values = _half_of((bits & 7) << 9 | (bits & 8) << 12) * 16384.0
     else:
-        values = float_of(tl.maximum(bits << 23, 1 << 22))  # e8m0, whose smallest value is subnormal.
+        # e8m0. The same mantissa bit makes its smallest value, which is subnormal, and its NaN.
+        values = float_of(bits << 23 | tl.where((bits == 0) | (bits == 255), 1 << 22, 0))
     return values
 
 

@@ -5,10 +5,11 @@ from unittest import mock
 import comfy_kitchen
 import pytest
 import torch
-from comfy_kitchen.float_utils import from_blocked
+from comfy_kitchen.float_utils import from_blocked, to_blocked
 
 from quantloader.ops.choosing import load_passes
 from quantloader.ops.decode import decode
+from quantloader.ops.kernels import cpu
 from quantloader.ops.packed import PackedWeight
 from quantloader.ops.scheme import PER_CHANNEL
 from support.emulator import RTX_40, emulate
@@ -69,6 +70,15 @@ def test_dequantize_keeps_nan_and_infinity(passes, codes):
     expected = decode(weight, torch.float32)
     assert expected.isnan().any()
     torch.testing.assert_close(passes.dequantize(weight, torch.float32), expected, rtol=0, atol=0, equal_nan=True)
+
+
+def test_dequantize_reads_every_e8m0_scale_as_torch_does(passes):
+    groups = torch.arange(256).byte().view(32, 8)
+    weight = PackedWeight(mxfp8((32, 256)), torch.ones(32, 256).to(E4M3).view(torch.uint8), torch.ones(1, 1))
+    weight.block_scale = to_blocked(groups, flatten=False).contiguous()
+    expected = groups.view(torch.float8_e8m0fnu).float().repeat_interleave(32, 1)
+    for dequantize in (passes.dequantize, decode, cpu.dequantize):
+        torch.testing.assert_close(dequantize(weight, torch.float32), expected, rtol=0, atol=0, equal_nan=True)
 
 
 @pytest.mark.parametrize("scheme", [mxfp8((5, 2100)), nvfp4(PER_CHANNEL, (5, 2100)), fp8((2, 48), RAGGED)], ids=name)
