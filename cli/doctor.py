@@ -13,8 +13,9 @@ from ..loaders.report import default_device
 from ..ops import devices, routes, verdicts
 from ..ops.choosing import error_text
 from ..ops.devices import Card
+from ..ops.route_table import triton_remedy
 from ..ops.scheme import ACTIVATION_MODES, MATMUL_MODES, PER_CHANNEL, PER_TENSOR, Scheme
-from ..ops.trials import TIMED_TOKENS, sample_weight
+from ..ops.trials import sample_weight, timed_tokens
 
 REPORT_VERSION = 1
 SHAPE = (5120, 5120)  # Wan 14B's attention layers.
@@ -55,13 +56,15 @@ def _examine(scheme: Scheme, device: torch.device, dtype: torch.dtype) -> dict[s
                 "Close other programs that use it, and run doctor again: a kernel that crashed is now switched off."
             ) from error
         if plan.has_kernel:
-            steps = zip(TIMED_TOKENS, plan.steps, strict=True)
+            steps = zip(timed_tokens(SHAPE), plan.steps, strict=True)
             timings = [{"tokens": tokens, "route": step.route, "speedup": step.speedup} for tokens, step in steps]
     return {"format": scheme.format, **asdict(routes.describe(scheme, device)), "timings": timings}
 
 
 def _advice(card: Card, formats: list[dict[str, Any]]) -> list[str]:
     advice = [entry["remedy"] for entry in formats if entry["remedy"]]
+    if card.suits_triton and not card.triton and not any(triton_remedy(card) in line for line in advice):
+        advice.append(f"Triton would dequantize faster, which helps images more than videos. {triton_remedy(card)}")
     if not torch.cuda.is_available() and not card.is_gpu and (driver := devices.nvidia_driver()):
         advice.append(f"PyTorch cannot use the NVIDIA card here. Install a CUDA build that suits driver {driver}.")
     unique = list(dict.fromkeys(advice))

@@ -173,12 +173,7 @@ class Chooser:
         Triton's check here also guards all other use of it, so a broken install fails once, not once a route.
         """
         obstacles: list[Obstacle] = []
-        names = ["torch"]
-        if self.card.kind == "amd" or self.card.capability >= (8, 0):
-            if self.card.triton:
-                names.insert(0, "triton")
-            else:
-                obstacles.append(Obstacle("Triton is not installed", triton_remedy(self.card)))
+        names = ["triton", "torch"] if self.card.triton and self.card.suits_triton else ["torch"]
 
         def trial(name: str) -> Verdict:
             fault = trials.dequantizer_fault(load_passes(name), scheme, self.device, dtype)
@@ -203,8 +198,9 @@ class Chooser:
         """The route in each size class, with the best passes that it works with, or nothing. Notes what failed."""
         steps: list[Step] = []
         failure = None
+        rival = ["against-fp16-sums"] if devices.sums_in_half(dtype) else []
         for passes in ["triton"] if route.triton else ["triton", "torch"] if best == "triton" else ["torch"]:
-            key, linear = _key(route.id, scheme, dtype, scheme.activations, passes), Bound(route, passes)
+            key, linear = _key(route.id, scheme, dtype, scheme.activations, passes, *rival), Bound(route, passes)
             verdict = self._verdict(key, None if weight is None else partial(self._trial, linear, best, weight, dtype))
             plan.checked |= self.store.get(key) is not None
             if verdict is None or verdict.state == "passed":
@@ -227,6 +223,8 @@ class Chooser:
         if routes and dtype not in FLOATS:
             obstacles[:] = [Obstacle(f"no quantized kernel takes {dtype} inputs", "Run the model in bf16 or fp16.")]
             return plan
+        if routes and self.card.family and not self.card.triton:  # Elsewhere it would only speed up the dequantizer.
+            obstacles.insert(0, Obstacle("Triton is not installed", triton_remedy(self.card)))
 
         for route in routes:
             if dtype not in route.dtypes or (route.triton and best != "triton"):
@@ -234,7 +232,8 @@ class Chooser:
             if unmet := [obstacle for need in route.needs if (obstacle := need(scheme, self.card))]:
                 # Rows are in order of promise, so only one above every route in use is a loss.
                 if all(step is self._exact for step in plan.steps):
-                    obstacles += unmet
+                    is_fault = all(obstacle.is_fault for obstacle in unmet)  # Not in a route that nobody asked for.
+                    obstacles += [obstacle._replace(is_fault=is_fault) for obstacle in unmet]
                 continue
             steps = self._candidate(route, best, scheme, dtype, weight, plan)
             for size, step in enumerate(steps):

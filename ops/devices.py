@@ -37,6 +37,10 @@ class Card:
         return self.kind in ("nvidia", "amd")
 
     @property
+    def suits_triton(self) -> bool:
+        return self.kind == "amd" or self.capability >= (8, 0)
+
+    @property
     def family(self) -> str:
         """Which FP8 tensor cores it has, if any. AMD's gfx942 has them for another encoding than the files'."""
         if self.kind == "amd":
@@ -134,6 +138,11 @@ def synchronize(device: torch.device) -> None:
 def is_capturing(device: torch.device) -> bool:
     """Whether a CUDA graph is being recorded on the active device."""
     return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
+def sums_in_half(dtype: torch.dtype) -> bool:
+    """ComfyUI's --fast and the wrapper's fp16_fast set this, which doubles the exact route's rate on a GeForce."""
+    return dtype == torch.float16 and getattr(torch.backends.cuda.matmul, "allow_fp16_accumulation", False)
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -23,6 +23,9 @@ _TRITON_FOR_TORCH: dict[tuple[int, ...], str] = {
     (2, 8): "3.4",
     (2, 9): "3.5",
     (2, 10): "3.6",
+    (2, 11): "3.6",
+    (2, 12): "3.7",
+    (2, 13): "3.7",
     (2, 14): "3.8",
 }
 
@@ -32,6 +35,7 @@ class Obstacle(NamedTuple):
 
     reason: str
     remedy: str
+    is_fault: bool = True  # If not, the layer runs as its options ask, and the remedy is only a tip.
 
 
 Need = Callable[[Scheme, Card], Obstacle | None]
@@ -106,7 +110,7 @@ def _kitchen_cuda(_: Scheme, card: Card) -> Obstacle | None:
 def _fast(scheme: Scheme, _: Card) -> Obstacle | None:
     if scheme.matmul == "fast":
         return None
-    return Obstacle("a faster kernel would round the weights again", "Set matmul to fast to allow that.")
+    return Obstacle("a faster kernel would round the weights again", "Set matmul to fast to allow that.", False)
 
 
 def _fast_for_fp8(scheme: Scheme, card: Card) -> Obstacle | None:

@@ -27,7 +27,7 @@ _CAPTURING = Obstacle(
 )
 _NO_MEMORY = Obstacle("there was too little free memory to check the kernels", "Free some GPU memory and run again.")
 
-_Key = tuple[Scheme, torch.device, torch.dtype]
+_Key = tuple[Scheme, torch.device, torch.dtype, bool]
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Choice:
     route: str  # A stable id, as counted in `calls`.
     title: str  # The kernel, in an artist's words.
     reason: str
-    fallback: bool = False  # A faster kernel exists for this format on this device, but is not in use.
+    fallback: bool = False  # The options allow a faster kernel on this device, but it is not in use.
     remedy: str = ""
 
 
@@ -63,6 +63,10 @@ def forget() -> None:
             table.clear()
 
 
+def _key(scheme: Scheme, device: torch.device, dtype: torch.dtype) -> _Key:
+    return scheme, device, dtype, devices.sums_in_half(dtype)
+
+
 def _chooser(device: torch.device) -> Chooser:
     if device not in _choosers:
         card = devices.identify(device)
@@ -80,7 +84,8 @@ def _plain_plan(scheme: Scheme, card: Card, *obstacles: Obstacle) -> Plan:
     """A plan that needs no check."""
     if card.kind == "cpu" and scheme.matmul != "exact":
         return Plan([Step("cpu", "chunked decode and matmul", cpu.linear)] * SIZE_CLASSES)
-    return Plan([Step("exact", EXACT_TITLE, exact_linear(_plain_dequantizer(card)))] * SIZE_CLASSES, list(obstacles))
+    exact = cpu.exact_linear if card.kind == "cpu" else exact_linear(_plain_dequantizer(card))
+    return Plan([Step("exact", EXACT_TITLE, exact)] * SIZE_CLASSES, list(obstacles))
 
 
 def _is_capturing(device: torch.device) -> bool:
@@ -89,7 +94,7 @@ def _is_capturing(device: torch.device) -> bool:
 
 
 def _new_plan(key: _Key, weight: PackedWeight) -> Plan:
-    scheme, device, dtype = key
+    scheme, device, dtype, _ = key
     card = devices.identify(device)
     if not card.is_gpu:
         return _plans.setdefault(key, _plain_plan(scheme, card))
@@ -113,7 +118,7 @@ def _new_plan(key: _Key, weight: PackedWeight) -> Plan:
 
 
 def _new_dequantizer(key: _Key) -> tuple[Dequantize, str]:
-    scheme, device, dtype = key
+    scheme, device, dtype, _ = key
     card = devices.identify(device)
     if not card.is_gpu:
         return _dequantizers.setdefault(key, (_plain_dequantizer(card), ""))
@@ -131,9 +136,12 @@ def _switch_off(key: _Key, verdict_key: str, error: Exception) -> None:
         _dequantizers.pop(key, None)
 
 
+# Beneath a frame that torch.compile has given up on, it would trace the checks and kernels and compile them piecemeal.
+# This is the guard that `torch.library.custom_op` uses; the public one imports Dynamo at once.
+@torch._disable_dynamo
 def dequantize(weight: PackedWeight, dtype: torch.dtype) -> torch.Tensor:
     """A new contiguous tensor of the weight's logical shape."""
-    key = weight.scheme, weight.qdata.device, dtype
+    key = _key(weight.scheme, weight.qdata.device, dtype)
     function, verdict_key = _dequantizers.get(key) or _new_dequantizer(key)
     try:
         return function(weight, dtype)
@@ -146,9 +154,10 @@ def dequantize(weight: PackedWeight, dtype: torch.dtype) -> torch.Tensor:
     return values
 
 
+@torch._disable_dynamo
 def linear(x: torch.Tensor, weight: PackedWeight, bias: torch.Tensor | None) -> torch.Tensor:
     """A new contiguous [M, N] of `x`'s dtype. `x` is [M, K] with M > 0 and any strides; `bias` is [N], of its dtype."""
-    key = weight.scheme, x.device, x.dtype
+    key = _key(weight.scheme, x.device, x.dtype)
     plan = _plans.get(key) or _new_plan(key, weight)
     tokens = x.shape[0]
     size = (tokens >= _MEDIUM) + (tokens >= _LONG)
@@ -201,12 +210,13 @@ def _choice(scheme: Scheme, card: Card, plans: dict[torch.dtype, Plan]) -> Choic
     obstacles = [obstacle for _, _, plan in cases for obstacle in plan.obstacles]
     reasons += [obstacle.reason for obstacle in obstacles]
     remedy = " ".join(dict.fromkeys(obstacle.remedy for obstacle in obstacles))
-    return Choice(step.route, step.title, "; ".join(dict.fromkeys(filter(None, reasons))), bool(obstacles), remedy)
+    fallback = any(obstacle.is_fault for obstacle in obstacles)
+    return Choice(step.route, step.title, "; ".join(dict.fromkeys(filter(None, reasons))), fallback, remedy)
 
 
 def prepare(weight: PackedWeight, dtype: torch.dtype) -> Plan:
     """Runs the checks that a first call with this weight would."""
-    key = weight.scheme, weight.qdata.device, dtype
+    key = _key(weight.scheme, weight.qdata.device, dtype)
     return _plans.get(key) or _new_plan(key, weight)
 
 
@@ -218,7 +228,7 @@ def _expected_plan(scheme: Scheme, device: torch.device, dtype: torch.dtype) -> 
 def describe(scheme: Scheme, device: torch.device) -> Choice:
     """The route that a layer gets on a device, as far as is known now. Runs no kernel."""
     device = devices.indexed(device)
-    known = {dtype: (scheme, device, dtype) for dtype in (*FLOATS, torch.float64)}
+    known = {dtype: _key(scheme, device, dtype) for dtype in (*FLOATS, torch.float64)}
     plans = {dtype: plan for dtype, key in known.items() if (plan := _plans.get(key) or _stopgaps.get(key))}
     if not plans:
         # The model's dtype is not known yet. Earlier runs have left verdicts for the one that it will use.

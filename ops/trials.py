@@ -23,7 +23,8 @@ from .swizzle import round_up, swizzle
 Linear = Callable[[torch.Tensor, PackedWeight, torch.Tensor | None], torch.Tensor]
 
 SIZE_LIMITS = (128, 2048)  # Token counts at which the next size class begins.
-TIMED_TOKENS = (32, 512, 4096)
+# The longest is a video's, since in a shorter call a narrow layer's GEMM ends before Python has launched the next.
+_TIMED_TOKENS = (32, 512, 16384)
 
 _CHECKED_TOKENS = 131  # More than a tile, and aligned to nothing.
 _CHECKED_ROWS = 256
@@ -113,15 +114,21 @@ def _seconds(linear: Linear, x: torch.Tensor, weight: PackedWeight, bias: torch.
     return time.perf_counter() - start
 
 
+def timed_tokens(shape: tuple[int, int]) -> list[int]:
+    """The token count that stands for each size class."""
+    fewest = _TIMED_TOKENS[0]
+    most = max(1, _TIMED_ELEMENTS // max(shape) // fewest) * fewest
+    return [min(tokens, most) for tokens in _TIMED_TOKENS]
+
+
 def speedups(linear: Linear, exact: Linear, weight: PackedWeight, dtype: torch.dtype) -> tuple[float, ...]:
     """For every size class at once, so that no later token count has to wait for a timing."""
     (outputs, inputs), device = weight.scheme.shape, weight.qdata.device
-    rows = sample_input(TIMED_TOKENS[0], inputs, _generator()).to(device, dtype)
+    rows = sample_input(_TIMED_TOKENS[0], inputs, _generator()).to(device, dtype)
     bias = rows.new_zeros(outputs)
-    most = _TIMED_ELEMENTS // max(outputs, inputs)
     found = []
-    for tokens in TIMED_TOKENS:
-        x = rows.repeat(max(1, min(tokens, most) // len(rows)), 1)
+    for tokens in timed_tokens(weight.scheme.shape):
+        x = rows.repeat(tokens // len(rows), 1)
         # In turns, so that both see the same clock rate. The best round is the one that nothing disturbed.
         rounds = [[_seconds(each, x, weight, bias) for each in (exact, linear)] for _ in range(_ROUNDS)]
         slow, fast = map(min, zip(*rounds, strict=True))

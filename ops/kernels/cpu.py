@@ -70,11 +70,14 @@ def dequantize(weight: PackedWeight, dtype: torch.dtype) -> torch.Tensor:
     return RowDecoder(weight).fill(weight.qdata.new_empty(weight.scheme.shape, dtype=dtype), 0)
 
 
-def linear(x: torch.Tensor, weight: PackedWeight, bias: torch.Tensor | None) -> torch.Tensor:
-    """As `routes.linear`. Activations stay unquantized, and sums are kept in float32 or wider."""
+def linear(x: torch.Tensor, weight: PackedWeight, bias: torch.Tensor | None, rounded: bool = False) -> torch.Tensor:
+    """As `routes.linear`. Activations stay unquantized, and sums are kept in float32 or wider.
+
+    `rounded`: each panel is rounded to `x`'s dtype first, as the dequantized weight is.
+    """
     tokens = x.shape[0]
     outputs, inputs = weight.scheme.shape
-    if tokens < MANY_TOKENS and _is_small(weight):
+    if tokens < MANY_TOKENS and _is_small(weight) and not rounded:
         dtype = torch.float64 if x.dtype == torch.float64 else torch.float32
         bias = None if bias is None else _cast(bias, dtype)
         return _cast(F.linear(_cast(x, dtype), _cast(decode_small(weight), dtype), bias), x.dtype)
@@ -99,10 +102,20 @@ def linear(x: torch.Tensor, weight: PackedWeight, bias: torch.Tensor | None) -> 
     parts = list(zip(source.tensor_split(batches), result.tensor_split(batches), strict=True))
     for start in range(0, outputs, rows):
         panel = decoder.fill(scratch[: outputs - start], start)
+        if rounded:
+            panel.copy_(panel.to(x.dtype))
         panel_bias = None if bias is None else _cast(bias[start : start + rows], dtype)
         for batch, target in parts:
             target[:, start : start + rows] = matmul(_cast(batch, dtype), panel, panel_bias)
     return result
+
+
+def exact_linear(x: torch.Tensor, weight: PackedWeight, bias: torch.Tensor | None) -> torch.Tensor:
+    """`F.linear` on the dequantized weight. A matmul that torch would emulate runs in float32, on the same values."""
+    is_emulated = x.dtype == torch.float16 or (x.dtype == torch.bfloat16 and not has_bf16_matmul())
+    if is_emulated and len(x) >= ONEDNN_TOKENS:
+        return linear(x, weight, bias, rounded=True)
+    return F.linear(x, dequantize(weight, x.dtype), bias)
 
 
 def add_low_rank(y: torch.Tensor, x: torch.Tensor, down: torch.Tensor, gains: torch.Tensor, up: torch.Tensor) -> None:

@@ -36,7 +36,7 @@ def test_it_notices_a_card_that_torch_cannot_use(run):
 def test_it_checks_times_and_advises(run, tmp_path):
     with emulate(RTX_40, triton=False, windows=True, store=tmp_path, speedups={"fp8-scaled": (0.8, 1.4, 1.8)}):
         text, report = run(), run("--json")
-    assert "1.00x at 32 tokens, 1.40x at 512 tokens, 1.80x at 4096 tokens" in text
+    assert "1.00x at 32 tokens, 1.40x at 512 tokens, 1.80x at 16384 tokens" in text
     assert "no Triton" in text
     assert text.count("pip install") == 1
     assert str(tmp_path) in text
@@ -45,7 +45,8 @@ def test_it_checks_times_and_advises(run, tmp_path):
 
 def test_it_takes_the_loaders_options(run):
     with emulate(RTX_30, triton=False):
-        assert "Set matmul to fast" in run()
+        text = run()
+        assert "Set matmul to fast" in text and "pip install" in text and "[fallback]" not in text
         assert {entry["route"] for entry in run("--json", "--matmul", "fast", "--dtype", "fp16")["formats"]} == {"int8"}
 
 

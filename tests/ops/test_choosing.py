@@ -57,7 +57,7 @@ def test_each_format_gets_the_route_that_was_foretold(card, options, expected, r
             assert (choice.route, route_calls()) == (route, {route: 1})
             assert choice.reason
             assert "switched off" not in choice.reason
-            assert choice.fallback == bool(choice.remedy)
+            assert choice.fallback == (bool(choice.remedy) and card != RTX_30)
 
 
 @pytest.mark.parametrize("mode", [torch.inference_mode, torch.no_grad, torch.enable_grad])
@@ -78,13 +78,12 @@ def test_f_linear_reaches_a_gpu_route_under_autocast(mode, route_calls):
         (RTX_50, {"torch_version": "2.7.1"}, nvfp4(), "expanded", "2.7.1 is too old", "2.8 or later"),
         (H100, {"cuda": "12.6"}, FORMATS[3], "fp8-triton", "CUDA 12.6", "cu130"),
         (RTX_40, {}, fp8(full_precision=True), "exact", "full precision", "matmul to fast"),
-        (RTX_40, {}, fp8((1, 20)), "exact", "round the weights again", "matmul to fast"),
-        (RTX_30, {}, nvfp4(), "exact", "has no nvfp4 kernel", "matmul to fast"),
         (RTX_30, {"kitchen_cuda": False}, fp8(matmul="fast"), "exact", "CUDA kernels are off", "cu130"),
         (RTX_30, {}, fp8(matmul="fast", activations="static"), "exact", "no static", "per-token"),
         (RTX_30, {}, fp8(matmul="fast"), "int8", "passed", ""),
         (RTX_40, {}, fp8(full_precision=True, matmul="fast"), "fp8-scaled", "passed", ""),
-        (RTX_40, {}, fp8(matmul="exact"), "exact", "set to exact", ""),
+        (RTX_40, {"triton": False}, fp8(matmul="exact"), "exact", "set to exact", ""),
+        (RTX_30, {"triton": False}, fp8(matmul="fast"), "int8", "passed", ""),
         ("gfx1100", {}, fp8(matmul="fast"), "exact", "has no fp8-tensor kernel", ""),
     ],
 )
@@ -94,6 +93,29 @@ def test_the_report_says_why_and_what_would_help(card, options, scheme, route, r
     assert (choice.route, choice.fallback) == (route, bool(remedy))
     assert reason in choice.reason
     assert remedy in choice.remedy
+
+
+@pytest.mark.parametrize(
+    ("card", "options", "scheme", "reason"),
+    [
+        (RTX_40, {}, fp8((1, 20)), "round the weights again"),
+        (RTX_30, {"triton": False, "windows": True}, nvfp4(), "has no nvfp4 kernel"),
+        (RTX_30, {"triton": False, "kitchen_cuda": False}, fp8(), "CUDA kernels are off"),
+    ],
+)
+def test_what_only_fast_allows_is_a_tip_and_no_fallback(card, options, scheme, reason):
+    with emulate(card, **options):
+        choice = run(scheme)
+    assert (choice.route, choice.fallback) == ("exact", False)
+    assert reason in choice.reason
+    assert "matmul to fast" in choice.remedy
+    assert "Triton" not in choice.reason + choice.remedy
+
+
+@pytest.mark.parametrize(("version", "triton"), [("2.11.0", "3.6"), ("2.12.1+cu130", "3.7"), ("2.13.0", "3.7")])
+def test_the_remedy_names_the_triton_that_suits_this_torch(version, triton):
+    with plain_card(windows=True, torch_version=version):
+        assert f'"triton-windows=={triton}.*"' in routes.describe(SMALL, CPU).remedy
 
 
 def test_devices_without_gpu_kernels():
@@ -131,7 +153,7 @@ def test_each_size_class_gets_its_fastest_route_from_one_timing(route_calls):
 def test_a_kernel_that_is_no_faster_points_to_one_that_may_be():
     with emulate(H100, speedups={"fp8-triton": (0.4, 0.6, 0.7)}):
         choice = run(fp8((1, 64)))
-    assert (choice.route, choice.fallback) == ("exact", True)
+    assert (choice.route, choice.fallback) == ("exact", False)
     assert "clearly faster" in choice.reason
     assert "matmul to fast" in choice.remedy
 
@@ -144,7 +166,44 @@ def test_the_timing_tells_a_slow_kernel_from_a_fast_one():
 
     with mock.patch.object(trials.time, "perf_counter", lambda: clock[0]):
         found = trials.speedups(costing(lambda m: 256 + m / 2), costing(float), random_weight(SMALL)[0], torch.half)
-    assert found == (0.12, 1.0, 1.78)
+    assert found == (0.12, 1.0, 1.94)
+
+
+def test_the_cost_of_launching_does_not_hide_a_narrow_layers_gain():
+    """Wan 1.3B's attention layers at an RTX 40's peak rates, with 0.2 ms of Python for each quantized call."""
+    clock, weight = [0.0], random_weight(fp8(shape=(1536, 1536)))[0]
+
+    def costing(launch, rate):
+        return lambda x, *_: clock.__setitem__(0, clock[0] + max(launch, 2 * x.numel() * 1536 / rate))
+
+    with mock.patch.object(trials.time, "perf_counter", lambda: clock[0]):
+        assert trials.speedups(costing(2e-4, 330e12), costing(0, 165e12), weight, torch.half)[-1] == 2
+
+
+@pytest.mark.skipif(not hasattr(torch.backends.cuda.matmul, "allow_fp16_accumulation"), reason="needs torch 2.7")
+def test_a_timing_against_fp16_accumulation_holds_only_while_that_is_on(tmp_path, request):
+    speedups = {"fp8-scaled": (1, 1, 1)}
+    request.addfinalizer(lambda: setattr(torch.backends.cuda.matmul, "allow_fp16_accumulation", False))
+    with plain_card(store=tmp_path, speedups=speedups):
+        torch.backends.cuda.matmul.allow_fp16_accumulation = True
+        assert run(dtype=torch.float16).route == "exact"
+        torch.backends.cuda.matmul.allow_fp16_accumulation = False
+        speedups["fp8-scaled"] = (2, 2, 2)
+        assert run(dtype=torch.float16).route == "fp8-scaled"
+    with plain_card(store=tmp_path):
+        torch.backends.cuda.matmul.allow_fp16_accumulation = True
+        assert run(dtype=torch.float16).route == "exact"
+
+
+@pytest.mark.parametrize("name", ["linear", "dequantize"])
+def test_torch_compile_never_traces_a_check_or_a_kernel(name):
+    """When Dynamo gives up on a frame, it still compiles the functions that the frame calls."""
+    graphs, weight = [], random_weight(SMALL)[0]
+    arguments = (torch.ones(4, 64), weight, None) if name == "linear" else (weight, torch.float32)
+    skipped = torch.compiler.disable(lambda: getattr(routes, name)(*arguments), recursive=False)
+    with plain_card():
+        torch.compile(lambda: skipped(), backend=lambda graph, _: graphs.append(graph) or graph)()
+    assert not graphs
 
 
 def test_verdicts_outlive_the_process_but_not_the_libraries(tmp_path):

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from quantloader.cli.bench_measure import peak_bytes
+from quantloader.ops import routes
 from quantloader.ops.decode import decode
 from quantloader.ops.kernels import cpu, cpu_decode
 from quantloader.ops.layouts import wrap
@@ -91,6 +92,22 @@ def test_any_layout_matches_float64(scheme, tokens, dtype, strides, with_bias, b
 def test_dequantize_equals_the_plain_decoder(kind):
     weight, _ = make(kind, (700, 2100))
     assert torch.equal(cpu.dequantize(weight, torch.bfloat16), decode(weight, torch.bfloat16))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_exact_keeps_the_rounded_weight_but_avoids_an_emulated_matmul(dtype, monkeypatch, route_calls):
+    class NoHalfMatmul(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            assert not ("mm" in op.name() or "linear" in op.name()) or args[0].dtype == torch.float32
+            return op(*args, **(kwargs or {}))
+
+    monkeypatch.setattr(cpu, "has_bf16_matmul", lambda: False)
+    (weight, value), x = make("block"), randn(40, 330, dtype=dtype)
+    with NoHalfMatmul():
+        y = routes.linear(x, weight.with_policy("exact", "auto"), None)
+    assert route_calls() == {"exact": 1}
+    expected = (x.double() @ value.float().to(dtype).double().t()).to(dtype)
+    assert (y != expected).float().mean() < 0.01  # Only the order of the sums differs.
 
 
 @pytest.mark.parametrize("rows", [1, 256])

@@ -9,6 +9,7 @@ import torch
 
 from quantloader.ops import choosing, devices, routes, verdicts
 from quantloader.ops.kernels import torch_passes
+from quantloader.ops.scheme import PER_CHANNEL
 from support.emulator import RTX_40, emulate
 from support.forced_routes import fp8
 from support.random_weights import random_weight
@@ -36,6 +37,21 @@ def test_a_wrong_kernel_is_switched_off_for_good(damage, tmp_path, caplog, route
     assert "failed its check" in choice.reason
     assert "doctor --reset" in choice.remedy
     assert str(tmp_path) in choice.remedy
+
+
+def test_the_check_allows_for_the_short_sums_of_fp8_tensor_cores():
+    """They keep 13 bits below the leading one of the largest term, and cut off the rest. K is Wan 14B's longest."""
+
+    def truncating(a, b, scale_a, scale_b, out_dtype):
+        total = torch.zeros((len(a), b.shape[1], 1))
+        for x, w in zip(a.float().split(16, 1), b.t().float().split(16, 1), strict=True):
+            terms = torch.cat([x[:, None] * w, total], 2)
+            step = 2.0 ** (terms.abs().amax(2, keepdim=True).frexp().exponent - 14)
+            total = terms.div_(step).trunc_().sum(2, keepdim=True) * step
+        return (total[..., 0] * scale_a * scale_b).to(out_dtype)
+
+    with plain_card(windows=True), gemm(truncating):
+        assert run(fp8(PER_CHANNEL, (32, 13824))).route == "fp8-scaled"
 
 
 def test_a_kernel_that_drops_the_bias_fails_its_check():
