@@ -47,12 +47,16 @@ class ReportPanel extends Panel {
 class TextPanel extends Panel {
   constructor(node, width) {
     super(node, width);
-    after(node, "onExecuted", () => this.refreshSoon());
+    after(node, "onExecuted", (output) => {
+      this.text = output?.text;
+      this.refresh(false);
+    });
   }
 
   update() {
     const { graph, id } = this.node;
-    const text = app.nodeOutputs[graph === app.rootGraph ? id : `${graph.id}:${id}`]?.text;
+    // A node is made anew after an undo or a change of tab, but ComfyUI keeps its outputs.
+    const text = this.text ?? app.nodeOutputs[graph === app.rootGraph ? id : `${graph.id}:${id}`]?.text;
     if (text) this.show(text, () => text.map((each) => el("div.text", {}, each)));
     else this.say("The result will show here after a run.");
   }
