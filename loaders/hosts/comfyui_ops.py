@@ -39,7 +39,7 @@ class PackedLinear(PackedLayer):
     """What a linear layer turns into when its weight arrives packed."""
 
     weight: Any
-    bias: torch.Tensor | None
+    bias: Any
     weight_function: list[Any]
     lora_mode: str
     in_features: int
@@ -87,7 +87,9 @@ class PackedLinear(PackedLayer):
             weight = torch.where(smoothing == 0, 0, weight / smoothing)
         return requantize(weight, like, seed=seed)
 
-    def set_weight(self, weight: torch.Tensor, seed: int = 0, return_weight: bool = False, **_: Any) -> Any:
+    def set_weight(
+        self, weight: torch.Tensor, inplace_update: bool = False, seed: int = 0, return_weight: bool = False, **_: Any
+    ) -> Any:
         moved = self.weight.to(weight.device)
         if weight.shape != (self.out_features, self.in_features):  # A control LoRA has widened the layer.
             moved = weight.to(moved.dtype)

@@ -280,10 +280,10 @@ def _with_mixin(host_class: type) -> type:
 def _on_clone(source: Any, clone: Any) -> None:
     clone.size = source.size  # The clone was given a size that includes the LoRAs.
     if not isinstance(clone, SideBranchPatcher):  # A non-dynamic clone is made from ComfyUI's own class.
-        clone.__class__ = _with_mixin(type(clone))
+        clone.__class__ = _with_mixin(clone.__class__)
 
 
 def adopt(patcher: Any) -> None:
     patcher.size = 0  # It may have been measured before the weights arrived.
-    patcher.__class__ = _with_mixin(type(patcher))
+    patcher.__class__ = _with_mixin(patcher.__class__)
     patcher.add_callback_with_key(CallbacksMP.ON_CLONE, "quantloader", _on_clone)

@@ -86,6 +86,8 @@ class PatchedOnTheFly:
     large as the unquantized model.
     """
 
+    device: torch.device
+
     def __init__(self, key: str, patches: Sequence[Patch], device: torch.device, earlier: object = None) -> None:
         self.key = key
         self.step = 0  # A host with scheduled strengths advances this.

@@ -56,7 +56,7 @@ class Deferred(torch.Tensor):
         deferred.compute = compute
         return deferred
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"{type(self).__name__}({list(self.shape)})"
 
     def unpack(self) -> torch.Tensor:
