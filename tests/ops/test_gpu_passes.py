@@ -127,6 +127,28 @@ def test_nvfp4_activations_match_kitchens(triton_passes):
     assert torch.equal(codes * live, expected_codes * live)
 
 
+@pytest.mark.parametrize(
+    ("kind", "device"),
+    [("triton", "cpu"), *(pytest.param(kind, "cuda", marks=pytest.mark.gpu) for kind in ("triton", "torch"))],
+)
+def test_a_card_writes_the_bytes_that_a_cpu_does(kind, device):
+    """A machine with a card skips the interpreter's tests. Scales are powers of two: a card's division is inexact."""
+
+    def results(passes, device):
+        x, scale = heavy_tailed(37, 300).bfloat16().to(device), torch.full((1, 1), 0.25, device=device)
+        found = [
+            *passes.quantize_fp8(x, scale, (48, 304), True),
+            *passes.quantize_mxfp8(x, scale, (37, 320)),
+            *passes.expand(random_weight(mxfp8((5, 2100)))[0].to(device)),
+        ]
+        return [tensor.view(torch.uint8).cpu() for tensor in found]
+
+    if kind == "triton":
+        pytest.importorskip("triton")
+    with emulate(RTX_40, triton=kind == "triton" and device == "cpu", real_tiles=True):
+        assert all(map(torch.equal, results(load_passes(kind), device), results(load_passes("torch"), "cpu")))
+
+
 def test_rescale_turns_bfloat16_into_float16_in_place(passes):
     y = (heavy_tailed(9, 272) * 1e6).bfloat16()
     rows, columns, bias = torch.rand(9, 1) * 1e-3, torch.rand(1, 272) * 1e-3, torch.randn(272).half()
