@@ -13,9 +13,8 @@ import torch
 
 from .header import read_header
 
-_LEAST_MAPPED_BYTES = (
-    64 << 20
-)  # Smaller tensors are read, since each mapping holds one of a process's few file handles.
+# Smaller tensors are read, since each mapping holds one of a process's few file handles.
+_LEAST_MAPPED_BYTES = 64 << 20
 
 
 class TensorByTensor(dict[str, torch.Tensor]):

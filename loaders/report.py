@@ -14,9 +14,8 @@ from ..ops import routes
 from ..ops.scheme import Scheme
 from .errors import printable
 from .options import Options
-from .reading import read_checkpoint
 from .spec import Notice, Reading
-from .state_dict import planned
+from .state_dict import read_planned
 
 REPORT_VERSION = 1
 UNQUANTIZED = "unquantized"
@@ -178,5 +177,5 @@ def inspect(
 ) -> Report:
     """Reports on a checkpoint without loading its weights. `device` defaults to the best one here."""
     options = Options(matmul, activations, dialect=dialect, quantize=quantize or "none")
-    reading = planned(read_checkpoint(path, dialect), options)
+    reading = read_planned(path, options)
     return describe(reading, options, default_device() if device is None else torch.device(device))

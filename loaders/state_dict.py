@@ -9,6 +9,7 @@ import torch
 
 from ..ops.layouts import wrap
 from .options import Options
+from .quantize_mapping import TensorByTensor
 from .reading import read_checkpoint
 from .spec import Reading
 
@@ -22,6 +23,11 @@ def planned(reading: Reading, options: Options) -> Reading:
     from .quantize import quantized
 
     return quantized(reading, options.quantize)
+
+
+def read_planned(path: str | os.PathLike[str], options: Options) -> Reading:
+    open_file = None if options.quantize == "none" else TensorByTensor
+    return planned(read_checkpoint(path, options.dialect, open_file=open_file), options)
 
 
 def materialize(
@@ -58,4 +64,4 @@ def load_state_dict(
     included. `pre_quant_scale` stays a key of its own: the caller multiplies the layer's input by it.
     """
     options = Options(matmul, activations, dialect=dialect, quantize=quantize or "none")
-    return materialize(planned(read_checkpoint(path, dialect), options), dtype, options)
+    return materialize(read_planned(path, options), dtype, options)

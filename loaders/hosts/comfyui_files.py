@@ -12,6 +12,7 @@ import torch
 from ...ops.layouts import unwrap, wrap
 from ..key_names import native_names
 from ..options import Options
+from ..quantize_mapping import TensorByTensor
 from ..reading import read_checkpoint
 from ..spec import Reading
 from ..state_dict import materialize, planned
@@ -26,8 +27,8 @@ def _open_with_host(path: Path) -> dict[str, torch.Tensor]:
 
 
 def read_file(path: str, options: Options) -> Reading:
-    # With --disable-mmap the host reads a file whole, which quantizing layer by layer is meant to avoid.
-    open_file = _open_with_host if options.quantize == "none" else None
+    # The host maps or reads a file whole, and one that needs quantizing can be larger than the memory.
+    open_file = _open_with_host if options.quantize == "none" else TensorByTensor
     reading = read_checkpoint(
         path, options.dialect, open_file=open_file, host_formats=tuple(comfy.quant_ops.QUANT_ALGOS)
     )

@@ -15,10 +15,9 @@ from torch import nn
 from ...ops.layouts import as_parameter, is_packed, unwrap, wrap
 from ..errors import CheckpointError
 from ..options import Options
-from ..reading import read_checkpoint
 from ..report import Report, describe
 from ..spec import Notice
-from ..state_dict import materialize, planned
+from ..state_dict import materialize, read_planned
 from .layer import float_weight
 from .live import model_report
 from .pending import Delivery
@@ -96,7 +95,7 @@ def load_model(
     this raises, the module is unchanged.
     """
     options = Options(matmul, activations, dialect=dialect, quantize=quantize or "none")
-    reading = planned(read_checkpoint(path, dialect), options)
+    reading = read_planned(path, options)
     tensors = materialize(reading, torch.float32, options)
     current = {key: value for key, value in module.state_dict(keep_vars=True).items() if torch.is_tensor(value)}
     prefix = _file_prefix(tensors, current)
