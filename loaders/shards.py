@@ -56,10 +56,13 @@ def _indexes_in(folder: Path) -> list[Path]:
     ]
 
 
+def has_export_name(file: Path) -> bool:
+    return bool(_EXPORT_NAME.fullmatch(_NUMBERED.sub(lambda match: match[1][:-1] + match[5], file.name)))
+
+
 def owns_folder(files: list[Path]) -> bool:
     """Whether a `config.json` beside these files can be taken for theirs: an exporter named them, or they are alone."""
-    name = _NUMBERED.sub(lambda match: match[1][:-1] + match[5], files[0].name)
-    return bool(_EXPORT_NAME.fullmatch(name)) or set(_models_in(files[0].parent)) <= set(files)
+    return has_export_name(files[0]) or set(_models_in(files[0].parent)) <= set(files)
 
 
 def _weight_map(index: Path, text: bytes) -> dict[str, str]:
@@ -88,7 +91,7 @@ def _shard_path(index: Path, name: str) -> Path:
 def _read_shards(picked: Path, shards: list[Path]) -> dict[Path, Header]:
     for shard in shards:
         if not os.path.isfile(shard):
-            cause = f"The model has {len(shards)} shards, and {shortened(shard.name)} is missing."
+            cause = f"The model is split into several files, and {shortened(shard.name)} is missing."
             raise CheckpointError(picked, cause, _GET_SHARDS)
     headers, count = {}, 0
     for shard in shards:
@@ -120,7 +123,7 @@ def _read_file(path: Path) -> dict[Path, Header]:
             if b'"' + os.fsencode(path.name) + b'"' in text:
                 raise
             continue  # Another model's.
-        if any(PureWindowsPath(weight_map[key]).name == path.name for key in header.entries if key in weight_map):
+        if any(PureWindowsPath(weight_map[key]).parts == (path.name,) for key in header.entries if key in weight_map):
             return _read_indexed(index, weight_map)
     if (match := _NUMBERED.fullmatch(path.name)) and 1 < int(match[4]) <= _MOST_SHARDS:
         stem, number, of, total, suffix = match.groups()
@@ -130,11 +133,21 @@ def _read_file(path: Path) -> dict[Path, Header]:
     return {path: header}
 
 
+def _lists_a_file(index: Path) -> bool:
+    """An index whose shards are all gone was left by another model. A damaged one gets the benefit of the doubt."""
+    try:
+        names = set(_weight_map(index, read_text_file(index)).values())
+        return any(os.path.isfile(_shard_path(index, name)) for name in names)
+    except CheckpointError:
+        return True
+
+
 def _pick_in(folder: Path) -> Path:
     models = _models_in(folder)
     first_shards = {_NUMBERED.sub(r"\1\5", model.name): model for model in reversed(models)}
     exported = [model for model in models if _EXPORT_NAME.fullmatch(model.name)]
-    choices = _indexes_in(folder) or exported or sorted(first_shards.values())
+    indexes = _indexes_in(folder)
+    choices = list(filter(_lists_a_file, indexes)) or exported or sorted(first_shards.values()) or indexes
     if len(choices) == 1:
         return choices[0]
     if not choices:

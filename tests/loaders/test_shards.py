@@ -115,6 +115,16 @@ def test_another_models_index_changes_nothing(tmp_path, index):
     assert_reads(saved(tmp_path, a={"weight": randn(2, 2)}), {"a.weight": randn(2, 2)})
 
 
+@pytest.mark.parametrize("shard", ["old/model.safetensors", "model-00001-of-00002.safetensors"])
+def test_an_index_of_the_same_keys_in_other_files_changes_nothing(tmp_path, shard):
+    (tmp_path / INDEX).write_text(json.dumps({"weight_map": {"a.weight": shard}}))
+    path = saved(tmp_path, a={"weight": randn(2, 2)})
+    assert_reads(tmp_path, {"a.weight": randn(2, 2)})
+    (tmp_path / "old").mkdir()
+    saved(tmp_path / "old", a={"weight": randn(2, 2, seed=1)})
+    assert_reads(path, {"a.weight": randn(2, 2)})
+
+
 def test_a_cut_index_does_not_leave_a_shard_to_load_alone(tmp_path):
     path, _ = writers.PRODUCERS["lightx2v-fp8"](STATE, tmp_path)
     (tmp_path / INDEX).write_text((tmp_path / INDEX).read_text()[:-9])
