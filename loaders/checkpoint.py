@@ -57,6 +57,10 @@ class Checkpoint:
             raise unreadable(entry.file, error) from None
         except (SafetensorError, KeyError, UnicodeError) as error:
             raise CheckpointError(entry.file, f"It cannot be read ({error}).", DOWNLOAD_AGAIN, entry.key) from None
+        except (RuntimeError, MemoryError) as error:  # torch's way to say that a file cannot be mapped.
+            cause = f"It cannot be mapped into memory, which usually means that it is too large ({error})."
+            remedy = "Close other programs, enlarge the page file or swap, or use a smaller version of the model."
+            raise CheckpointError(entry.file, cause, remedy) from None
         if entry.type_name in (E8M0, F4):
             tensor = tensor.view(torch.uint8)
         if tensor.dtype != entry.dtype or tensor.shape != entry.shape:

@@ -8,8 +8,8 @@ from dataclasses import replace
 
 import torch
 
-from ..ops.decode import decode
 from ..ops.fuse import concat_rows, fused_scheme, swap_halves, swapped_scheme
+from .dialects.canonical import float_values
 from .dialects.stored import some
 from .errors import CheckpointError
 from .header import ASK_AUTHOR
@@ -46,10 +46,7 @@ def _shape(spec: Spec) -> tuple[int, ...]:
 
 
 def _values(spec: Spec, smoothing: Spec | None = None) -> torch.Tensor:
-    if isinstance(spec, LayerSpec):
-        values = decode(spec.load(), torch.float32)
-    else:
-        values = spec.load() if isinstance(spec, TensorSpec) else spec.load(torch.float32).dequantize()
+    values = float_values(spec)
     return values if smoothing is None else values.float() * _values(smoothing).float()
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Collection
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -11,20 +12,21 @@ import torch
 from ..ops.scheme import GROUP_SIZE
 from .checkpoint import Checkpoint, OpenFile
 from .dialects import DIALECTS, config, declarations, torchao
+from .dialects.canonical import float_values
 from .dialects.leftovers import read_leftovers
 from .dialects.other_kinds import refuse_other_kinds
 from .dialects.scaled_fp8 import SCALE_KEYS
 from .dialects.stored import Source, StoredLayer
 from .errors import CheckpointError
 from .options import Options
-from .spec import ForeignLayer, LayerSpec, Reading
+from .spec import ForeignLayer, LayerSpec, Notice, Reading, TensorSpec
 
 
 def _group(source: Source) -> dict[str, StoredLayer]:
     layers: dict[str, StoredLayer] = {}
     for key, entry in source.checkpoint.entries.items():
         name, _, suffix = key.rpartition(".")
-        if not name and (suffix == "weight" or key != suffix):  # With no layer name, it is no layer's weight.
+        if not name and key != suffix:  # A leading dot must not make it the same as the key without one.
             suffix = f".{key}"
         if name not in layers:
             layers[name] = StoredLayer(source, name)
@@ -57,6 +59,16 @@ def _model_metadata(metadata: dict[str, str]) -> dict[str, str]:
     return {key: value for key, value in metadata.items() if key not in spent}
 
 
+def _unpacked(spec: LayerSpec | ForeignLayer | TensorSpec, source: Source) -> TensorSpec:
+    """The weight of a module that was saved by itself has no layer name to keep it packed under."""
+    if isinstance(spec, TensorSpec):
+        return spec
+    message = "Its weight has no layer name, so it loads unquantized."
+    source.warnings.append(Notice(message, 'To keep it packed, save it as "<layer>.weight".'))
+    shape = spec.scheme.shape if isinstance(spec, LayerSpec) else spec.shape
+    return TensorSpec(shape, torch.float32, spec.nbytes, partial(float_values, spec), decoded=True)
+
+
 def read_checkpoint(
     path: str | os.PathLike[str],
     dialect: str = "auto",
@@ -85,7 +97,7 @@ def read_checkpoint(
     )
     specs = {}
     for reader in DIALECTS:
-        claimed = [layer for name, layer in layers.items() if name and name not in specs and reader.claims(layer)]
+        claimed = [layer for name, layer in layers.items() if name not in specs and reader.claims(layer)]
         if claimed:
             specs.update({layer.name: spec for layer, spec in reader.read(claimed, source)})
     quantized: dict[str, tuple[tuple[int, ...], int]] = {}
@@ -94,7 +106,10 @@ def read_checkpoint(
             continue
         if "weight" in layer.parts:
             raise layer.error("It has a weight in two formats at once.")
-        if isinstance(spec, LayerSpec):
+        if not name:
+            reading.tensors["weight"] = unpacked = _unpacked(spec, source)
+            quantized[name] = unpacked.shape, 0
+        elif isinstance(spec, LayerSpec):
             reading.layers[name] = spec
             quantized[name] = spec.scheme.shape, 2 * GROUP_SIZE.get(spec.scheme.layout, 0)
         elif isinstance(spec, ForeignLayer):

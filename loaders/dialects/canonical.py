@@ -8,11 +8,12 @@ from typing import Literal
 import torch
 import torch.nn.functional as F
 
+from ...ops.decode import decode
 from ...ops.packed import PackedWeight
 from ...ops.scheme import GROUP_SIZE, PER_CHANNEL, PER_TENSOR, WHOLE, Codes, Scheme
 from ...ops.swizzle import round_up, swizzle, swizzled_shape, unswizzle
 from ..header import Entry
-from ..spec import LayerSpec, TensorSpec
+from ..spec import ForeignLayer, LayerSpec, TensorSpec
 from .stored import CODES, Lazy, StoredLayer, suffix
 
 _BYTES_AT_ONCE = 1 << 20
@@ -80,6 +81,12 @@ def fp8_spec(
 
 def decoded_spec(entry: Entry, load: Lazy) -> TensorSpec:
     return TensorSpec(entry.shape, torch.float32, entry.nbytes, load, decoded=True)
+
+
+def float_values(spec: LayerSpec | ForeignLayer | TensorSpec) -> torch.Tensor:
+    if isinstance(spec, LayerSpec):
+        return decode(spec.load(), torch.float32)
+    return spec.load() if isinstance(spec, TensorSpec) else spec.load(torch.float32).dequantize()
 
 
 def _swap_nibbles(codes: torch.Tensor) -> torch.Tensor:

@@ -122,3 +122,6 @@ def read_declarations(source: Source, layers: dict[str, StoredLayer]) -> None:
         if layer.format not in known:
             remedy = "Update the pack and ComfyUI, or use an FP8 or NVFP4 version of the model."
             raise layer.error(f'Its format, "{shortened(layer.format)}", is unknown.', remedy)
+        if layer.format in FLOAT_FORMATS and layer.declaration.get("convrot"):
+            cause = "Its weights were rotated (convrot), which can be undone only for ComfyUI's integer formats."
+            raise layer.error(cause, "Use a version that was quantized without rotation.")

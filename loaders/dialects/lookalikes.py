@@ -8,12 +8,14 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import NoReturn
 
 import torch
 
+from ...ops.decode import decode
+from ...ops.packed import PackedWeight
 from ...ops.scheme import GROUP_SIZE
 from ...ops.swizzle import swizzled_shape
+from ..shards import has_export_name
 from ..spec import Notice
 from .canonical import Grouped, usual_mxfp8, usual_nvfp4
 from .config import MODELOPT
@@ -77,10 +79,25 @@ def _modelopt_trace(source: Source, first: Grouped) -> str:
         own = config.in_header and "prompt" not in metadata and config.covers(source.sidecar.bits)
     else:
         # ModelOpt marks each of its files as "pt", which ComfyUI's tools have no reason to.
-        own = config.covers({4 if first.layout == "nvfp4" else 8}) and (
-            config.in_header or metadata.get("format") == "pt"
-        )
+        exported = metadata.get("format") == "pt" and has_export_name(source.checkpoint.files[0])
+        own = config.covers({4 if first.layout == "nvfp4" else 8}) and (config.in_header or exported)
     return config.place if own else ""
+
+
+def _declared(items: list[Grouped], source: Source, order: bool | None, why: str) -> _Verdict:
+    """For layers that ComfyUI's markers declare, with no trace of ModelOpt, and whose grids could be swizzled."""
+    reason = "ComfyUI's markers declare them, and nothing of this file's names ModelOpt"
+    if items[0].layer.declared_by == "comfy_quant":
+        if order is False:
+            return _Verdict(_COMFYUI, True, f"{reason}, but {why}", '"modelopt"')
+    elif order is False:  # ModelOpt can write the header's table too.
+        return _Verdict(MODELOPT, False, f"the header declares them as ComfyUI does, but {why}", '"comfyui"')
+    elif items[0].layout == "nvfp4" and has_export_name(source.checkpoint.files[0]):
+        config = source.sidecar.config
+        if config and config.producer == MODELOPT and config.covers({4}):
+            reason = f"the header declares them as ComfyUI does, but {config.place} names ModelOpt"
+            return _Verdict(_COMFYUI, True, reason, '"modelopt-swizzled"')
+    return _Verdict(_COMFYUI, True, reason)
 
 
 def _decide(items: list[Grouped], source: Source) -> _Verdict:
@@ -101,10 +118,10 @@ def _decide(items: list[Grouped], source: Source) -> _Verdict:
             doubt = '"comfyui"'
         swizzled = declared_by == "comfy_quant" if order is None else order
         return _Verdict(MODELOPT, swizzled, f"{place} names ModelOpt, and {why}", doubt)
+    if declared_by and (order is not False or all(item.fits(swizzled=True) for item in items)):
+        return _declared(items, source, order, why)
     if order is False:
         return _Verdict(MODELOPT, False, why)
-    if declared_by:
-        return _Verdict(_COMFYUI, True, "ComfyUI's markers declare them, and nothing of this file's names ModelOpt")
     if not nvfp4:
         return _Verdict(_COMFYUI, True, why) if order else _Verdict(MODELOPT, False, why, undecided=True)
     if order and any(map(_unlike_comfyui, items)):
@@ -112,8 +129,17 @@ def _decide(items: list[Grouped], source: Source) -> _Verdict:
     return _Verdict(_COMFYUI, True, f"no marker or config names their producer, and {why}", undecided=True)
 
 
-def _refuse(layer: StoredLayer, notice: Notice) -> NoReturn:
-    raise layer.error(notice.message, notice.remedy)
+def _load_if_all_agree(item: Grouped, refusal: Notice) -> PackedWeight:
+    """An all-zero or constant layer is the same in every order."""
+    first, *others = (
+        item.spec(swizzled=swizzled, low_first=low_first).load()
+        for swizzled, low_first in ((True, False), (True, True), (False, True))
+        if item.fits(swizzled)
+    )
+    values = decode(first, torch.float32)
+    if not all(torch.equal(decode(other, torch.float32), values) for other in others):
+        raise item.layer.error(refusal.message, refusal.remedy)
+    return first
 
 
 def _read_alike(items: list[Grouped], source: Source) -> Specs:
@@ -139,7 +165,7 @@ def _read_alike(items: list[Grouped], source: Source) -> Specs:
         swizzled = order_of(item, verdict.swizzled) if source.dialect == "auto" and low_first else verdict.swizzled
         spec = item.spec(swizzled=swizzled, low_first=low_first)
         if verdict.undecided:
-            spec = replace(spec, load=partial(_refuse, item.layer, refusal))
+            spec = replace(spec, load=partial(_load_if_all_agree, item, refusal))
         by_ctq = not low_first and "orig_dtype" in item.layer.declaration
         source.producers[
             "unknown producer" if verdict.undecided else "convert_to_quant" if by_ctq else verdict.producer

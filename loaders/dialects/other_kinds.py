@@ -6,7 +6,8 @@ from ..errors import CheckpointError
 from .stored import Source, StoredLayer
 
 _ADAPTER = re.compile(
-    r"[._](lora[._](up|down|mid|A|B)|lora_linear_layer|lokr_[wt]\d\w*|hada_[wt]\d\w*|oft_blocks|diff)(\.|$)"
+    r"[._](lora\d?[._](up|down|mid|A|B)|lora_linear_layer|lokr_[wt]\d\w*|hada_[wt]\d\w*|oft_blocks|diff(_[bm])?"
+    r"|dora_scale|lora_magnitude_vector)(\.|$)"
 )
 _LORA = (
     "It is a LoRA, not a model.",

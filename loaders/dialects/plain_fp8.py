@@ -1,23 +1,33 @@
 """Weights that were cast to FP8 with no scale, and how to tell them from weights whose scale was lost."""
 
 import re
+from collections.abc import Callable
+from dataclasses import replace
+from typing import TypeVar
 
-from ..spec import Notice
-from .canonical import fp8_spec
+import torch
+
+from ..header import Entry
+from ..spec import LayerSpec, Notice, TensorSpec
+from .canonical import decoded_spec, fp8_spec
 from .stored import CODES, Source, Specs, StoredLayer, some
 
 _EMBEDDING = re.compile(r"(^|\.)(shared|wte|embed_tokens\w*|\w*embeddings?|relative_attention_bias)$")
 _SAMPLE_BYTES = 1 << 14
 _SAMPLES_WITHOUT_CAUSE = 4
-# Root mean squares. Trained matrices stay far below 1, except T5's, which reach 2. Codes that were stretched to fill
-# FP8's range are nearly always above 7.
-_DOUBTFUL, _STRETCHED = 1.25, 3.0
+_BYTES_AT_ONCE = 1 << 22
+# Root mean squares. Trained matrices stay far below 1, except T5's, and its embeddings reach 25. Codes that were
+# stretched to fill FP8's range are mostly above 16, unless one outlier set their scale.
+_DOUBTFUL, _STRETCHED, _STRETCHED_EMBEDDING = 3.0, 16.0, 32.0
+_MISSING = "Its weight is FP8 that needs a scale, and the scale is missing."
 _LOST = "If the output is noise, the scales were lost: get the original file."
+
+_Loaded = TypeVar("_Loaded")
 
 
 def claims(layer: StoredLayer) -> bool:
     weight = layer.parts.get("weight")
-    return weight is not None and weight.dtype in CODES and len(weight.shape) == 2 and weight.numel > 0
+    return weight is not None and weight.is_fp8 and len(weight.shape) >= 2 and weight.numel > 0
 
 
 def _typical_size(layer: StoredLayer) -> float:
@@ -27,34 +37,56 @@ def _typical_size(layer: StoredLayer) -> float:
     return float(values.nan_to_num(0, 0, 0).square().mean().sqrt())
 
 
-def _check_beside_scaled(layers: list[StoredLayer], source: Source) -> None:
-    sizes = {layer: _typical_size(layer) for layer in layers}
-    for layer, size in sizes.items():
-        if size > _STRETCHED:
-            raise layer.error("Its weight scale is missing: its FP8 values were stretched to fill the type's range.")
-    if doubtful := [layer.name for layer, size in sizes.items() if size > _DOUBTFUL]:
-        source.warnings.append(
-            Notice(f"{some(doubtful)}: FP8 with large values and, unlike other layers, no scale.", _LOST)
-        )
-    else:
-        names = some([layer.name for layer in layers])
-        source.evidence.append(f"{names}: FP8 with no scale, and a sample shows values of a weight's usual size.")
+def _reaches(layer: StoredLayer, weight: Entry, share: float) -> bool:
+    """Whether any code is as large as this share of the type's range."""
+    least = torch.tensor(torch.finfo(weight.dtype).max * share, device="cpu").to(weight.dtype).view(torch.uint8)
+    return any(
+        (layer.source.checkpoint.sample(weight, _BYTES_AT_ONCE, skip) & 0x7F).max() >= least
+        for skip in range(0, weight.nbytes, _BYTES_AT_ONCE)
+    )
+
+
+def _is_stretched(layer: StoredLayer) -> bool:
+    size = _typical_size(layer)
+    # A scale that was rounded to a power of two leaves the top code anywhere in the upper half of the range.
+    return size > _STRETCHED or (size > _DOUBTFUL and _reaches(layer, layer.parts["weight"], 0.5))
+
+
+def _spec(layer: StoredLayer, suspect: bool) -> LayerSpec | TensorSpec:
+    weight = layer.need("weight")
+
+    def checked(load: Callable[[], _Loaded]) -> _Loaded:
+        # A sample misses an outlier, and reading the whole weight any sooner would make `inspect` slow.
+        if suspect and _reaches(layer, weight, 1.0):
+            raise layer.error(_MISSING)
+        return load()
+
+    if len(weight.shape) != 2 or weight.dtype not in CODES:
+        return decoded_spec(weight, lambda: checked(lambda: layer.tensor(weight).float()))
+    spec = fp8_spec(layer, weight, input_scale=layer.input_scale())
+    return replace(spec, load=lambda: checked(spec.load))
 
 
 def read(layers: list[StoredLayer], source: Source) -> Specs:
-    # Embeddings hold large values of their own, and ComfyUI lets a declared one go without a scale.
-    matrices = [layer for layer in layers if not _EMBEDDING.search(layer.name)]
-    for layer in matrices:
-        if layer.format:
-            layer.need("weight_scale")
-    if beside_scaled := [layer for layer in matrices if layer.model in source.scaled_models]:
-        _check_beside_scaled(beside_scaled, source)
-    if rest := [layer for layer in matrices if layer.model not in source.scaled_models]:
-        samples = rest[:: -(-len(rest) // _SAMPLES_WITHOUT_CAUSE)]
-        if all(_typical_size(layer) > _STRETCHED for layer in samples):
-            source.warnings.append(
-                Notice("Its FP8 weights have no scales, yet are far larger than a trained model's.", _LOST)
-            )
-    source.producers["plain FP8"] += len(layers)
+    suspects, rest, large = {}, [], []
     for layer in layers:
-        yield layer, fp8_spec(layer, layer.need("weight"), input_scale=layer.input_scale())
+        beside_scaled = layer.model in source.scaled_models
+        if _EMBEDDING.search(layer.name):
+            # These hold large values of their own, and ComfyUI lets a declared one go without a scale.
+            large += [layer.name] * (beside_scaled and _typical_size(layer) > _STRETCHED_EMBEDDING)
+        elif layer.format or (beside_scaled and _is_stretched(layer)):
+            raise layer.error(_MISSING)
+        elif beside_scaled:
+            suspects[layer] = layer.name
+        else:
+            rest.append(layer)
+    if suspects:
+        names = some(list(suspects.values()))
+        source.evidence.append(f"{names}: FP8 with no scale, and a sample shows values of a weight's usual size.")
+    if large:
+        source.warnings.append(Notice(f"{some(large)}: FP8 with large values and, unlike others, no scale.", _LOST))
+    if rest and all(map(_is_stretched, rest[:: -(-len(rest) // _SAMPLES_WITHOUT_CAUSE)])):
+        message = "Its FP8 weights have no scales, yet are far larger than a trained model's."
+        source.warnings.append(Notice(message, _LOST))
+    source.producers["plain FP8"] += len(layers)
+    return ((layer, _spec(layer, layer in suspects)) for layer in layers)

@@ -21,13 +21,14 @@ _WIDEST_ROW = 1 << 16
 CLEAR_LEAD = 6.0
 LIKELY_LEAD = 3.0
 _MOST_UNSCALED = 0.2  # An order that puts zero scales on a larger share of the codes has put padding there.
+_EMPTY = 2.0**-126  # e8m0 has no zero, so empty blocks get its lowest values.
 
 
-def _correlation(scales: torch.Tensor, magnitudes: torch.Tensor) -> float:
-    """Of the logarithms, without row and column means, over the blocks that are not empty."""
-    valid = (scales > 0) & scales.isfinite() & (magnitudes > 0)
-    if ((scales == 0) & (magnitudes > 0)).sum() > _MOST_UNSCALED * (magnitudes > 0).sum():
-        return 1.0
+def _correlation(scales: torch.Tensor, magnitudes: torch.Tensor) -> float | None:
+    """Of the logarithms, without row and column means, over the blocks that are not empty. None rules an order out."""
+    valid = (scales > _EMPTY) & scales.isfinite() & (magnitudes > 0)
+    if ((scales <= _EMPTY) & (magnitudes > 0)).sum() > _MOST_UNSCALED * (magnitudes > 0).sum():
+        return None
     centred = []
     for values in (scales, magnitudes):
         logs = torch.where(valid, values.log(), 0)
@@ -55,6 +56,8 @@ def _sample(item: Grouped, row: int) -> tuple[float, float, int]:
     linear, swizzled = (
         _correlation(table[grid[:, :groups].long()], magnitudes) for grid in (stored, unswizzle(stored))
     )
+    if linear is None or swizzled is None:
+        linear, swizzled = -float(linear is not None), -float(swizzled is not None)
     return linear, swizzled, int((magnitudes > 0).sum())
 
 
@@ -81,11 +84,16 @@ def find_order(items: list[Grouped], lead: float = CLEAR_LEAD) -> tuple[bool | N
     either = [item for item in items if item.fits(swizzled=True) and item.fits(swizzled=False)]
     linear = swizzled = 0.0
     count = 0
+    seen = set()
     for item, row in _places(either):
-        in_rows, in_tiles, blocks = _sample(item, row)
+        in_rows, in_tiles, blocks = sample = _sample(item, row)
+        if sample in seen:  # A copy of a layer repeats its noise, and is no further evidence.
+            continue
+        seen.add(sample)
         linear, swizzled, count = linear + in_rows * blocks, swizzled + in_tiles * blocks, count + blocks
         better, worse = sorted((linear, swizzled))
-        if worse - better > lead * math.sqrt(count) and better < 2 * min(worse, 0):
+        # The wrong order stays near zero. In a smooth table, such as one of sines, the right one is far above it.
+        if worse - better > lead * math.sqrt(count) and better < -2 * abs(worse):
             order = "swizzled" if swizzled < linear else "in row order"
             figures = f"correlation {linear / count:.2f} in row order, {swizzled / count:.2f} swizzled"
             return swizzled < linear, f"a sample shows that the scales are {order} ({figures})"

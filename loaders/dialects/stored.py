@@ -130,7 +130,11 @@ class StoredLayer:
 
     def input_scale(self, *suffixes: str, inverted: bool = False) -> Lazy | None:
         entry = self.take(*(suffixes or ("input_scale", "scale_input")))
-        return None if entry is None else self.scalar(entry, inverted=inverted)
+        if entry is None:
+            return None
+        load = self.scalar(entry)
+        # Zero stands for "not calibrated", whichever way round it is stored.
+        return (lambda: (1 / load()).nan_to_num(0, 0, 0)) if inverted else load
 
 
 Specs = Iterator[tuple[StoredLayer, LayerSpec | ForeignLayer | TensorSpec]]

@@ -21,6 +21,7 @@ _NARROWEST = 8  # A narrower tile that nothing declares is more likely a scale o
 _MOST_SAMPLES = 8
 _LARGEST_SAMPLE = 1 << 22
 _MOST_SIZES = 16
+_UNUSUAL_SIZES = range(16, 513, 16)
 _ADD_CONFIG = "If the output is noise, put the model in a folder of its own with its config.json."
 _OWN_FOLDER = "Put the model in a folder of its own with its config.json, or download it again."
 
@@ -60,23 +61,50 @@ def _text(tiles: list[Tile]) -> str:
     return " or ".join(f"{rows}x{columns}" for rows, columns in list(dict.fromkeys(tiles))[:4])
 
 
-def _top_code_in_every_tile(item: Scaled, tile: Tile) -> bool:
+def _top_codes(item: Scaled, tile: Tile) -> tuple[bool, bool]:
+    """Whether every tile holds a top code, as after scaling by its largest value, and whether there are enough to."""
     codes = fp8_codes(item.layer, item.codes)
-    values = item.layer.source.checkpoint.sample(item.codes, _LARGEST_SAMPLE).view(FP8_DTYPES[codes]).float()
-    peaks = F.max_pool2d(values.view(1, *item.codes.shape).abs(), item.effective(tile), ceil_mode=True)
-    return bool(torch.all((peaks == CODE_MAX[codes]) | (peaks == 0)))
+    values = item.layer.source.checkpoint.sample(item.codes, _LARGEST_SAMPLE).view(FP8_DTYPES[codes]).float().abs_()
+    peaks = F.max_pool2d(values.view(1, *item.codes.shape), item.effective(tile), ceil_mode=True)
+    top = CODE_MAX[codes]
+    return bool(torch.all((peaks == top) | (peaks == 0))), bool((values == top).sum() >= peaks.count_nonzero())
+
+
+def _samples(items: list[Scaled]) -> list[Scaled]:
+    return [item for item in items if item.codes.nbytes <= _LARGEST_SAMPLE][:_MOST_SAMPLES]
+
+
+def _allows(items: list[Scaled], tile: Tile) -> bool:
+    return all(_top_codes(item, tile)[0] for item in _samples(items))
 
 
 def _borne_out(items: list[Scaled], tiles: list[Tile]) -> list[Tile]:
     """Those of these sizes that a sample allows, or all if it allows none, as with scales rounded to powers of two."""
     differing = [item for item in items if len({item.effective(tile) for tile in tiles}) > 1]
-    samples = [item for item in differing if item.codes.nbytes <= _LARGEST_SAMPLE][:_MOST_SAMPLES]
-    return [tile for tile in tiles if all(_top_code_in_every_tile(item, tile) for item in samples)] or tiles
+    return [tile for tile in tiles if _allows(differing, tile)] or tiles
+
+
+def _check_guess(items: list[Scaled], tile: Tile, source: Source) -> None:
+    """Some oblong or ragged tile fits nearly any grid, a damaged one too."""
+    oblong = tile[0] not in (1, tile[1])
+    ragged = [
+        item for item in items if any(n % size for n, size in zip(item.codes.shape, item.effective(tile), strict=True))
+    ]
+    for item in _samples(items if oblong else ragged):
+        in_every_tile, enough = _top_codes(item, tile)
+        if enough and not in_every_tile:
+            if oblong:
+                raise item.layer.wrong_shape(item.scale, item.codes.shape, _OWN_FOLDER)
+            message = f"The tile size of {some([item.layer.name])} is taken as {_text([tile])}, but a sample disagrees."
+            source.warnings.append(Notice(message, _ADD_CONFIG))
+            return
 
 
 def _choose(items: list[Scaled], tiles: list[Tile], source: Source) -> Tile:
     """One of the sizes that reproduce every grid of these layers."""
-    tiles = _borne_out(items, tiles)
+    likeliest, tiles = tiles[0], _borne_out(items, tiles)
+    if tiles[0] != likeliest and tiles[0][1] % _NARROWEST:  # So odd a size needs more than a sample behind it.
+        tiles = [*tiles, likeliest]
     if open_names := [item.layer.name for item in items if len({item.effective(tile) for tile in tiles}) > 1]:
         message = f"The tile size of {some(open_names)} is ambiguous: {_text(tiles)} would fit, and the first is used."
         source.warnings.append(Notice(message, _ADD_CONFIG))
@@ -90,13 +118,23 @@ def _shared_guesses(items: list[Scaled]) -> list[Tile]:
     return [tile for tile in proposed if all(item.fits(tile) for item in items)]
 
 
+def _likely_sizes(items: list[Scaled], usual: list[Tile]) -> list[Tile]:
+    """The usual sizes, unless a sample rules them all out and allows another multiple of 16."""
+    others = [tile for size in _UNUSUAL_SIZES for tile in ((size, size), (1, size)) if tile not in usual]
+    others = [tile for tile in others if all(item.fits(tile) for item in items)]
+    if not others or any(_allows(items, tile) for tile in usual):
+        return usual
+    return [tile for tile in others if _allows(items, tile)] or usual
+
+
 def _guess(items: list[Scaled], source: Source) -> dict[StoredLayer, Tile]:
     guesses = {item.layer: item.guesses() for item in items}
     # A config that may be another model's only suggests sizes, after ours, for the sample to test.
     nearby = source.sidecar.nearby.tiles[:_MOST_SIZES] if source.sidecar.nearby else []
     suggested = [tile for tile, _ in nearby if all(item.fits(tile) for item in items)]
-    if shared := _shared_guesses(items) + suggested:
+    if shared := _likely_sizes(items, _shared_guesses(items) + suggested):
         tile = _choose(items, shared, source)
+        _check_guess(items, tile, source)
         source.evidence.append(f"{_text([tile])} tiles reproduce every scale grid whose tile size is not declared.")
         return dict.fromkeys(guesses, tile)
 
@@ -105,13 +143,17 @@ def _guess(items: list[Scaled], source: Source) -> dict[StoredLayer, Tile]:
         if not guesses[item.layer]:
             raise item.layer.wrong_shape(item.scale, item.codes.shape, _OWN_FOLDER)
         alike.setdefault(tuple(guesses[item.layer]), []).append(item)
-    found = {}
+    found, confirmed = {}, True
     for tiles, members in alike.items():
-        found.update(dict.fromkeys((item.layer for item in members), _choose(members, list(tiles), source)))
-    message = (
-        f"No tile size is declared, and the layers differ ({_text(list(found.values()))}), so each one is a guess."
-    )
-    source.warnings.append(Notice(message, _ADD_CONFIG))
+        tile = _choose(members, _likely_sizes(members, list(tiles)), source)
+        _check_guess(members, tile, source)
+        found.update(dict.fromkeys((item.layer for item in members), tile))
+        confirmed = confirmed and bool(_samples(members)) and _allows(members, tile)
+    message = f"No tile size is declared, and the layers differ ({_text(list(found.values()))})"
+    if confirmed:
+        source.evidence.append(f"{message}. A sample bears out each one.")
+    else:
+        source.warnings.append(Notice(f"{message}, so each one is a guess.", _ADD_CONFIG))
     return found
 
 
@@ -183,5 +225,10 @@ def find_tiles(items: list[Scaled], source: Source) -> dict[StoredLayer, Tile]:
             found[item.layer] = tiles[0]
     undeclared = [item for item in items if not item.declared and item.layer.declared_by != "comfy_quant"]
     found |= _from_config([item for item in undeclared if suffix(item.scale) != "scale_weight"], source)
-    rest = [item for item in items if item.layer not in found]
-    return found | _guess(rest, source) if rest else found
+    by_producer: dict[tuple[str, int], list[Scaled]] = {}  # One producer's tile size says nothing about another's.
+    for item in items:
+        if item.layer not in found:
+            by_producer.setdefault((suffix(item.scale), len(item.scale.shape)), []).append(item)
+    for rest in by_producer.values():
+        found |= _guess(rest, source)
+    return found

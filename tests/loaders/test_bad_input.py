@@ -91,6 +91,14 @@ def test_a_file_that_is_cut_after_its_header_was_read(tmp_path):
         reading.layers["a"].load()
 
 
+def test_a_file_that_is_too_large_to_map(tmp_path, monkeypatch):
+    def refuse(*_, **__):
+        raise RuntimeError("unable to mmap 28600000000 bytes from file: Cannot allocate memory (12)")
+
+    monkeypatch.setattr("quantloader.loaders.checkpoint.safe_open", refuse)
+    refusal(saved(tmp_path, a={"weight": randn(8, 8)}), "too large.*page file")
+
+
 @pytest.mark.parametrize("key", ["_quantization_metadata", "quantization_config"])
 @pytest.mark.parametrize(
     "text", ["", "{", "[]", "null", "[" * 100_000, '{"a":' * (MAX_NESTING + 1) + "1" + "}" * (MAX_NESTING + 1)], ids=len
@@ -118,6 +126,7 @@ def _text(content):
         ({"comfy_quant": comfy_quant(format="mxfp8")}, "mxfp8 does not use"),
         ({"comfy_quant": comfy_quant(format="nvfp4")}, "nvfp4"),
         ({"comfy_quant": comfy_quant(format="float8_e4m3fn", orig_shape=[8, 4])}, "declared shape"),
+        ({"comfy_quant": comfy_quant(format="float8_e4m3fn", convrot=True)}, "rotated"),
         ({"weight_scale": torch.ones(16)}, "does not fit"),
         ({"weight_scale": torch.ones(1, 16)}, "does not fit"),
         ({"weight_scale": torch.ones(0)}, "does not fit"),
@@ -184,6 +193,24 @@ def test_a_scale_of_something_other_than_a_weight_is_not_dropped(tmp_path):
     refusal(saved(tmp_path, attn={"in_proj": randn(8, 8).to(E4M3), "in_proj_scale": torch.ones(())}), "in_proj_scale")
 
 
+@pytest.mark.parametrize("kind", ["outlier", "pruned", "convolution"])
+def test_a_lost_scale_that_a_sample_misses(tmp_path, kind):
+    weight = randn(512, 512)
+    if kind == "outlier":
+        weight[3, 3] = 500
+    elif kind == "pruned":
+        weight[200:300] = 0
+    codes = reference.comfy_fp8(weight)[0]["weight"]
+    lost = {"weight": codes.view(512, 32, 4, 4) if kind == "convolution" else codes}
+    assert refusal(saved(tmp_path, a=reference.comfy_fp8(weight)[0], b=lost), "scale is missing").layer == "b"
+
+
+def test_an_embedding_that_lost_its_scale_is_reported(tmp_path):
+    stored, _ = reference.comfy_fp8(randn(64, 64))
+    path = saved(tmp_path, a=stored, embed_tokens={"weight": stored["weight"]})
+    assert "embed_tokens" in read_checkpoint(path).warnings[0].message
+
+
 def test_a_file_that_lost_all_its_scales_is_reported(tmp_path):
     path = saved(tmp_path, a={"weight": reference.comfy_fp8(randn(64, 64))[0]["weight"]})
     assert "scales were lost" in read_checkpoint(path).warnings[0].remedy
@@ -197,6 +224,8 @@ BYTES = torch.zeros(8, 4, dtype=torch.uint8)
     [
         (models.lora(models.wan(text=8), alpha=2), "a LoRA.*Load LoRA"),
         ({"a.lora_A.default.weight": randn(2, 8), "a.lora_B.default.weight": randn(8, 2)}, "a LoRA"),
+        ({"a.lora_up.weight": randn(8, 2), "a.lora_down.weight": randn(2, 8), "a.dora_scale": randn(8, 1)}, "a LoRA"),
+        ({"a.qkv_lora1.up.weight": randn(8, 2), "a.qkv_lora1.down.weight": randn(2, 8)}, "a LoRA"),
         ({"lora_unet_a.lokr_w1": randn(2, 2), "lora_unet_a.lokr_w2": randn(4, 4)}, "a LoRA"),
         ({"a.qweight": BYTES.char(), "a.wscales": randn(8), "a.lora_up": randn(8, 2)}, "Nunchaku.*ComfyUI-nunchaku"),
         ({"a.weight": BYTES, "a.weight.quant_state.bitsandbytes__nf4": _text(b"{}")}, "bitsandbytes.*NF4"),

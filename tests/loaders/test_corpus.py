@@ -34,6 +34,21 @@ def test_case_matches_its_producer(case, corpus):
     assert not quantloader.inspect(corpus / case, device="cpu").warnings
 
 
+@pytest.mark.parametrize("mode", [torch.inference_mode, torch.no_grad])
+@pytest.mark.parametrize("case", CASES)
+def test_case_matches_in_bfloat16_with_the_default_options(case, mode, corpus):
+    with mode():
+        state = quantloader.load_state_dict(corpus / case / "model.safetensors")
+        for key, expected in load_file(corpus / case / "expected.safetensors").items():
+            (rows, columns), weight = expected.shape, state[key]
+            assert weight.dtype == torch.bfloat16
+            assert relative_error(weight.dequantize()[:rows, :columns], expected) < 5e-3, key
+            inputs = torch.randn(2, 3, weight.shape[1], generator=torch.Generator().manual_seed(0)).bfloat16()
+            integer = CASES[case]["layers"][key.removesuffix(".weight")]["scheme"].startswith("int8")
+            wanted = inputs[..., :columns].float() @ expected.float().T
+            assert relative_error(F.linear(inputs, weight)[..., :rows], wanted) < (0.03 if integer else 8e-3), key
+
+
 @pytest.mark.parametrize("case", CASES)
 def test_case_matches_alone_and_beside_each_foreign_sidecar(case, corpus, tmp_path):
     for name in ("download.safetensors", "another model.safetensors"):

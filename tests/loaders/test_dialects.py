@@ -180,6 +180,28 @@ def test_plain_fp8_may_sit_beside_scaled_fp8(tmp_path):
     assert_reads(path, {"b.weight": value, "shared.weight": table.float()})
 
 
+@pytest.mark.parametrize("weight", [randn(64, 64) * 5, torch.full((2, 2), 4.0), torch.zeros(8, 8)])
+def test_large_plain_values_that_fill_no_range_are_a_weights_own(tmp_path, weight):
+    plain, value = reference.plain_fp8(weight)
+    for others in ({}, {"a": reference.comfy_fp8(randn(8, 8))[0]}):
+        assert not assert_reads(saved(tmp_path, **others, b=plain), {"b.weight": value}).warnings
+
+
+@pytest.mark.parametrize("writer", [reference.musubi_channel, reference.comfy_nvfp4])
+def test_a_layer_that_was_saved_by_itself(tmp_path, writer):
+    stored, value = writer(randn(16, 32))
+    save_file(stored | {"bias": randn(16)}, tmp_path / "layer.safetensors")
+    layer = torch.nn.Linear(32, 16)
+    quantloader.load_model(layer, tmp_path / "layer.safetensors")
+    torch.testing.assert_close(layer.weight, value)
+
+
+def test_a_global_input_scale_of_zero_is_not_calibrated(tmp_path):
+    stored, value = writers.ct_nvfp4(randn(16, 32))
+    reading = assert_reads(saved(tmp_path, a=stored | {"input_global_scale": torch.zeros(1)}), {"a.weight": value})
+    assert reading.layers["a"].load().input_scale is None
+
+
 def test_a_full_checkpoints_plain_text_encoder_may_hold_large_values(tmp_path):
     plain, value = reference.plain_fp8(randn(8, 8) * 5)
     layers = {"model.diffusion_model.a": reference.comfy_fp8(randn(8, 8))[0], "text_encoders.t5xxl.wi": plain}

@@ -44,13 +44,12 @@ def one_layer(folder, writer, header=None, config=None, shape=(128, 256)):
         (writers.modelopt_nvfp4, MODELOPT_HEADER | NVFP4_LABEL, None, (128, 256), "in row order"),
         (writers.modelopt_nvfp4, None, modelopt_config("NVFP4"), (128, 256), "config.json names ModelOpt"),
         (undeclared(reference.comfy_nvfp4), NVFP4_LABEL, None, (128, 256), "markers declare"),
-        (undeclared(reference.comfy_nvfp4), NVFP4_LABEL, modelopt_config("NVFP4"), (128, 256), "markers declare"),
         (undeclared(reference.comfy_nvfp4), NVFP4_LABEL | STALE_HEADER, None, (128, 256), "markers declare"),
         (swizzled_modelopt, AWQ_LABEL, None, (128, 256), "the header names ModelOpt"),
         (reference.comfy_nvfp4, None, modelopt_config("NVFP4"), (128, 256), "markers declare"),
         (reference.comfy_nvfp4, MODELOPT_HEADER | {"prompt": "{}"}, None, (128, 256), "markers declare"),
         (writers.modelopt_nvfp4, None, None, (72, 208), "not padded"),
-        (writers.modelopt_nvfp4, NVFP4_LABEL, None, (128, 256), "a sample shows"),
+        (writers.modelopt_nvfp4, NVFP4_LABEL, None, (72, 208), "not padded"),
         (writers.modelopt_nvfp4, None, None, (128, 64), "a sample shows"),
         (swizzled_modelopt, None, None, (72, 208), "padding is not ComfyUI's"),
         (writers.modelopt_mxfp8, None, None, (128, 128), "in row order"),
@@ -66,6 +65,57 @@ def test_the_evidence_decides_and_is_reported(tmp_path, writer, header, config, 
 def test_a_modelopt_sidecar_beside_swizzled_scales_decides_with_a_warning(tmp_path, header):
     reading = assert_reads(*one_layer(tmp_path, swizzled_modelopt, header, modelopt_config("NVFP4")))
     assert "comfyui" in reading.warnings[0].remedy
+
+
+@pytest.mark.parametrize(
+    ("writer", "header", "config", "other"),
+    [
+        (undeclared(reference.comfy_nvfp4), NVFP4_LABEL, modelopt_config("NVFP4"), '"modelopt-swizzled"'),
+        (writers.modelopt_nvfp4, NVFP4_LABEL, None, '"comfyui"'),
+    ],
+)
+def test_evidence_against_a_header_label_is_reported(tmp_path, writer, header, config, other):
+    assert other in assert_reads(*one_layer(tmp_path, writer, header, config)).warnings[0].remedy
+
+
+def test_a_stray_modelopt_config_does_not_claim_the_only_download_in_its_folder(tmp_path):
+    header = NVFP4_LABEL | {"format": "pt"}
+    path, twin = one_layer(tmp_path, undeclared(reference.comfy_nvfp4), header, modelopt_config("NVFP4"))
+    assert not assert_reads(path.rename(tmp_path / "wan_nvfp4.safetensors"), twin).warnings
+
+
+STRUCTURED = {
+    "sines": torch.sin(torch.arange(256)[:, None] * torch.logspace(0, -4, 512)),
+    "sparse": randn(256, 512) * (randn(256, 512, seed=1) > 1.9),
+    "triangle": randn(256, 512).tril(),
+}
+
+
+@pytest.mark.parametrize("kind", STRUCTURED)
+@pytest.mark.parametrize("writer", [reference.comfy_nvfp4, reference.comfy_mxfp8, writers.modelopt_mxfp8])
+def test_structured_weights_do_not_mislead_the_sample(tmp_path, writer, kind):
+    stored, value = writer(STRUCTURED[kind])
+    assert not assert_reads(saved(tmp_path, a=stored), {"a.weight": value}).warnings
+
+
+def test_copies_of_a_layer_are_no_further_evidence(tmp_path):
+    for seed in range(6):
+        stored, _ = reference.comfy_nvfp4(randn(128, 64))
+        stored["weight"] = reference.comfy_nvfp4(randn(128, 64, seed=seed + 1))[0]["weight"]
+        reading = read_checkpoint(saved(tmp_path, **{f"l{index}": stored for index in range(90)}))
+        assert reading.producer == "ComfyUI" and not reading.warnings
+
+
+def test_a_sample_never_overrules_comfy_quant(tmp_path):
+    stored, _ = writers.modelopt_nvfp4(randn(128, 256))
+    reading = read_checkpoint(saved(tmp_path, a=stored | {"comfy_quant": comfy_quant(format="nvfp4")}))
+    assert reading.producer == "ComfyUI" and '"modelopt"' in reading.warnings[0].remedy
+
+
+@pytest.mark.parametrize("writer", [writers.modelopt_nvfp4, writers.modelopt_mxfp8])
+def test_a_layer_that_is_the_same_in_every_order_needs_no_dialect(tmp_path, writer):
+    stored, value = writer(torch.ones(128, 128))
+    assert_reads(saved(tmp_path, a=stored), {"a.weight": value})
 
 
 def test_a_modelopt_header_outranks_comfy_quant_with_a_warning(tmp_path):
@@ -125,10 +175,35 @@ def tiled(folder, tile, shapes, key="weight_scale", config=None, **options):
         ((64, 128), [(200, 272), (128, 128)]),
         ((1, 128), [(20, 272)]),
         ((16, 16), [(40, 40)]),
+        ((96, 96), [(270, 280)] * 3),
+        ((1, 96), [(64, 280)]),
+        ((48, 48), [(200, 200)]),
     ],
 )
 def test_the_tile_size_is_found_without_a_config(tmp_path, tile, shapes):
     assert not assert_reads(*tiled(tmp_path, tile, shapes)).warnings
+
+
+def test_layers_may_differ_in_an_undeclared_tile_size(tmp_path):
+    layers = {
+        f"l{i}": writers.fp8(randn(256, 256), tile=tile) for i, tile in enumerate([(128, 128), (64, 64), (1, 32)])
+    }
+    path = saved(tmp_path, **{name: stored for name, (stored, _) in layers.items()})
+    assert not assert_reads(path, {f"{name}.weight": value for name, (_, value) in layers.items()}).warnings
+
+
+def test_each_producer_in_a_file_has_its_own_tile_size(tmp_path):
+    a, a_value = writers.fp8(randn(512, 512), "weight_scale_inv", (128, 128))
+    b, b_value = writers.fp8(randn(288, 288), "weight_scale", (96, 96))
+    assert not assert_reads(saved(tmp_path, a=a, b=b), {"a.weight": a_value, "b.weight": b_value}).warnings
+
+
+def test_a_guess_that_the_codes_contradict_is_not_silent(tmp_path):
+    assert "disagrees" in read_checkpoint(tiled(tmp_path, (70, 70), [(131, 131)])[0]).warnings[0].message
+    assert "65x65 or 128x128" in read_checkpoint(tiled(tmp_path, (65, 65), [(130, 130)])[0]).warnings[0].message
+    stored, _ = writers.fp8(randn(256, 512), tile=(128, 128))
+    with pytest.raises(CheckpointError, match=r"shape \[4, 2\], which does not fit"):
+        read_checkpoint(saved(tmp_path, a=stored | {"weight_scale": stored["weight_scale"].T.contiguous()}))
 
 
 def test_an_open_tile_size_is_reported(tmp_path):
