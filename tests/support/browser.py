@@ -23,6 +23,7 @@ _SETTINGS = {
     "Comfy.Locale": "en",
     "Comfy.RightSidePanel.IsOpen": False,
 }
+_CLEAR_TOASTS = "const { toast } = app.extensionManager; (toast.dismissAll ?? toast.removeAll)();"
 _EMPTY = {"nodes": [], "links": [], "version": 0.4, "extra": {"ds": {"scale": 1, "offset": [0, 0]}}}
 
 
@@ -86,10 +87,10 @@ class Editor:
         return self.page.evaluate(f"async ({{{', '.join(values)}}}) => {{ {prelude} {body} }}", values)
 
     def load(self, workflow=_EMPTY):
-        self.js("app.extensionManager.toast.removeAll(); await app.loadGraphData(workflow)", workflow=workflow)
+        self.js(f"{_CLEAR_TOASTS} await app.loadGraphData(workflow)", workflow=workflow)
 
     def refresh_lists(self):
-        self.js("await app.refreshComboInNodes(); app.extensionManager.toast.removeAll()")
+        self.js(f"await app.refreshComboInNodes(); {_CLEAR_TOASTS}")
 
     def add(self, kind, position=(150, 200), **values):
         return self.js(
@@ -145,8 +146,9 @@ class Editor:
         """Chooses from a widget's drop-down list with the mouse."""
         if self.vue:
             row = self.page.locator(f'[data-node-id="{id}"] .lg-node-widget').filter(has_text=name).first
-            row.locator("button").first.click()
-            self.page.get_by_role("option", name=value, exact=True).click()
+            now = self.js("return node(id).widgets.find((w) => w.name === name).value", id=id, name=name)
+            row.get_by_text(now, exact=True).click()
+            self.page.get_by_text(value, exact=True).last.click()
         else:
             self._point(id, 0)
             top = self.js("return node(id).widgets.find((w) => w.name === name).y", id=id, name=name)
@@ -176,6 +178,5 @@ class Editor:
     def panel(self):
         return self.page.locator(".ql-panel:visible")
 
-    @property
-    def toasts(self):
-        return self.page.locator(".p-toast-message:not(.p-toast-message-leave-active)")
+    def expect_message(self, text):
+        expect(self.page.get_by_text(text).first).to_be_visible()

@@ -139,7 +139,7 @@ def test_the_wrappers_loader_is_swapped_with_its_links_unless_its_file_is_gguf(e
     before = editor.prompt()
 
     editor.command("quantloader.ReplaceAllLoaders")
-    expect(editor.toasts.filter(has_text="Wan-Q4_K_M.gguf is a GGUF file")).to_have_count(1)
+    editor.expect_message("Wan-Q4_K_M.gguf is a GGUF file")
     prompt = editor.prompt()
     assert prompt[gguf] == before[gguf]
     assert prompt[loader]["class_type"] == "QuantLoaderWanVideoModel"

@@ -75,7 +75,7 @@ def test_one_command_swaps_every_kind_of_loader_and_keeps_its_settings(editor):
     before = editor.prompt()
 
     editor.command(SWAP_ALL)
-    expect(editor.toasts).to_contain_text(["weight_dtype became quantize = fp8-tensor"])
+    editor.expect_message("weight_dtype became quantize = fp8-tensor")
     prompt = editor.prompt()
     kinds = [prompt[id]["class_type"].removeprefix("QuantLoader") for id in ids]
     assert kinds == ["Model", "Model", "Model", "Checkpoint", "TextEncoder", "TextEncoder"]
@@ -138,15 +138,15 @@ def test_what_cannot_be_swapped_stays_and_says_why(editor):
     editor.connect(editor.add("PrimitiveNode", (100, 400)), 0, linked, "weight_dtype")
     before = editor.prompt()
     editor.command(SWAP_ALL)
-    expect(editor.toasts).to_contain_text("old.ckpt is not a safetensors file")
-    expect(editor.toasts).to_contain_text("has no weight_dtype")
+    editor.expect_message("old.ckpt is not a safetensors file")
+    editor.expect_message("has no weight_dtype")
     assert editor.prompt() == before
 
 
 def test_a_cast_of_a_missing_file_is_reported_and_not_guessed(editor):
     loader = editor.add("UNETLoader", unet_name="gone.safetensors", weight_dtype="fp8_e5m2")
     editor.command(SWAP_ALL)
-    expect(editor.toasts).to_contain_text("could not be read")
+    editor.expect_message("could not be read")
     assert editor.prompt()[loader]["inputs"]["quantize"] == "none"
 
 
