@@ -6,7 +6,7 @@ import os
 import secrets
 import shutil
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
@@ -33,6 +33,34 @@ def _remove_abandoned(folder: Path) -> None:
             path.unlink()
 
 
+def _partial_name(path: Path) -> Path:
+    return path.with_name(f"{path.stem[:40]}.{secrets.token_hex(4)}{_PARTIAL}")
+
+
+def _open_fleeting(name: Path) -> tuple[BinaryIO, Callable[[], None]]:
+    """A file that the system deletes when it closes, even by a kill, and a function that keeps it under `name`."""
+    if sys.platform == "win32":
+        own_name = _partial_name(name)
+        file = open(own_name, "xb", opener=lambda path, flags: os.open(path, flags | os.O_TEMPORARY))  # noqa: SIM115
+        return file, lambda: os.link(own_name, name)
+    if sys.platform != "linux":
+        raise OSError("This system has no such files.")
+    descriptor = os.open(name.parent, os.O_TMPFILE | os.O_WRONLY, 0o666)
+    # The absolute path ignores `src_dir_fd`, but without one Python would not follow that link.
+    return open(descriptor, "wb"), lambda: os.link(f"/proc/self/fd/{descriptor}", name, src_dir_fd=descriptor)
+
+
+def _open_temporary(name: Path) -> tuple[BinaryIO, Callable[[], None]]:
+    """A fleeting file if a trial shows that this disk can keep one, which exFAT, say, cannot. Else a plain one."""
+    with suppress(OSError):
+        trial, keep = _open_fleeting(trial_name := _partial_name(name))
+        with trial:
+            keep()
+        trial_name.unlink()
+        return _open_fleeting(name)
+    return open(name, "xb"), lambda: None
+
+
 def refuse_existing(path: Path, overwrite: bool) -> None:
     if path.is_dir():
         raise IsADirectoryError(f"{path} is a folder. Name the file to write.")
@@ -48,16 +76,20 @@ def atomic_file(path: Path, nbytes: int, overwrite: bool) -> Iterator[BinaryIO]:
     _remove_abandoned(path.parent)
     if (free := shutil.disk_usage(path.parent).free) < nbytes:
         raise OSError(f"{path} needs {size_text(nbytes)}, but only {size_text(free)} is free. Make room on that disk.")
-    temporary = path.with_name(f"{path.stem[:40]}.{secrets.token_hex(4)}{_PARTIAL}")
+    temporary = _partial_name(path)
     try:
-        with open(temporary, "xb") as file:
+        file, keep = _open_temporary(temporary)
+        with file:
             with suppress(OSError):  # Some network drives have no locks. Then nobody can take the file for abandoned.
                 _lock(file)
             yield file
             file.flush()
             os.fsync(file.fileno())
-        refuse_existing(path, overwrite)
-        os.replace(temporary, path)
+            refuse_existing(path, overwrite)
+            keep()
+            if sys.platform == "win32":  # It renames no open file. Elsewhere, the lock must last until the rename.
+                file.close()
+            os.replace(temporary, path)
     except OSError as error:
         if error.errno is None:
             raise

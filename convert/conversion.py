@@ -79,7 +79,8 @@ def parse_size(text: str) -> int:
 
 
 def _check_destination(path: Path, overwrite: bool, inputs: Sequence[Path]) -> None:
-    if path.is_file() and any(path.samefile(file) for each in inputs for file in read_headers(each)):
+    real = Path(os.path.realpath(path))  # "new/../source" names no file yet, but will once its folders are made.
+    if real.is_file() and any(real.samefile(file) for each in inputs for file in read_headers(each)):
         raise ValueError(f"{path} is one of this conversion's inputs. Choose another name for the output.")
     refuse_existing(path, overwrite)
     if path.suffix.lower() not in MODEL_SUFFIXES:

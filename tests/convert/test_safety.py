@@ -42,6 +42,13 @@ def test_no_input_is_overwritten_even_when_asked(tmp_path):
     assert second.read_bytes() == before
 
 
+def test_the_source_is_known_through_a_folder_that_does_not_exist_yet(wan, tmp_path):
+    source = shutil.copy(wan, tmp_path / "source.safetensors")
+    with pytest.raises(ValueError, match="one of this conversion's inputs"):
+        convert(source, tmp_path / "new" / ".." / source.name, "nvfp4", overwrite=True)
+    assert source.read_bytes() == wan.read_bytes()
+
+
 def test_cancelling(wan, existing):
     def cancel(done, total):
         if done > 0.8 * total:
@@ -90,7 +97,9 @@ sys.exit(cli.main(sys.argv[2:]))
 @pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
 @pytest.mark.parametrize("name", ["SIGTERM", "SIGKILL"])
 def test_a_kill_leaves_no_model_and_the_next_run_tidies_up(wan, out, run_python, name):
-    result = run_python("-c", _KILLED_HALFWAY, int(getattr(signal, name)), "convert", wan, out, "--format", "nvfp4")
+    """On a disk without hard links."""
+    script = f"import os\ndef refuse(*_, **__): raise PermissionError\nos.link = refuse{_KILLED_HALFWAY}"
+    result = run_python("-c", script, int(getattr(signal, name)), "convert", wan, out, "--format", "nvfp4")
     left = list(out.parent.iterdir())
     if name == "SIGTERM":
         assert result.returncode == 130 and not left
@@ -102,11 +111,45 @@ def test_a_kill_leaves_no_model_and_the_next_run_tidies_up(wan, out, run_python,
     assert list(out.parent.iterdir()) == [out]
 
 
-def test_a_running_conversions_file_is_left_alone(wan, out):
+def test_a_hard_kill_leaves_nothing_where_the_disk_allows(wan, existing, run_python):
+    if sys.platform != "win32":
+        try:
+            os.close(os.open(existing.parent, os.O_TMPFILE | os.O_WRONLY))
+        except (AttributeError, OSError):
+            pytest.skip("this disk has no nameless files")
+    result = run_python("-c", _KILLED_HALFWAY, 9, "convert", wan, existing, "--format", "nvfp4", "--overwrite")
+    assert abs(result.returncode) == 9
+
+
+@pytest.fixture(params=["with hard links", "without"])
+def any_disk(request, monkeypatch):
+    def refuse(*_, **__):
+        raise PermissionError
+
+    if request.param == "without":
+        monkeypatch.setattr(os, "link", refuse)
+
+
+def test_a_running_conversions_file_is_left_alone(wan, out, any_disk):
     with atomic_file(out.with_name("other.bin"), 5, overwrite=False) as file:
         file.write(b"other")
         convert(wan, out, "nvfp4")
     assert out.with_name("other.bin").read_bytes() == b"other"
+    assert len(list(out.parent.iterdir())) == 2
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows renames only closed files")
+def test_a_finished_file_is_not_taken_for_abandoned_before_its_rename(wan, out, any_disk, monkeypatch):
+    rename = os.replace
+
+    def after_another_conversion(*paths):
+        monkeypatch.setattr(os, "replace", rename)
+        convert(wan, out.with_stem("other"), "nvfp4")
+        rename(*paths)
+
+    monkeypatch.setattr(os, "replace", after_another_conversion)
+    convert(wan, out, "nvfp4")
+    assert out.read_bytes() == out.with_stem("other").read_bytes()
 
 
 def test_the_source_is_never_mapped_whole_since_it_may_exceed_memory(wan, out, monkeypatch):
