@@ -135,7 +135,14 @@ class _Plan:
             gains = {name: statistics[name].sensitivity if name in statistics else 0.0 for name in costs}
         else:
             gains = mixed.guessed_gains({name: self.shapes[name] for name in costs})
-        return mixed.best_within(gains, costs, budget)
+        chosen = mixed.best_within(gains, costs, budget)
+        while target is not None and chosen:
+            # A larger file can have a larger header too, since its offsets have more digits.
+            excess = self.export.file_bytes(self.applied(smallest | dict.fromkeys(chosen, "fp8-tensor"))) - target
+            if excess <= 0:
+                break
+            chosen = mixed.best_within(gains, costs, sum(costs[name] for name in chosen) - excess)
+        return chosen
 
     def applied(self, formats: dict[str, str]) -> Reading:
         old = self.reading

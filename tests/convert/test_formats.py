@@ -160,6 +160,15 @@ def test_mixed_fills_its_target_size_without_passing_it(wan, out):
         convert(wan, out, "nvfp4", target_size="1GB", overwrite=True)
 
 
+def test_the_target_holds_when_fp8_gives_the_headers_offsets_another_digit(tmp_path, out):
+    state = {f"{n}.bias": torch.ones(8) for n in range(400)} | {"a": torch.zeros(908_000, dtype=torch.uint8)}
+    source = saved(tmp_path / "m.safetensors", state | {f"blocks.{n}.q.weight": torch.ones(256, 256) for n in (0, 1)})
+    convert(source, out, "mixed", target_size="1GB")
+    most = out.stat().st_size
+    for target in range(most - 600, most + 100, 100):
+        assert convert(source, out, "mixed", target_size=target, overwrite=True).file_bytes <= target
+
+
 def test_sizes():
     sizes = {"12GB": 12 * 10**9, " 1.5 gib": 3 << 29, "800M": 8 * 10**8, "4096": 4096, ".5kB": 500}
     assert {text: parse_size(text) for text in sizes} == sizes
