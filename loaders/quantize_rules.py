@@ -40,6 +40,7 @@ _FAMILY_EDGES = {
 _EDGE = _parts(*(word for words in _FAMILY_EDGES.values() for word in words))
 _LOOSE_INPUT = _parts(*_INPUTS)
 _LOOSE_OUTPUT = _parts("proj_out", "lm_head", "classifier", "pooler", "output", "out")
+_SUBLAYER = re.compile(r"(?:^|\.)(?:\w*(?:attn|attention|mlp|ffn|feed_?forward)\d*|ff|block_?\d+)\.", re.IGNORECASE)
 # ComfyUI reads the model's sizes off these layers' stored widths, which NVFP4 halves.
 _MEASURED_IN_BLOCK = re.compile(r"(?:^|\.)(?:transformer_blocks\.0\.attn2\.to_k|layers\.0\.self_attn\.to_qkv)$")
 # Stock ComfyUI loads these models without their scales and without an error. Each is known by one of its keys.
@@ -80,6 +81,12 @@ def model_prefix(keys: Collection[str], names: Collection[str]) -> str:
     return max(PREFIXES, key=lambda prefix: sum(prefix + name in keys for name in names))
 
 
+def _is_loose_edge(name: str, *rules: re.Pattern[str]) -> bool:
+    """In `attn.out` or `mlp.fc_in`, the input or output is a sublayer's, not the model's."""
+    sublayer = _SUBLAYER.search(name)
+    return any(rule.search(name[: sublayer.start()] if sublayer else name) for rule in rules)
+
+
 def chosen_layers(shapes: Shapes, other_keys: Collection[str]) -> set[str]:
     """The layers that the built-in rules quantize."""
     if any(key.startswith(("decoder.conv_in.", "decoder.conv1.")) for key in other_keys):  # A VAE by itself.
@@ -87,7 +94,7 @@ def chosen_layers(shapes: Shapes, other_keys: Collection[str]) -> set[str]:
     names = [name for name in shapes if name.startswith(DIFFUSION_PREFIX)]
     names = names or [name for name in shapes if not _AUTOENCODER.search(name)]
     in_blocks = [name for name in names if _IN_BLOCK.search(name)]
-    names = in_blocks or [name for name in names if not (_LOOSE_INPUT.search(name) or _LOOSE_OUTPUT.search(name))]
+    names = in_blocks or [name for name in names if not _is_loose_edge(name, _LOOSE_INPUT, _LOOSE_OUTPUT)]
     return {
         name
         for name in names
@@ -99,7 +106,7 @@ def width_is_measured(name: str) -> bool:
     """Whether stock ComfyUI might misjudge the model if this layer were stored as NVFP4."""
     if _IN_BLOCK.search(name):
         return bool(_MEASURED_IN_BLOCK.search(name))
-    return bool(_LOOSE_INPUT.search(name) or _EMBEDDING.search(name))
+    return _is_loose_edge(name, _LOOSE_INPUT) or bool(_EMBEDDING.search(name))
 
 
 def misread_by_stock(keys: Collection[str]) -> str | None:

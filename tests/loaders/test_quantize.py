@@ -123,6 +123,7 @@ MODELS = {
         model.diffusion_model.input_blocks.1.0.emb_layers.1 first_stage_model.decoder.up_blocks.0.attn.q
         conditioner.embedders.1.model.transformer.resblocks.0.mlp.c_fc""",
     "lone block layers": "+blocks.0.self_attn.q +blocks.0.ffn.0",
+    "lone sublayers": "+attn.out +attention.output.dense +mlp.fc_in +block_3.out out txt_in.mlp.0 output.mlp.0",
     "no blocks": "+fc1 +attn.to_q embed_tokens lm_head img_in vae.decoder.blocks.0.q",
 }
 
