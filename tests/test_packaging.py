@@ -57,7 +57,7 @@ def test_installing_moves_nothing_that_comfyui_owns():
     required = {line for line in lines if line and not line.startswith("#")}
     declared = set(PROJECT["project"]["dependencies"])
     assert all(re.fullmatch(r"[a-z-]+", name) for name in declared)
-    assert required == declared - {"torch"}  # The Manager guards torch, and a user's build of it is never PyPI's.
+    assert required == declared - {"torch"}  # The Manager guards torch, and users install their own build of it.
 
 
 def test_each_version_is_the_same_wherever_it_stands():

@@ -116,7 +116,7 @@ class StoredLayer:
         return lambda: self.finite(self.tensor(entry).to(torch.float32, copy=True), suffix(entry))
 
     def powers_of_two(self, entry: Entry) -> Lazy:
-        """An e8m0 scale as float32. Its NaN byte comes out as infinity."""
+        """An e8m0 scale as float32."""
         table = code_table("e8m0", torch.device("cpu"))
         return lambda: self.finite(table[self.tensor(entry).long()], suffix(entry))
 
