@@ -50,10 +50,16 @@ def _size(frames: torch.Tensor) -> str:
     return f"{len(frames)} frames of {frames.shape[2]}x{frames.shape[1]} with {frames.shape[3]} channels"
 
 
+def _is_opaque(frames: torch.Tensor) -> bool:
+    return frames.shape[3] == 3 or (frames.shape[3] == 4 and bool((frames[..., 3] == 1).all()))
+
+
 def compare_frames(reference: torch.Tensor, images: torch.Tensor, amplify: float = 8.0) -> FrameComparison:
     """Both are [frames, height, width, channels], as ComfyUI's images are."""
     if reference.dim() != 4 or images.dim() != 4 or not reference.numel():
         raise ValueError("Both inputs must be batches of at least one image.")
+    if _is_opaque(reference) and _is_opaque(images):  # An alpha channel that says nothing would flatter both figures.
+        reference, images = reference[..., :3], images[..., :3]
     if reference.shape != images.shape:
         raise ValueError(
             f"The reference has {_size(reference)}, but the other input has {_size(images)}. "

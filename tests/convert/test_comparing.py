@@ -49,6 +49,13 @@ def test_frames():
         compare_frames(a, b * torch.nan)
 
 
+def test_an_alpha_channel_counts_only_if_it_hides_something():
+    a, b = torch.rand(2, 1, 8, 8, 3, generator=torch.Generator().manual_seed(0))
+    opaque_a, opaque_b, clear_a = (torch.nn.functional.pad(x, (0, 1), value=v) for x, v in ((a, 1), (b, 1), (a, 0)))
+    assert str(compare_frames(opaque_a, opaque_b)) == str(compare_frames(a, opaque_b)) == str(compare_frames(a, b))
+    assert compare_frames(opaque_a, clear_a).mean_psnr == pytest.approx(6.02, abs=0.01)
+
+
 def test_time_left_leaves_out_a_quick_start(monkeypatch):
     times = iter([0, 1, 61])
     monkeypatch.setattr("quantloader.convert.progress.monotonic", lambda: next(times))
