@@ -1,6 +1,7 @@
 """Converting, calibrating and comparing."""
 
 import logging
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -50,6 +51,12 @@ def _progress(node_id: str) -> Any:
             PromptServer.instance.send_progress_text(text, node_id)
 
     return progress
+
+
+def _files(model_name: str, format: str, output_name: str) -> tuple[str, Path, str]:
+    """The source, the destination, and the name that loaders will list."""
+    source, folder = folders.find_model(model_name)
+    return source, *folders.new_model(output_name.strip() or f"{Path(source).stem}_{format}", folder)
 
 
 class Convert(io.ComfyNode):
@@ -111,6 +118,19 @@ class Convert(io.ComfyNode):
         )
 
     @classmethod
+    def fingerprint_inputs(
+        cls, model_name: str | None, format: str | None, output_name: str | None, calibration: str | None = "", **_: Any
+    ) -> tuple[int, int]:
+        """Converts again once the output is deleted, or a named calibration has grown. Linked inputs come as None."""
+        missing = recorded = 0
+        with suppress(ValueError, OSError):  # `execute` reports it.
+            if model_name and format and output_name is not None:
+                missing = folders.times_missing(_files(model_name, format, output_name)[1])
+            if calibration:
+                recorded = folders.in_output(calibration).stat().st_mtime_ns
+        return missing, recorded
+
+    @classmethod
     def execute(
         cls,
         model_name: str,
@@ -127,8 +147,7 @@ class Convert(io.ComfyNode):
 
         from ..convert import convert
 
-        source, folder = folders.find_model(model_name)
-        destination, name = folders.new_model(output_name.strip() or f"{Path(source).stem}_{format}", folder)
+        source, destination, name = _files(model_name, format, output_name)
         slots = [(options.pop(f"lora_{n}", _NO_LORA), options.pop(f"strength_{n}", 1.0)) for n in _LORA_SLOTS]
         device = comfy.model_management.get_torch_device()
         result = convert(

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections import Counter
 from pathlib import Path, PureWindowsPath
 
 import folder_paths
@@ -11,6 +12,7 @@ SUFFIX = ".safetensors"
 _MAIN_FOLDER, *_OTHER_FOLDERS = "diffusion_models", "text_encoders", "checkpoints"
 _OUTPUT_FOLDERS = {"text_encoders": "clip"}  # The one in output/ that ComfyUI lists text encoders from.
 _NOT_IN_A_NAME = re.compile(r'[<>:"|?*\x00-\x1f]')
+_times_missing: Counter[Path] = Counter()
 
 
 def model_names() -> list[str]:
@@ -44,6 +46,12 @@ def new_model(name: str, folder: str) -> tuple[Path, str]:
     if other is not None and not (path.exists() and path.samefile(other)):
         raise ValueError(f"{other} has the same name, so loaders would not find the new file. Choose another name.")
     return path, listed
+
+
+def times_missing(path: Path) -> int:
+    """For a node's fingerprint: it stays the same once the node has written the file, and changes if that is gone."""
+    _times_missing[path] += not path.exists()
+    return _times_missing[path]
 
 
 def unused_name(prefix: str) -> str:

@@ -3,9 +3,11 @@
 import comfy.sd
 import pytest
 import torch
+from safetensors.torch import load_file
 
-from quantloader.convert import Calibrator, convert, load_calibration
+from quantloader.convert import Calibrator, convert, load_calibration, save_calibration
 from quantloader.loaders.hosts.calibration import calibrating
+from quantloader.loaders.quantize_layer import LayerStatistics
 from support import models, native
 from support.conversion import decibels, float_state, metadata_of, saved
 from support.dialect_writers import PRODUCERS
@@ -152,6 +154,21 @@ def test_the_node_writes_only_new_files_inside_the_output_folder(server):
     server.run({"convert": converter(f"{encoder} [text_encoders]", "fp8-tensor")})
     choices = server.request("/object_info/CLIPLoader")["CLIPLoader"]["input"]["required"]["clip_name"][0]
     assert "te_fp8-tensor.safetensors" in choices
+
+
+def test_a_second_queue_converts_again_only_if_the_output_is_gone_or_the_calibration_has_changed(server):
+    name = server.add_model("twice.safetensors", {"blocks.0.q.weight": torch.randn(32, 32)})
+    path = server.base / "output" / "diffusion_models" / "twice_nvfp4.safetensors"
+    for _ in range(2):
+        for _ in range(2):
+            server.run({"convert": converter(name)})
+        path.unlink()
+
+    for peak in (1344.0, 2688.0):
+        statistics = {"blocks.0.q": LayerStatistics(torch.ones(32), peak, 0.0)}
+        save_calibration(statistics, server.base / "output" / "typed.safetensors")
+        server.run({"convert": converter(name, calibration="typed", overwrite=True)})
+        assert load_file(path)["blocks.0.q.input_scale"].item() == peak / 1344
 
 
 def test_the_compare_node(server):
