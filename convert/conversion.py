@@ -22,7 +22,7 @@ from ..loaders.quantize import Export, quantized
 from ..loaders.quantize_layer import LayerStatistics
 from ..loaders.quantize_mapping import TensorByTensor
 from ..loaders.quantize_recipe import Recipe
-from ..loaders.quantize_rules import matches, misread_by_stock
+from ..loaders.quantize_rules import matches, misread_by_stock, padding_may_mislead
 from ..loaders.quantize_source import layer_sources
 from ..loaders.reading import read_checkpoint
 from ..loaders.report import size_text
@@ -112,6 +112,15 @@ def _calibration_notices(planned: Reading, recipe: Recipe, statistics: dict[str,
     return notices
 
 
+def _padding_notices(planned: Reading) -> list[Notice]:
+    schemes = {name: layer.scheme for name, layer in sorted(planned.layers.items())}
+    padded = [name for name, scheme in schemes.items() if padding_may_mislead(name, scheme.shape[0], scheme.format)]
+    if not padded:
+        return []
+    message = f"{some(padded)}: stored with padded rows, from which ComfyUI's own loader may misjudge the model's size."
+    return [Notice(message, "If that loader refuses the file, convert with for_stock (--for-stock).")]
+
+
 def _patterns(given: str | Sequence[str]) -> tuple[str, ...]:
     return (given,) if isinstance(given, str) else tuple(given)
 
@@ -165,7 +174,7 @@ def convert(
     if for_stock and output.refused_by_stock:
         cause = "Stock ComfyUI cannot read this layer in the format that it has."
         raise CheckpointError(source, cause, "Convert to fp8-tensor, mxfp8 or nvfp4.", output.refused_by_stock[0])
-    notices = [*planned.warnings, *_calibration_notices(planned, recipe, statistics)]
+    notices = [*planned.warnings, *_calibration_notices(planned, recipe, statistics), *_padding_notices(planned)]
     misread = planned.layers and misread_by_stock({*reading.tensors, *(f"{name}.weight" for name in shapes)})
     if misread:
         cause = f"It is {misread}, whose scales ComfyUI's own loader drops without an error."

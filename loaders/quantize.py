@@ -14,7 +14,7 @@ from .dialects.stored import some
 from .errors import CheckpointError
 from .quantize_layer import Conversion, LayerStatistics
 from .quantize_recipe import PER_PART, Recipe
-from .quantize_rules import chosen_layers, fused_parts, matches, width_is_measured
+from .quantize_rules import chosen_layers, fused_parts, matches, padding_may_mislead, width_is_measured
 from .quantize_source import Patch, Source, layer_sources
 from .spec import ForeignLayer, LayerSpec, Notice, Reading, TensorSpec
 
@@ -77,8 +77,10 @@ class _Plan:
     def _format_if_chosen(self, source: Source, format: str) -> str:
         if format == "fp8-block" and source.shape[1] % self.recipe.block_width:
             return "fp8-channel"  # As Musubi does, whose scale shape cannot describe a short block.
-        stays_nvfp4 = format == _AS_IS and _scheme_format(source) == "nvfp4"
-        if self.for_file and (format == "nvfp4" or stays_nvfp4) and width_is_measured(source.name):
+        stored = (_scheme_format(source) or format) if format == _AS_IS else format
+        if self.for_file and stored == "nvfp4" and width_is_measured(source.name):
+            return "fp8-tensor"
+        if self.recipe.stock and padding_may_mislead(source.name, source.shape[0], stored):
             return "fp8-tensor"
         return format
 

@@ -11,6 +11,8 @@ from collections.abc import Collection, Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
+from ..ops.scheme import GROUP_SIZE
+
 Shapes = Mapping[str, tuple[int, int]]  # Of each 2-D weight, by layer name.
 
 DIFFUSION_PREFIX = "model.diffusion_model."
@@ -107,6 +109,11 @@ def width_is_measured(name: str) -> bool:
     if _IN_BLOCK.search(name):
         return bool(_MEASURED_IN_BLOCK.search(name))
     return _is_loose_edge(name, _LOOSE_INPUT) or bool(_EMBEDDING.search(name))
+
+
+def padding_may_mislead(name: str, rows: int, format: str) -> bool:
+    """Stock ComfyUI also sizes a model by stored heights, up to its first block's, and would count padded rows."""
+    return block_place(name).depth == 0 and rows % GROUP_SIZE.get(format, 1) != 0
 
 
 def misread_by_stock(keys: Collection[str]) -> str | None:

@@ -99,7 +99,7 @@ def test_nvfp4_is_repacked_without_loss_even_beside_the_old_config(corpus, tmp_p
     source, out = folder / "model.safetensors", folder / "new.safetensors"
     before, old = float_state(source), quantloader.load_state_dict(source)[f"{LAYER}.weight"]
     input_scale = unwrap(old).input_scale
-    assert not convert(source, out, "nvfp4").warnings
+    assert all("padded rows" in notice.message for notice in convert(source, out, "nvfp4").warnings)
     assert not {"quantization_config", "_quantization_metadata"} & set(metadata_of(out))
     alone = tmp_path / "alone"
     alone.mkdir()

@@ -63,6 +63,16 @@ def test_nvfp4_never_hides_a_width_that_the_stock_loader_measures(tmp_path):
     assert_stock_reads(path, tmp_path / "twin.safetensors", len(result.layers), **FLUX_INPUTS)
 
 
+@pytest.mark.parametrize("format", ["nvfp4", "mxfp8"])
+def test_padding_never_hides_a_height_that_the_stock_loader_measures(tmp_path, format):
+    source, path = saved(tmp_path / "wan.safetensors", models.wan(ffn=200)), tmp_path / "converted.safetensors"
+    assert "blocks.0.ffn.0: stored with padded rows" in str(convert(source, path, format))
+    result = convert(source, path, format, for_stock=True, overwrite=True)
+    assert [name for name, each in result.layers.items() if each != format] == ["blocks.0.ffn.0"]
+    assert not result.warnings
+    assert_stock_reads(path, tmp_path / "twin.safetensors", len(result.layers))
+
+
 @pytest.mark.parametrize("prefix", ["", "model.diffusion_model."])
 @pytest.mark.parametrize("format", ["fp8-block", "fp8-channel"])
 def test_the_stock_loader_refuses_what_it_would_misread_and_ours_runs_it(tmp_path, format, prefix):
