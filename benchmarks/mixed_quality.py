@@ -12,7 +12,7 @@ from trained_encoders import calibrated, encoders, linear_layers
 
 from quantloader import inspect
 from quantloader.convert import convert, save_calibration
-from quantloader.loaders.quantize_rules import block_place
+from quantloader.loaders.quantize.rules import block_place
 from support.conversion import decibels, float_state, saved
 
 # By place in a block, whose layers are q, k, v, attention output, then the feed-forward ones.

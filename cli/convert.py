@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 from ..convert import convert
 from ..loaders.options import DIALECTS
-from ..loaders.quantize_recipe import FORMATS
+from ..loaders.quantize.recipe import FORMATS
 from .progress import progress_line
 
 

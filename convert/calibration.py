@@ -14,8 +14,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..loaders.quantize_layer import LayerStatistics
-from ..loaders.quantize_rules import block_place, chosen_layers
+from ..loaders.quantize.layer import LayerStatistics
+from ..loaders.quantize.rules import block_place, chosen_layers
 
 _ELEMENTS_AT_ONCE = 1 << 24
 _NVFP4_ERROR = 0.08  # Relative to the weight.

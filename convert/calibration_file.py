@@ -11,8 +11,8 @@ from safetensors.torch import save
 
 from ..loaders.checkpoint import Checkpoint
 from ..loaders.errors import CheckpointError, shortened
-from ..loaders.quantize_layer import LayerStatistics
-from ..loaders.quantize_rules import Shapes, model_prefix
+from ..loaders.quantize.layer import LayerStatistics
+from ..loaders.quantize.rules import Shapes, model_prefix
 from .atomic import atomic_file
 
 _VERSION_KEY, _VERSION = "quantloader_calibration", "1"

@@ -13,9 +13,9 @@ import torch
 from ..loaders.dialects.stored import some
 from ..loaders.errors import CheckpointError, printable
 from ..loaders.key_names import native_names
-from ..loaders.quantize_mapping import TensorByTensor
-from ..loaders.quantize_rules import model_prefix
-from ..loaders.quantize_source import Source, layer_sources, not_finite, row_slices
+from ..loaders.mapping import TensorByTensor
+from ..loaders.quantize.rules import model_prefix
+from ..loaders.quantize.source import Source, layer_sources, not_finite, row_slices
 from ..loaders.reading import read_checkpoint
 from ..loaders.spec import LayerSpec, TensorSpec
 from ..loaders.state_dict import Progress

@@ -18,12 +18,12 @@ from .. import __version__
 from ..loaders.dialects.stored import some
 from ..loaders.errors import CheckpointError, printable
 from ..loaders.key_names import native_names
-from ..loaders.quantize import Export, quantized
-from ..loaders.quantize_layer import LayerStatistics
-from ..loaders.quantize_mapping import TensorByTensor
-from ..loaders.quantize_recipe import Recipe
-from ..loaders.quantize_rules import matches, misread_by_stock, padding_may_mislead
-from ..loaders.quantize_source import layer_sources
+from ..loaders.mapping import TensorByTensor
+from ..loaders.quantize.layer import LayerStatistics
+from ..loaders.quantize.plan import Export, quantized
+from ..loaders.quantize.recipe import Recipe
+from ..loaders.quantize.rules import matches, misread_by_stock, padding_may_mislead
+from ..loaders.quantize.source import layer_sources
 from ..loaders.reading import read_checkpoint
 from ..loaders.report import size_text
 from ..loaders.shards import MODEL_SUFFIXES, read_headers

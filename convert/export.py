@@ -10,8 +10,8 @@ from pathlib import Path
 import torch
 
 from ..loaders.dialects.declarations import HEADER_KEY
-from ..loaders.quantize import stored_bytes
-from ..loaders.quantize_source import StreamedTensor, not_finite
+from ..loaders.quantize.plan import stored_bytes
+from ..loaders.quantize.source import StreamedTensor, not_finite
 from ..loaders.serialize import declaration_tensor, declare, layer_tensors, own_declaration, stock_reads
 from ..loaders.spec import Reading
 from ..loaders.state_dict import Progress

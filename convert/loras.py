@@ -15,8 +15,8 @@ import torch
 from ..loaders.checkpoint import Checkpoint
 from ..loaders.errors import CheckpointError, shortened
 from ..loaders.key_tables import FAMILIES, Family
-from ..loaders.quantize_rules import PREFIXES, Shapes, fused_parts
-from ..loaders.quantize_source import Patch, layer_sources
+from ..loaders.quantize.rules import PREFIXES, Shapes, fused_parts
+from ..loaders.quantize.source import Patch, layer_sources
 from ..loaders.spec import Reading
 
 Load = Callable[[], torch.Tensor]

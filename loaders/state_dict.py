@@ -8,8 +8,9 @@ from collections.abc import Callable
 import torch
 
 from ..ops.layouts import wrap
+from .mapping import TensorByTensor
 from .options import Options
-from .quantize_mapping import TensorByTensor
+from .quantize.plan import quantized
 from .reading import read_checkpoint
 from .spec import Reading
 
@@ -20,8 +21,6 @@ def planned(reading: Reading, options: Options) -> Reading:
     """The reading as it will load: with the `quantize` option's layers in place of the file's."""
     if options.quantize == "none":
         return reading
-    from .quantize import quantized
-
     return quantized(reading, options.quantize)
 
 

@@ -9,7 +9,7 @@ import folder_paths
 from comfy_api.latest import io
 
 from ..loaders.options import DIALECTS
-from ..loaders.quantize_recipe import FORMATS
+from ..loaders.quantize.recipe import FORMATS
 from . import folders
 from .widgets import CATEGORY
 

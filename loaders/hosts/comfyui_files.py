@@ -11,8 +11,8 @@ import torch
 
 from ...ops.layouts import unwrap, wrap
 from ..key_names import native_names
+from ..mapping import TensorByTensor
 from ..options import Options
-from ..quantize_mapping import TensorByTensor
 from ..reading import read_checkpoint
 from ..spec import Reading
 from ..state_dict import materialize, planned
@@ -21,8 +21,6 @@ from .layer import fitted
 
 def _open_with_host(path: Path) -> dict[str, torch.Tensor]:
     """Dynamic VRAM streams weights straight from the disk, but only from storages that ComfyUI mapped itself."""
-    if path.suffix.lower() not in (".safetensors", ".sft"):
-        raise ValueError("ComfyUI would unpickle a file of this name.")
     return comfy.utils.load_torch_file(str(path), safe_load=True)
 
 

@@ -7,7 +7,7 @@ from safetensors.torch import load_file
 
 from quantloader.convert import Calibrator, convert, load_calibration, save_calibration
 from quantloader.loaders.hosts.calibration import calibrating
-from quantloader.loaders.quantize_layer import LayerStatistics
+from quantloader.loaders.quantize.layer import LayerStatistics
 from support import models, native
 from support.conversion import decibels, float_state, metadata_of, saved
 from support.dialect_writers import PRODUCERS

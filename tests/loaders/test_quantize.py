@@ -8,8 +8,8 @@ from torch import nn
 
 import quantloader
 from quantloader.loaders.options import QUANTIZE_FORMATS
-from quantloader.loaders.quantize import quantized
-from quantloader.loaders.quantize_rules import chosen_layers, fused_parts
+from quantloader.loaders.quantize.plan import quantized
+from quantloader.loaders.quantize.rules import chosen_layers, fused_parts
 from quantloader.loaders.reading import read_checkpoint
 from quantloader.ops.layouts import is_packed, unwrap
 from support import models, reference

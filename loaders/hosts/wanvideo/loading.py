@@ -14,6 +14,7 @@ from ....ops.layouts import is_packed, unwrap, wrap
 from ...errors import CheckpointError, shortened
 from ...options import Options
 from ...report import Report, describe
+from ...shards import MODEL_SUFFIXES
 from ...spec import Notice, Reading
 from ..comfyui_files import load_file
 from ..layer import fitted, float_weight
@@ -27,7 +28,6 @@ from .weights import SharedModel, serve_weights
 logger = logging.getLogger(__name__)
 
 _PREFIXES = ("model.diffusion_model.", "diffusion_model.")
-_SAFETENSORS = (".safetensors", ".sft")
 
 
 def load_wan_model(path: str, options: Options, **inputs: Any) -> Any:
@@ -37,7 +37,7 @@ def load_wan_model(path: str, options: Options, **inputs: Any) -> Any:
     readings, files = {}, {}
     readings[path], files[path] = _load(path, options, dtype)
     for extra in stock.extra_paths:
-        if extra.lower().endswith(_SAFETENSORS):
+        if extra.lower().endswith(MODEL_SUFFIXES):
             readings[extra], files[extra] = _load_extra(extra, options, dtype)
     _crop_sizing_weights(files[path])
 

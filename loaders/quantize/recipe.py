@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from .options import QUANTIZE_FORMATS
+from ..options import QUANTIZE_FORMATS
 
 PER_PART = "fp8w8a8-pt"
 # `same` keeps each layer's format, to change only a file's dialect or to merge LoRAs.

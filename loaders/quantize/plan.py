@@ -7,16 +7,16 @@ from dataclasses import dataclass, field, replace
 
 import torch
 
-from ..ops.quantizers import packed_bytes, scheme_for
-from ..ops.scheme import PER_CHANNEL
-from . import quantize_mixed as mixed
-from .dialects.stored import some
-from .errors import CheckpointError
-from .quantize_layer import Conversion, LayerStatistics
-from .quantize_recipe import PER_PART, Recipe
-from .quantize_rules import chosen_layers, fused_parts, matches, padding_may_mislead, width_is_measured
-from .quantize_source import Patch, Source, layer_sources
-from .spec import ForeignLayer, LayerSpec, Notice, Reading, TensorSpec
+from ...ops.quantizers import packed_bytes, scheme_for
+from ...ops.scheme import PER_CHANNEL
+from ..dialects.stored import some
+from ..errors import CheckpointError
+from ..spec import ForeignLayer, LayerSpec, Notice, Reading, TensorSpec
+from . import mixed
+from .layer import Conversion, LayerStatistics
+from .recipe import PER_PART, Recipe
+from .rules import chosen_layers, fused_parts, matches, padding_may_mislead, width_is_measured
+from .source import Patch, Source, layer_sources
 
 _AS_IS, _EXPANDED = "same", "bf16"
 

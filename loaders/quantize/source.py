@@ -9,11 +9,11 @@ from pathlib import Path
 
 import torch
 
-from ..ops.decode import decode_rows
-from ..ops.packed import PackedWeight
-from .errors import CheckpointError
-from .hosts.layer import fitted
-from .spec import ForeignLayer, LayerSpec, Reading, TensorSpec
+from ...ops.decode import decode_rows
+from ...ops.packed import PackedWeight
+from ..errors import CheckpointError
+from ..hosts.layer import fitted
+from ..spec import ForeignLayer, LayerSpec, Reading, TensorSpec
 
 # Adds a change, such as a LoRA's, to the float32 values of the given rows of a tensor, in place.
 Patch = Callable[[torch.Tensor, slice], None]

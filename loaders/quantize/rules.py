@@ -11,7 +11,7 @@ from collections.abc import Collection, Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
-from ..ops.scheme import GROUP_SIZE
+from ...ops.scheme import GROUP_SIZE
 
 Shapes = Mapping[str, tuple[int, int]]  # Of each 2-D weight, by layer name.
 

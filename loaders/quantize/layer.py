@@ -7,12 +7,12 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from ..ops.decode import decode_rows
-from ..ops.packed import CODE_MAX, PackedWeight
-from ..ops.quantizers import NotFiniteError, packed_bytes, quantize, requantize
-from ..ops.scheme import PER_TENSOR, WHOLE, Scheme
-from .quantize_source import Source, not_finite
-from .spec import LayerSpec
+from ...ops.decode import decode_rows
+from ...ops.packed import CODE_MAX, PackedWeight
+from ...ops.quantizers import NotFiniteError, packed_bytes, quantize, requantize
+from ...ops.scheme import PER_TENSOR, WHOLE, Scheme
+from ..spec import LayerSpec
+from .source import Source, not_finite
 
 _HEADROOM = 2.0  # Over the largest calibrated input. Other prompts may exceed it, and float codes lose nothing by it.
 _SAME_GRID = 1e-3  # A relative error far below that of any real re-quantization.

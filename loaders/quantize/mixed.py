@@ -6,7 +6,7 @@ import math
 import re
 from collections.abc import Mapping
 
-from .quantize_rules import Shapes, block_place
+from .rules import Shapes, block_place
 
 DEFAULT_FP8_SHARE = 1 / 3  # Of the quantized weights, when no size is asked for.
 
