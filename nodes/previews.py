@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import reduce
 from typing import TYPE_CHECKING, Any
 
@@ -26,6 +27,7 @@ _FILE_INPUTS = {
     _TEXT_ENCODER: ("text_encoders", "clip_name"),
 }
 _MOST_METADATA = 200
+_BUNDLED_ENCODERS = ("text_encoders.", "text_encoder.", "cond_stage_model.", "conditioner.")
 
 
 class NotListed(FileNotFoundError):
@@ -61,7 +63,14 @@ def file_report(path: str, options: Options, device: Any = None) -> tuple[Report
     from ..loaders.report import describe
 
     reading = read_file(path, options)
-    return describe(reading, options, device or comfy.model_management.get_torch_device()), reading.metadata
+    device = device or comfy.model_management.get_torch_device()
+    report = describe(reading, options, device)
+    if any(name.startswith(_BUNDLED_ENCODERS) for name in reading.layers):
+        # The checkpoint loader runs its text encoder as `exact`, whatever `matmul` says.
+        exact = describe(reading, replace(options, matmul="exact"), device)
+        pairs = zip(report.layers, exact.layers, strict=True)
+        report.layers = [other if layer.name.startswith(_BUNDLED_ENCODERS) else layer for layer, other in pairs]
+    return report, reading.metadata
 
 
 def _loader_report(node: str, paths: list[str], options: Options, on_cpu: bool) -> tuple[Report, bool]:

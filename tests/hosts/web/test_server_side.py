@@ -7,8 +7,9 @@ import urllib.error
 
 import psutil
 import pytest
+import torch
 
-from support import paths
+from support import paths, reference
 from support.browser import served_text
 from support.reference import relative_error
 from support.server import native_graph, node
@@ -95,6 +96,15 @@ def test_two_text_encoders_make_one_report(stocked):
         return sum(report(stocked, "QuantLoaderTextEncoder", **inputs)["report"]["formats"].values())
 
     assert (layers(clip_name=MIXED, clip_name2="none"), layers(clip_name=MIXED, clip_name2=FLOAT)) == (27, 54)
+
+
+def test_a_checkpoints_text_encoder_is_previewed_on_the_exact_kernel(server):
+    layer, _ = reference.comfy_fp8(torch.ones(32, 32))
+    names = ("model.diffusion_model.blocks.0.q", "text_encoders.t5xxl.transformer.block.0.q")
+    tensors = {f"{name}.{suffix}": tensor.clone() for name in names for suffix, tensor in layer.items()}
+    file = server.add_model("web-bundle.safetensors", tensors, "checkpoints")
+    groups = report(server, "QuantLoaderCheckpoint", ckpt_name=file)["report"]["groups"]
+    assert sorted((group["route"], group["layers"]) for group in groups) == [("cpu", 1), ("exact", 1)]
 
 
 def test_the_inspector_outputs_text_and_notices_a_new_file(stocked):
