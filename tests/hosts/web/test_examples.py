@@ -1,6 +1,7 @@
 """The example workflows, opened as a user opens them, and the swap of the wrapper's loader."""
 
 import json
+import re
 from urllib.parse import quote
 
 import pytest
@@ -16,15 +17,6 @@ NATIVE, WRAPPER, CONVERT = (
     "WanVideoWrapper with block swap",
     "Calibrate then convert",
 )
-FOLDERS = {
-    "unet_name": "diffusion_models",
-    "model": "diffusion_models",
-    "lora_name": "loras",
-    "lora": "loras",
-    "clip_name": "text_encoders",
-    "vae_name": "vae",
-    "model_name": "vae",
-}
 
 
 @pytest.fixture(scope="module")
@@ -38,17 +30,18 @@ def editor(browser, wrapper_server):
 def open_example(editor, name, state, writers):
     """The example's prompt, once the server has accepted all of it, with tiny files under the names that it uses."""
     server = editor.server
-    editor.load(server.request(f"/api/workflow_templates/quantloader/{quote(name)}.json"))
-    prompt = editor.prompt()
+    workflow = server.request(f"/api/workflow_templates/quantloader/{quote(name)}.json")
     files = {
         "diffusion_models": reference.quantize_state(state, writers)[0] if writers else state,
         "loras": models.lora(state),
     }
-    for each in prompt.values():
-        for input_name, value in each["inputs"].items():
-            if str(value).endswith(".safetensors") and each["class_type"] != "QuantLoaderConvert":
-                folder = FOLDERS[input_name]
-                server.add_model(value, files.get(folder, {}), folder)
+    # Only the files that it offers to download, and before the cards make the server list their folders.
+    for each in workflow["nodes"]:
+        for model in each["properties"].get("models", []):
+            assert model["url"].endswith(f"/{model['name']}")
+            server.add_model(model["name"], files.get(model["directory"], {}), model["directory"])
+    editor.load(workflow)
+    prompt = editor.prompt()
 
     # Validation cannot be had alone. The run then stops at once, since the text encoder and the VAE are empty.
     queued = server.request("/prompt", {"prompt": prompt})
@@ -97,6 +90,10 @@ def test_both_models_of_a_video_example_run_with_their_loras(editor, name, sizes
     layers = 10 * sizes["blocks"]
     assert latent.isfinite().all() and latent.std() > 0
     assert sum(calls.values()) == 4 * layers
+    if name == WRAPPER:
+        # The LoRAs were distilled for these steps. The wrapper's `euler` would take 1000, 910, 717 and 24.
+        halves = re.findall(r"Using timesteps: tensor\((.*?)\)", editor.server.log)[-2:]
+        assert [step for half in halves for step in json.loads(half)] == pytest.approx([1000, 937.5, 833.3, 625], abs=1)
     editor.refresh_lists()
     expect(editor.panel.locator(".ql-lora")).to_contain_text([f"{layers} layers"] * 2)
 
