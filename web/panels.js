@@ -76,6 +76,8 @@ const MAKERS = new Map([
 
 const panels = new WeakMap();
 
+export const hasPanel = (node) => panels.has(node);
+
 export function addPanel(node) {
   if (MAKERS.has(node.comfyClass)) panels.set(node, MAKERS.get(node.comfyClass)(node));
 }

@@ -2,6 +2,7 @@ import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
 import { el } from "./dom.js";
 import { addPanel, refreshPanels } from "./panels.js";
+import { MAKE_ROOM, makeRoom, needsRoom } from "./room.js";
 import { canSwap, swap, swappableNodes } from "./swap.js";
 
 const SWAP_ALL = {
@@ -11,6 +12,8 @@ const SWAP_ALL = {
 };
 // LoRAs reach a model when a sampler runs, long after its loader has finished.
 const REPORTS_CHANGE_ON = ["execution_success", "execution_error", "execution_interrupted", "reconnected"];
+
+const roomItems = () => (needsRoom() ? [{ content: MAKE_ROOM, callback: makeRoom }] : []);
 
 let updateNotice; // The server offers this one node in place of ours when ComfyUI is too old for them.
 
@@ -42,12 +45,14 @@ app.registerExtension({
   },
 
   getNodeMenuItems(node) {
-    if (updateNotice || !canSwap(node)) return [];
-    return [{ content: "Replace with FP8/NVFP4 loader", callback: () => void swap([node]) }];
+    if (updateNotice) return [];
+    if (!canSwap(node)) return roomItems();
+    return [{ content: "Replace with FP8/NVFP4 loader", callback: () => void swap([node]) }, ...roomItems()];
   },
 
   getCanvasMenuItems() {
-    if (updateNotice || !swappableNodes().length) return [];
-    return [{ content: SWAP_ALL.label, callback: () => void SWAP_ALL.function() }];
+    if (updateNotice) return [];
+    if (!swappableNodes().length) return roomItems();
+    return [{ content: SWAP_ALL.label, callback: () => void SWAP_ALL.function() }, ...roomItems()];
   },
 });

@@ -4,6 +4,7 @@
 import { app } from "../../scripts/app.js";
 import { counted } from "./dom.js";
 import { allNodes, savedWidgets } from "./graph.js";
+import { MAKE_ROOM } from "./room.js";
 import { newName, planSwap, RULES } from "./swap_rules.js";
 
 const PACK_PROPERTIES = ["cnr_id", "aux_id", "ver"]; // They name the pack that the old node came from.
@@ -80,7 +81,9 @@ export async function swap(nodes) {
   const accepted = plans.filter((plan) => !plan.refused);
   if (accepted.length) {
     await apply(accepted);
-    tell("success", `Replaced ${counted(accepted.length, "loader")}`, remarks);
+    // The cards have not got their height yet, so it is too early to tell.
+    const hint = `If a card now covers another node, right-click and choose "${MAKE_ROOM}".`;
+    tell("success", `Replaced ${counted(accepted.length, "loader")}`, [...remarks, hint]);
   }
   if (refusals.length) tell("warn", `${counted(refusals.length, "loader")} cannot be replaced`, refusals);
 }

@@ -89,6 +89,36 @@ def test_one_command_swaps_every_kind_of_loader_and_keeps_its_settings(editor):
     assert editor.prompt() == before
 
 
+def test_covered_nodes_move_down_with_their_groups_only_when_asked(editor):
+    first, second = (editor.add("UNETLoader", (150, top), unet_name=MIXED) for top in (200, 330))
+    vae, beside = editor.add("VAELoader", (150, 560)), editor.add("VAELoader", (900, 330))
+    editor.js(
+        """for (const [top, height] of [[120, 330], [480, 220]]) {
+            const group = new LiteGraph.LGraphGroup();
+            app.graph.add(group);
+            Object.assign(group, { pos: [130, top], size: [450, height] });
+        }"""
+    )
+
+    def tops():
+        return editor.js("return ids.map((id) => node(id).pos[1])", ids=[first, second, vae, beside])
+
+    editor.command(SWAP_ALL)
+    editor.expect_message("Move covered nodes down")
+    expect(editor.panel.filter(has_text="nvfp4")).to_have_count(2)
+    assert tops() == [200, 330, 560, 330]
+
+    editor.choose_in_menu(first, "Move covered nodes down")
+    editor.page.wait_for_function("id => app.graph.getNodeById(id).pos[1] > 560", arg=vae)
+    spans = "return [...ids.map(node), ...app.graph.groups].map(({ pos, size }) => [pos[1], pos[1] + size[1]])"
+    one, two, three, upper, lower = editor.js(spans, ids=[first, second, vae])
+    edges = [upper[0], *one, two[0] - 30, two[1], upper[1], lower[0], *three, lower[1]]
+    assert edges == sorted(edges)
+    assert tops()[::3] == [200, 330]
+    editor.command("Comfy.Undo")
+    assert tops() == [200, 330, 560, 330]
+
+
 def test_widgets_fed_by_links_keep_them(editor):
     loader = editor.add("DualCLIPLoader", (600, 200), clip_name1=FLOAT, clip_name2=MIXED, type="flux")
     sources = {
