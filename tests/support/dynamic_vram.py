@@ -1,4 +1,7 @@
-"""Runs ComfyUI's own dynamic VRAM code on the CPU. Only the driver beneath it, which needs a GPU, is stood in for."""
+"""Runs ComfyUI's own dynamic VRAM code on the CPU.
+
+The driver beneath it needs a GPU, so it is stood in for, and ComfyUI's device choice and file reader are redirected.
+"""
 
 import ctypes
 from itertools import count
