@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from .loaders.errors import CheckpointError
-    from .loaders.hosts.module import load_model
+    from .loaders.hosts.module.loading import load_model
     from .loaders.report import Report, inspect
     from .loaders.state_dict import load_state_dict
 
@@ -21,7 +21,7 @@ _HOMES = {
     "CheckpointError": ".loaders.errors",
     "Report": ".loaders.report",
     "inspect": ".loaders.report",
-    "load_model": ".loaders.hosts.module",
+    "load_model": ".loaders.hosts.module.loading",
     "load_state_dict": ".loaders.state_dict",
 }
 

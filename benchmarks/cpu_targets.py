@@ -9,12 +9,12 @@ import checkout  # noqa: F401
 import torch
 import torch.nn.functional as F
 
-from quantloader.cli.bench import FORMATS
-from quantloader.cli.bench_contenders import installed
-from quantloader.cli.bench_measure import CLOCKS, median_seconds, peak_bytes
-from quantloader.cli.bench_report import heading, markdown_table, milliseconds
-from quantloader.cli.bench_run import Settings, compare, random_layer, random_values
-from quantloader.cli.bench_workloads import single_layer
+from quantloader.cli.bench.command import FORMATS
+from quantloader.cli.bench.contenders import installed
+from quantloader.cli.bench.contest import Settings, compare, random_layer, random_values
+from quantloader.cli.bench.measure import CLOCKS, median_seconds, peak_bytes
+from quantloader.cli.bench.report import heading, markdown_table, milliseconds
+from quantloader.cli.bench.workloads import single_layer
 from quantloader.ops.kernels import cpu
 from quantloader.ops.layouts import wrap
 

@@ -41,7 +41,7 @@ def header_only(path, text):
 
 
 def cases(folder):
-    from quantloader.loaders.header import MAX_JSON_BYTES, MAX_TENSORS
+    from quantloader.loaders.files.header import MAX_JSON_BYTES, MAX_TENSORS
 
     wan14b = runpy.run_path(str(Path(__file__).with_name("wan14b.py")))
     yield "Wan 14B, mixed", wan14b["write"](folder / "wan.safetensors")

@@ -6,14 +6,14 @@ from functools import partial
 import checkout  # noqa: F401
 import torch
 
-from quantloader.cli.bench import DTYPES, FORMATS, default_dtype, find_device
-from quantloader.cli.bench_measure import CLOCKS, median_seconds, peak_bytes
-from quantloader.cli.bench_report import heading, markdown_table, milliseconds
-from quantloader.cli.bench_run import Settings, random_layer, random_values
+from quantloader.cli.bench.command import DTYPES, FORMATS, default_dtype, find_device
+from quantloader.cli.bench.contest import Settings, random_layer, random_values
+from quantloader.cli.bench.measure import CLOCKS, median_seconds, peak_bytes
+from quantloader.cli.bench.report import heading, markdown_table, milliseconds
 from quantloader.loaders.hosts.layer import PackedLayer
-from quantloader.ops import routes
+from quantloader.ops.adapters.side_branch import LowRank, SideBranch
 from quantloader.ops.layouts import wrap
-from quantloader.ops.side_branch import LowRank, SideBranch
+from quantloader.ops.routing import routes
 
 WIDTH, TOKENS, RANK = 5120, 4096, 64
 

@@ -15,9 +15,9 @@ import torch
 from trained_model import NAME, PROMPTS
 from transformers import AutoTokenizer, T5EncoderModel
 
-from quantloader.ops import routes
 from quantloader.ops.packed import PackedWeight
 from quantloader.ops.quantizers import quantize
+from quantloader.ops.routing import routes
 from quantloader.ops.scheme import Scheme
 from support.emulator import emulate
 from support.forced_routes import SERVED, only

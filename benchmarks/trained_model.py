@@ -9,7 +9,7 @@ from safetensors.torch import save_file
 from transformers import AutoTokenizer, T5EncoderModel
 
 from quantloader import load_model
-from quantloader.ops import routes
+from quantloader.ops.routing import routes
 from support.reference import WRITERS, quantize_state, relative_error
 
 NAME = "google/flan-t5-base"

@@ -3,7 +3,7 @@ import json
 
 from ..convert import compare, save_plot
 from ..convert.plot import new_figure
-from ..loaders.options import DIALECTS
+from ..loaders.options import DIALECT_CHOICES
 from .progress import progress_line
 
 
@@ -15,7 +15,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--plot", metavar="FILE", help="also draw the errors to a .png, .svg or .pdf (needs matplotlib)")
     add("--json", action="store_true", help="print every layer as JSON")
     for side in "ab":
-        add(f"--dialect-{side}", choices=DIALECTS, default="auto", help=f"who wrote {side.upper()}, if that is unclear")
+        add(
+            f"--dialect-{side}",
+            choices=DIALECT_CHOICES,
+            default="auto",
+            help=f"who wrote {side.upper()}, if that is unclear",
+        )
 
 
 def run(args: argparse.Namespace) -> None:

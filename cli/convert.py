@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from ..convert import convert
-from ..loaders.options import DIALECTS
+from ..loaders.options import DIALECT_CHOICES
 from ..loaders.quantize.recipe import FORMATS
 from .progress import progress_line
 
@@ -36,7 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--no-search", action="store_true", help="use absmax scales: faster, and less accurate")
     add("--block-size", type=int, default=64, metavar="N", help="for fp8-block: columns per scale (default: 64)")
     add("--for-stock", action="store_true", help="write a file that ComfyUI's own loader reads, or refuse")
-    add("--dialect", choices=DIALECTS, default="auto", help="who wrote SRC, where that cannot be told from it")
+    add("--dialect", choices=DIALECT_CHOICES, default="auto", help="who wrote SRC, where that cannot be told from it")
     add("--cpu", action="store_true", help="do not use a GPU")
     add("--overwrite", action="store_true", help="replace DST if it exists")
     add("--json", action="store_true", help="print the result as JSON")

@@ -11,12 +11,12 @@ import torch.nn.functional as F
 from safetensors.torch import save_file
 from torch import nn
 
-from ..loaders.hosts.live import model_report
-from ..loaders.hosts.module import load_model
+from ..loaders.hosts.model_reports import model_report
+from ..loaders.hosts.module.loading import load_model
 from ..loaders.report import Report, default_device, size_text
 from ..loaders.serialize import layer_tensors
-from ..ops import routes
 from ..ops.quantizers import quantize
+from ..ops.routing import routes
 
 _WIDTH, _HEADS, _BLOCKS, _TOKENS = 512, 8, 4, 256
 _FORMATS = {"qkv": "fp8-tensor", "out": "fp8-block", "up": "nvfp4", "down": "nvfp4"}

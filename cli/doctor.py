@@ -10,12 +10,14 @@ import torch
 from .. import __version__
 from ..loaders.errors import printable
 from ..loaders.report import default_device
-from ..ops import devices, routes, verdicts
-from ..ops.choosing import error_text
+from ..ops import devices
 from ..ops.devices import Card
-from ..ops.route_table import triton_remedy
-from ..ops.scheme import ACTIVATION_MODES, MATMUL_MODES, PER_CHANNEL, PER_TENSOR, Scheme
-from ..ops.trials import sample_weight, timed_tokens
+from ..ops.formats import PER_CHANNEL, PER_TENSOR
+from ..ops.routing import routes, verdicts
+from ..ops.routing.choosing import error_text
+from ..ops.routing.table import triton_remedy
+from ..ops.routing.trials import sample_weight, timed_tokens
+from ..ops.scheme import ACTIVATION_MODES, MATMUL_MODES, Scheme
 
 REPORT_VERSION = 1
 SHAPE = (5120, 5120)  # Wan 14B's attention layers.

@@ -9,8 +9,8 @@ from pathlib import Path
 import torch
 from safetensors.torch import save
 
-from ..loaders.checkpoint import Checkpoint
 from ..loaders.errors import CheckpointError, shortened
+from ..loaders.files.checkpoint import Checkpoint
 from ..loaders.quantize.layer import LayerStatistics
 from ..loaders.quantize.rules import Shapes, model_prefix
 from .atomic import atomic_file

@@ -10,16 +10,13 @@ from typing import Any
 
 import torch
 
-from ..loaders.dialects.stored import some
-from ..loaders.errors import CheckpointError, printable
-from ..loaders.key_names import native_names
-from ..loaders.mapping import TensorByTensor
+from ..loaders.errors import CheckpointError, list_briefly, printable
+from ..loaders.opening import FOR_CONVERTING, open_checkpoint
+from ..loaders.options import Options
 from ..loaders.quantize.rules import model_prefix
-from ..loaders.quantize.source import Source, layer_sources, not_finite, row_slices
-from ..loaders.reading import read_checkpoint
+from ..loaders.quantize.values import LayerValues, layer_values, not_finite, row_slices
 from ..loaders.spec import LayerSpec, TensorSpec
 from ..loaders.state_dict import Progress
-from ..ops.scheme import GROUP_SIZE
 from ..ops.swizzle import round_up
 
 COMPARISON_VERSION = 1
@@ -60,7 +57,7 @@ class Comparison:
         overall = f", by {decibels(self.relative_error):.2f} dB overall" if differing else ""
         lines.append(f"{len(differing)} of {len(self.layers)} layers differ{overall}.")
         for path, names in ((self.reference, self.only_in_reference), (self.other, self.only_in_other)):
-            lines += [f"Only in {path}: {some(names)}"] if names else []
+            lines += [f"Only in {path}: {list_briefly(names)}"] if names else []
         return "\n".join(map(printable, lines))
 
     def __str__(self) -> str:
@@ -76,29 +73,30 @@ def _relative(noise: float, signal: float) -> float:
     return math.sqrt(noise / signal) if signal else float(noise > 0)
 
 
-def _sources(path: str | os.PathLike[str], dialect: str) -> dict[str, Source]:
-    reading = native_names(read_checkpoint(path, dialect, open_file=TensorByTensor))
-    sources = layer_sources(reading, {})
+def _sources(path: str | os.PathLike[str], dialect: str) -> dict[str, LayerValues]:
+    reading = open_checkpoint(path, Options(dialect=dialect), FOR_CONVERTING)
+    sources = layer_values(reading, {})
     taken = {f"{name}.{suffix}" for name in sources for suffix in ("weight", "pre_quant_scale")}
     for key, spec in reading.tensors.items():
         if key not in taken and spec.dtype.is_floating_point and spec.shape and all(spec.shape):
-            sources[key] = Source(reading.path, key, spec.shape, spec)
+            sources[key] = LayerValues(reading.path, key, spec.shape, spec)
     return sources
 
 
-def _format(source: Source) -> str:
+def _format(source: LayerValues) -> str:
     spec = source.spec
     if isinstance(spec, TensorSpec):
         return "fp8" if spec.decoded else str(spec.dtype).removeprefix("torch.")
     return spec.scheme.format if isinstance(spec, LayerSpec) else spec.format
 
 
-def _common_shape(a: Source, b: Source) -> tuple[int, ...]:
+def _common_shape(a: LayerValues, b: LayerValues) -> tuple[int, ...]:
     """A layer whose file records no logical shape may be larger by its padding."""
     if len(a.shape) == len(b.shape):
         shape = tuple(map(min, a.shape, b.shape))
         if all(
-            stored in (length, round_up(length, GROUP_SIZE.get(_format(source), 1)))
+            stored
+            in (length, round_up(length, source.spec.scheme.traits.group if isinstance(source.spec, LayerSpec) else 1))
             for source in (a, b)
             for stored, length in zip(source.shape, shape, strict=True)
         ):
@@ -107,7 +105,7 @@ def _common_shape(a: Source, b: Source) -> tuple[int, ...]:
     raise CheckpointError(b.path, cause, "Compare two versions of the same model.", b.name)
 
 
-def _energies(a: Source, b: Source) -> tuple[float, float, float]:
+def _energies(a: LayerValues, b: LayerValues) -> tuple[float, float, float]:
     """The squared norms of the difference and of `a`, and the largest difference."""
     shape = _common_shape(a, b)
     read_a, read_b = (source.open(torch.device("cpu")) for source in (a, b))

@@ -15,18 +15,16 @@ from typing import Any
 import torch
 
 from .. import __version__
-from ..loaders.dialects.stored import some
-from ..loaders.errors import CheckpointError, printable
-from ..loaders.key_names import native_names
-from ..loaders.mapping import TensorByTensor
+from ..loaders.errors import CheckpointError, list_briefly, printable
+from ..loaders.files.shards import MODEL_SUFFIXES, read_headers
+from ..loaders.opening import FOR_CONVERTING, open_checkpoint
+from ..loaders.options import Options
 from ..loaders.quantize.layer import LayerStatistics
 from ..loaders.quantize.plan import Export, quantized
 from ..loaders.quantize.recipe import Recipe
 from ..loaders.quantize.rules import matches, misread_by_stock, padding_may_mislead
-from ..loaders.quantize.source import layer_sources
-from ..loaders.reading import read_checkpoint
+from ..loaders.quantize.values import layer_values
 from ..loaders.report import size_text
-from ..loaders.shards import MODEL_SUFFIXES, read_headers
 from ..loaders.spec import Notice, Reading
 from ..loaders.state_dict import Progress
 from .atomic import refuse_existing
@@ -104,7 +102,7 @@ def _with_recipe(reading: Reading, recipe: Recipe, loras: Sequence[Lora], calibr
 def _calibration_notices(planned: Reading, recipe: Recipe, statistics: dict[str, LayerStatistics]) -> list[Notice]:
     notices = []
     if statistics and (unseen := sorted(set(planned.layers) - set(statistics))):
-        message = f"{some(unseen)}: did not run during calibration, so only the weights were used."
+        message = f"{list_briefly(unseen)}: did not run during calibration, so only the weights were used."
         notices.append(Notice(message, "Calibrate with a workflow that uses every input of the model."))
     if recipe.format == "mixed" and not any(layer.sensitivity for layer in statistics.values()):
         message = "The FP8 layers were chosen by type and depth, not by measurement."
@@ -117,7 +115,8 @@ def _padding_notices(planned: Reading) -> list[Notice]:
     padded = [name for name, scheme in schemes.items() if padding_may_mislead(name, scheme.shape[0], scheme.format)]
     if not padded:
         return []
-    message = f"{some(padded)}: stored with padded rows, from which ComfyUI's own loader may misjudge the model's size."
+    names = list_briefly(padded)
+    message = f"{names}: stored with padded rows, from which ComfyUI's own loader may misjudge the model's size."
     return [Notice(message, "If that loader refuses the file, convert with for_stock (--for-stock).")]
 
 
@@ -154,8 +153,8 @@ def convert(
     _check_destination(path, overwrite, [Path(source), *(lora.path for lora in merged), *filter(None, [calibration])])
 
     # Stock ComfyUI drops the scales of a quantized file that has diffusers' names.
-    reading = native_names(read_checkpoint(source, dialect, open_file=TensorByTensor))
-    shapes = {name: (layer.shape[0], layer.shape[1]) for name, layer in layer_sources(reading, {}).items()}
+    reading = open_checkpoint(source, Options(dialect=dialect), FOR_CONVERTING)
+    shapes = {name: (layer.shape[0], layer.shape[1]) for name, layer in layer_values(reading, {}).items()}
     for pattern in (*recipe.keep, *recipe.include):
         if not any(matches(name, [pattern]) for name in shapes):
             remedy = "`quantloader inspect --layers` lists the names."

@@ -9,14 +9,15 @@ from pathlib import Path
 
 import torch
 
-from ..loaders.dialects.declarations import HEADER_KEY
+from ..loaders.evidence.declarations import LAYER_TABLE_KEY
 from ..loaders.quantize.plan import stored_bytes
-from ..loaders.quantize.source import StreamedTensor, not_finite
+from ..loaders.quantize.values import StreamedTensor, not_finite
 from ..loaders.serialize import declaration_tensor, declare, layer_tensors, own_declaration, stock_reads
 from ..loaders.spec import Reading
 from ..loaders.state_dict import Progress
-from ..ops.packed import FP8_DTYPES, PackedWeight
-from ..ops.scheme import PER_CHANNEL, Scheme
+from ..ops.formats import FP8_DTYPES, PER_CHANNEL
+from ..ops.packed import PackedWeight
+from ..ops.scheme import Scheme
 from ..ops.swizzle import TILE_ROWS, round_up
 from .atomic import atomic_file
 from .writer import Writer, header_room
@@ -58,7 +59,7 @@ class Output:
         if self._musubi:
             # Given Musubi's tensors alone, stock ComfyUI drops the scales and renders noise. This makes it refuse.
             layers = {name: own_declaration(scheme) for name, scheme in self._musubi.items()}
-            self.metadata[HEADER_KEY] = json.dumps({"format_version": "1.0", "layers": layers}, sort_keys=True)
+            self.metadata[LAYER_TABLE_KEY] = json.dumps({"format_version": "1.0", "layers": layers}, sort_keys=True)
         self.refused_by_stock = [
             name for name, layer in reading.layers.items() if not stock_reads(layer.scheme, self._is_smoothed(name))
         ]

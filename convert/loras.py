@@ -12,11 +12,11 @@ from pathlib import Path
 
 import torch
 
-from ..loaders.checkpoint import Checkpoint
 from ..loaders.errors import CheckpointError, shortened
-from ..loaders.key_tables import FAMILIES, Family
+from ..loaders.families.tables import FAMILIES, Family
+from ..loaders.files.checkpoint import Checkpoint
 from ..loaders.quantize.rules import PREFIXES, Shapes, fused_parts
-from ..loaders.quantize.source import Patch, layer_sources
+from ..loaders.quantize.values import RowPatch, layer_values
 from ..loaders.spec import Reading
 
 Load = Callable[[], torch.Tensor]
@@ -94,7 +94,7 @@ def _diffusers_aliases(family: Family, names: list[tuple[str, str]], matrices: S
 class _Model:
     def __init__(self, reading: Reading) -> None:
         self.shapes = {key: spec.shape for key, spec in reading.tensors.items() if spec.dtype.is_floating_point}
-        self.shapes |= {f"{name}.weight": source.shape for name, source in layer_sources(reading, {}).items()}
+        self.shapes |= {f"{name}.weight": source.shape for name, source in layer_values(reading, {}).items()}
         matrices = {key.removesuffix(".weight"): (s[0], s[1]) for key, s in self.shapes.items() if len(s) == 2}
         modules = sorted({name for key in self.shapes for name in (key, key.rpartition(".")[0])})
         names = [(m.removeprefix(prefix), m) for prefix in PREFIXES for m in modules if m.startswith(prefix)]
@@ -158,7 +158,7 @@ def _terms(lora: Lora, model: _Model) -> list[tuple[str, _Term]]:
     return terms
 
 
-def lora_patches(reading: Reading, loras: Sequence[Lora]) -> dict[str, Patch]:
+def lora_patches(reading: Reading, loras: Sequence[Lora]) -> dict[str, RowPatch]:
     """By the key that each changes."""
     by_key = defaultdict(list)
     model = _Model(reading)

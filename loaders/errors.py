@@ -15,6 +15,11 @@ def shortened(text: str, limit: int = _LONGEST_NAME) -> str:
     return text if len(text) <= limit else f"{text[:limit]}..."
 
 
+def list_briefly(names: list[str]) -> str:
+    """For a message: the first of these names, and how many follow."""
+    return shortened(names[0]) + (f" and {len(names) - 1} more" if len(names) > 1 else "")
+
+
 class CheckpointError(ValueError):
     """A fault in a file. `cause` and `remedy` are whole sentences, written for someone who reads no tracebacks."""
 

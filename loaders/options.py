@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from ..ops.scheme import ACTIVATION_MODES, MATMUL_MODES
 
 LORA_MODES = ("side-branch", "merge")
-DIALECTS = ("auto", "comfyui", "modelopt", "modelopt-swizzled")
+DIALECT_CHOICES = ("auto", "comfyui", "modelopt", "modelopt-swizzled")
 QUANTIZE_FORMATS = (
     "none",
     "fp8-tensor",
@@ -21,7 +21,7 @@ CHOICES = {
     "matmul": MATMUL_MODES,
     "activations": ACTIVATION_MODES,
     "lora_mode": LORA_MODES,
-    "dialect": DIALECTS,
+    "dialect": DIALECT_CHOICES,
     "quantize": QUANTIZE_FORMATS,
 }
 

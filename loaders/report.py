@@ -10,12 +10,12 @@ from typing import Any
 
 import torch
 
-from ..ops import routes
+from ..ops.routing import routes
 from ..ops.scheme import Scheme
 from .errors import printable
+from .opening import open_checkpoint
 from .options import Options
 from .spec import Notice, Reading
-from .state_dict import read_planned
 
 REPORT_VERSION = 1
 UNQUANTIZED = "unquantized"
@@ -177,5 +177,5 @@ def inspect(
 ) -> Report:
     """Reports on a checkpoint without loading its weights. `device` defaults to the best one here."""
     options = Options(matmul, activations, dialect=dialect, quantize=quantize or "none")
-    reading = read_planned(path, options)
+    reading = open_checkpoint(path, options)
     return describe(reading, options, default_device() if device is None else torch.device(device))

@@ -5,19 +5,13 @@ from typing import Any
 
 import torch
 
+from ..ops.formats import PER_TENSOR
 from ..ops.layouts import wrap
 from ..ops.packed import PackedWeight
-from ..ops.scheme import PER_TENSOR, Scheme
+from ..ops.scheme import Scheme
 
 OWN_FORMAT = "quantloader"
 OWN_FORMAT_VERSION = 1
-
-_COMFY_FORMATS = {
-    ("fp8", "e4m3"): "float8_e4m3fn",
-    ("fp8", "e5m2"): "float8_e5m2",
-    ("mxfp8", "e4m3"): "mxfp8",
-    ("nvfp4", "e2m1"): "nvfp4",
-}
 
 
 def declaration_tensor(declaration: dict[str, Any]) -> torch.Tensor:
@@ -26,7 +20,7 @@ def declaration_tensor(declaration: dict[str, Any]) -> torch.Tensor:
 
 def stock_reads(scheme: Scheme, smoothed: bool) -> bool:
     """ComfyUI knows only per-tensor scales, and ignores a `smoothed` layer's `pre_quant_scale` unless it is NVFP4."""
-    known = (scheme.layout, scheme.codes) in _COMFY_FORMATS and scheme.block == PER_TENSOR
+    known = scheme.codes in scheme.traits.comfy_labels and scheme.block == PER_TENSOR
     return known and (scheme.layout == "nvfp4" or not smoothed)
 
 
@@ -44,7 +38,7 @@ def declare(weight: PackedWeight, smoothed: bool = False) -> dict[str, Any]:
     scheme = weight.scheme
     declaration = own_declaration(scheme)
     if stock_reads(scheme, smoothed):
-        declaration = {"format": _COMFY_FORMATS[scheme.layout, scheme.codes]} | _flags(scheme)
+        declaration = {"format": scheme.traits.comfy_labels[scheme.codes]} | _flags(scheme)
     if weight.padded_shape != scheme.shape:
         declaration["orig_shape"] = list(scheme.shape)
     return declaration

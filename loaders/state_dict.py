@@ -8,25 +8,11 @@ from collections.abc import Callable
 import torch
 
 from ..ops.layouts import wrap
-from .mapping import TensorByTensor
+from .opening import open_checkpoint
 from .options import Options
-from .quantize.plan import quantized
-from .reading import read_checkpoint
 from .spec import Reading
 
 Progress = Callable[[int, int], None]  # (done, total). Raising from it cancels the load.
-
-
-def planned(reading: Reading, options: Options) -> Reading:
-    """The reading as it will load: with the `quantize` option's layers in place of the file's."""
-    if options.quantize == "none":
-        return reading
-    return quantized(reading, options.quantize)
-
-
-def read_planned(path: str | os.PathLike[str], options: Options) -> Reading:
-    open_file = None if options.quantize == "none" else TensorByTensor
-    return planned(read_checkpoint(path, options.dialect, open_file=open_file), options)
 
 
 def materialize(
@@ -63,4 +49,4 @@ def load_state_dict(
     included. `pre_quant_scale` stays a key of its own: the caller multiplies the layer's input by it.
     """
     options = Options(matmul, activations, dialect=dialect, quantize=quantize or "none")
-    return materialize(read_planned(path, options), dtype, options)
+    return materialize(open_checkpoint(path, options), dtype, options)

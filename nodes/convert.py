@@ -8,7 +8,7 @@ from typing import Any
 import folder_paths
 from comfy_api.latest import io
 
-from ..loaders.options import DIALECTS
+from ..loaders.options import DIALECT_CHOICES
 from ..loaders.quantize.recipe import FORMATS
 from . import folders
 from .widgets import CATEGORY
@@ -109,7 +109,9 @@ class Convert(io.ComfyNode):
                 _rare(io.Boolean, "search", "Search for the best scales. Off is faster, but noisier.", default=True),
                 _rare(io.Int, "block_size", "For fp8-block: weights per scale.", default=64, min=2, max=4096),
                 _rare(io.Boolean, "for_stock", "Only write a file that ComfyUI's own loader reads.", default=False),
-                _rare(io.Combo, "dialect", "Which tool wrote the model.", options=list(DIALECTS), default="auto"),
+                _rare(
+                    io.Combo, "dialect", "Which tool wrote the model.", options=list(DIALECT_CHOICES), default="auto"
+                ),
                 _rare(io.Boolean, "overwrite", "Replace a file that already has this name.", default=False),
             ],
             outputs=[io.String.Output(display_name="file_name"), io.String.Output(display_name="report")],
@@ -198,7 +200,7 @@ class Calibrate(io.ComfyNode):
     @classmethod
     def execute(cls, model: Any, filename_prefix: str = "calibration/model", rank_layers: bool = True) -> io.NodeOutput:
         from ..convert import Calibrator, save_calibration
-        from ..loaders.hosts.calibration import calibrating
+        from ..loaders.hosts.comfyui.calibration import calibrating
 
         name, calibrator = folders.unused_name(filename_prefix), Calibrator()
 

@@ -31,7 +31,7 @@ class ModelLoader(io.ComfyNode):
 
     @classmethod
     def execute(cls, unet_name: str, **options: str) -> io.NodeOutput:
-        from ..loaders.hosts.comfyui import load_diffusion_model
+        from ..loaders.hosts.comfyui.loading import load_diffusion_model
 
         path = folder_paths.get_full_path_or_raise("diffusion_models", unet_name)
         return io.NodeOutput(load_diffusion_model(path, Options(**options)))
@@ -80,7 +80,7 @@ class TextEncoderLoader(io.ComfyNode):
         matmul: str = "exact",
         **options: str,
     ) -> io.NodeOutput:
-        from ..loaders.hosts.comfyui import load_text_encoder
+        from ..loaders.hosts.comfyui.loading import load_text_encoder
 
         names = [name for name in (clip_name, clip_name2) if name != _NO_FILE]
         paths = [folder_paths.get_full_path_or_raise("text_encoders", name) for name in names]
@@ -102,7 +102,7 @@ class CheckpointLoader(io.ComfyNode):
 
     @classmethod
     def execute(cls, ckpt_name: str, **options: str) -> io.NodeOutput:
-        from ..loaders.hosts.comfyui import load_checkpoint
+        from ..loaders.hosts.comfyui.loading import load_checkpoint
 
         path = folder_paths.get_full_path_or_raise("checkpoints", ckpt_name)
         return io.NodeOutput(*load_checkpoint(path, Options(**options)))

@@ -59,7 +59,7 @@ def file_report(path: str, options: Options, device: Any = None) -> tuple[Report
     """The report and the metadata, from the header: nothing is mapped, and no file stays open."""
     import comfy.model_management
 
-    from ..loaders.hosts.comfyui_files import read_file
+    from ..loaders.hosts.comfyui.files import read_file
     from ..loaders.report import describe
 
     reading = read_file(path, options)
@@ -78,7 +78,7 @@ def _loader_report(node: str, paths: list[str], options: Options, on_cpu: bool) 
     import comfy.model_management
     import torch
 
-    from ..loaders.hosts.live import latest_report
+    from ..loaders.hosts.model_reports import latest_report
 
     live = latest_report(paths[0], options)
     if node != _TEXT_ENCODER:

@@ -4,8 +4,8 @@ from itertools import count
 
 import torch
 
-from . import routes
 from .packed import PackedWeight
+from .routing import routes
 from .scheme import Scheme
 
 # A pip copy and a custom_nodes copy of the pack can share a process; each registers under a name of its own.

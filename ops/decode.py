@@ -4,12 +4,11 @@ from functools import cache
 
 import torch
 
-from .packed import FP8_DTYPES, PackedWeight
-from .scheme import GROUP_SIZE
+from .formats import FP8_DTYPES
+from .packed import PackedWeight
 from .swizzle import TILE_ROWS, round_up, unswizzle
 
 E2M1_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
-BLOCK_SCALE_CODES = {"mxfp8": "e8m0", "nvfp4": "e4m3"}
 
 _ELEMENTS_AT_ONCE = 1 << 22  # Bounds the float32 and index temporaries.
 
@@ -38,9 +37,9 @@ def _scaled(weight: PackedWeight, rows: torch.Tensor, qdata: torch.Tensor, group
     scheme = weight.scheme
     values = _look_up(scheme.codes, qdata)
     if groups is not None:
-        grouped = values.view(len(rows), -1, GROUP_SIZE[scheme.layout])
-        grouped *= _look_up(BLOCK_SCALE_CODES[scheme.layout], groups[:, : grouped.shape[1]]).unsqueeze(2)
-    block_rows, block_columns = scheme.block_size
+        grouped = values.view(len(rows), -1, scheme.traits.group)
+        grouped *= _look_up(scheme.traits.scale_codes, groups[:, : grouped.shape[1]]).unsqueeze(2)
+    block_rows, block_columns = scheme.block_shape
     scale = weight.scale.index_select(0, rows // block_rows)
     if scale.shape[1] > 1:
         scale = scale.repeat_interleave(block_columns, dim=1)[:, : scheme.shape[1]]

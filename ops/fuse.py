@@ -10,8 +10,9 @@ from itertools import accumulate
 import torch
 import torch.nn.functional as F
 
+from .formats import PER_CHANNEL, PER_TENSOR, WHOLE
 from .packed import PackedWeight
-from .scheme import GROUP_SIZE, PER_CHANNEL, PER_TENSOR, WHOLE, Scheme
+from .scheme import Scheme
 from .swizzle import swizzle, unswizzle
 
 
@@ -23,7 +24,7 @@ def fused_scheme(parts: Sequence[Scheme]) -> Scheme | None:
         return parts[0]
     *edges, rows = accumulate(part.shape[0] for part in parts)
     columns = math.gcd(*(part.block[1] for part in parts))  # WHOLE is 0, which leaves a gcd alone.
-    if parts[0].layout == "mxfp8" and all(part.block == PER_TENSOR for part in parts):
+    if not parts[0].traits.stores_float_scale and all(part.block == PER_TENSOR for part in parts):
         block = PER_TENSOR  # Its tensor-level scale is always 1.
     elif columns == WHOLE:
         block = PER_CHANNEL
@@ -45,18 +46,18 @@ def _assemble(scheme: Scheme, pieces: list[tuple[PackedWeight, int, int]]) -> Pa
     """Each piece is a weight and a range of its rows."""
     codes, scales, groups = [], [], []
     device = pieces[0][0].qdata.device
-    first_columns = torch.arange(0, scheme.shape[1], scheme.block_size[1], device=device)
+    first_columns = torch.arange(0, scheme.shape[1], scheme.block_shape[1], device=device)
     for weight, start, stop in pieces:
-        block_rows, block_columns = weight.scheme.block_size
+        block_rows, block_columns = weight.scheme.block_shape
         codes.append(weight.qdata[start:stop])
         by_row = weight.scale[torch.arange(start, stop, device=device) // block_rows]
         scales.append(by_row[:, first_columns // block_columns])
         if weight.block_scale is not None:
             groups.append(unswizzle(weight.block_scale)[start:stop])
     qdata = torch.cat(codes)
-    if padding := -scheme.shape[0] % GROUP_SIZE.get(scheme.layout, 1):
+    if padding := -scheme.shape[0] % scheme.traits.group:
         qdata = F.pad(qdata, (0, 0, 0, padding))
-    scale = torch.cat(scales)[:: scheme.block_size[0]].clone(memory_format=torch.contiguous_format)
+    scale = torch.cat(scales)[:: scheme.block_shape[0]].clone(memory_format=torch.contiguous_format)
     block_scale = swizzle(torch.cat(groups)).contiguous() if groups else None
     # The parts share one input, and the largest static scale clips none of it.
     inputs = [weight.input_scale for weight, _, _ in pieces if weight.input_scale is not None]

@@ -8,23 +8,14 @@ import torch
 
 from .scheme import Scheme
 
-FP8_DTYPES = {"e4m3": torch.float8_e4m3fn, "e5m2": torch.float8_e5m2}
-CODE_MAX = {"e4m3": 448.0, "e5m2": 57344.0, "e2m1": 6.0}
-
 
 @dataclass(slots=True)
 class PackedWeight:
     """A weight's value is its code, times its `block_scale` entry if the layout has one, times its `scale` entry.
 
-    | layout | qdata | block_scale |
-    |---|---|---|
-    | fp8 | [N, K] | none |
-    | mxfp8 | both axes zero-padded to 32 | e8m0 per 32 columns |
-    | nvfp4 | both axes zero-padded to 16; two codes a byte, even column in the high nibble | e4m3 per 16 columns |
-
     `qdata` and `block_scale` are contiguous uint8, because Apple and DirectML devices reject FP8 dtypes, as does
-    Triton below sm_89. `block_scale` is swizzled (see `swizzle.py`) and covers the padded codes. For mxfp8 and
-    nvfp4, `scale` is per tensor, or per channel where parts with different scales were fused.
+    Triton below sm_89. Their shapes are in the format's record, and padding is zero. `block_scale` is swizzled (see
+    `swizzle.py`). Beside it, `scale` is per tensor, or per channel where parts with different scales were fused.
     """
 
     scheme: Scheme
@@ -40,7 +31,7 @@ class PackedWeight:
     @property
     def padded_shape(self) -> tuple[int, int]:
         rows, columns = self.qdata.shape
-        return rows, columns * 2 if self.scheme.codes == "e2m1" else columns
+        return rows, columns * self.scheme.code_type.per_byte
 
     def to(self, device: torch.device | str) -> PackedWeight:
         return PackedWeight(

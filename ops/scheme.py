@@ -3,29 +3,22 @@
 from __future__ import annotations
 
 import json
+import math
 from dataclasses import astuple, dataclass, replace
 from functools import cached_property, lru_cache
-from typing import Literal
 
-Layout = Literal["fp8", "mxfp8", "nvfp4"]
-Codes = Literal["e4m3", "e5m2", "e2m1"]
+from .formats import CODE_TYPES, FORMATS, PER_TENSOR, CodeType, Format
 
 MATMUL_MODES = ("auto", "exact", "fast")
 ACTIVATION_MODES = ("auto", "per-token", "per-tensor", "static")
-
-WHOLE = 0  # In a block shape: the whole axis, whatever its length.
-PER_TENSOR = (WHOLE, WHOLE)
-PER_CHANNEL = (1, WHOLE)
-
-GROUP_SIZE = {"mxfp8": 32, "nvfp4": 16}  # Columns that share one byte of `block_scale`.
 
 
 @dataclass(frozen=True)
 class Scheme:
     """A file's header is enough to build one, and one is enough to choose a route."""
 
-    layout: Layout
-    codes: Codes
+    layout: str  # A key of `FORMATS`.
+    codes: str  # A key of `CODE_TYPES`.
     shape: tuple[int, int]  # Logical (outputs, inputs).
     block: tuple[int, int] = PER_TENSOR  # Rows and columns that share one entry of `scale`. Edge blocks may be short.
     full_precision: bool = False  # The file asks for unquantized activations.
@@ -33,25 +26,34 @@ class Scheme:
     activations: str = "auto"
 
     @property
-    def format(self) -> str:
-        """The name that users see."""
-        if self.layout != "fp8":
-            return self.layout
-        rows, columns = self.block
-        if columns == WHOLE:
-            return "fp8-tensor" if rows == WHOLE else "fp8-channel"
-        return "fp8-block" if rows == 1 else "fp8-tile"
+    def traits(self) -> Format:
+        return FORMATS[self.layout]
 
     @property
-    def block_size(self) -> tuple[int, int]:
+    def code_type(self) -> CodeType:
+        return CODE_TYPES[self.codes]
+
+    @property
+    def format(self) -> str:
+        """The name that users see."""
+        return self.traits.variant(self.block)
+
+    @property
+    def block_shape(self) -> tuple[int, int]:
         """`block`, with WHOLE replaced by the axis's length."""
         return self.block[0] or self.shape[0], self.block[1] or self.shape[1]
 
     @property
     def grid(self) -> tuple[int, int]:
         """The shape of `scale`."""
-        rows, columns = self.block_size
+        rows, columns = self.block_shape
         return -(-self.shape[0] // rows), -(-self.shape[1] // columns)
+
+    @property
+    def nbytes(self) -> int:
+        """Of a weight in this scheme that has no `input_scale`."""
+        byte_shapes = self.traits.code_shape(self.shape), self.traits.block_scale_shape(self.shape)
+        return sum(map(math.prod, byte_shapes)) + 4 * math.prod(self.grid)
 
     def with_policy(self, matmul: str, activations: str) -> Scheme:
         """`auto` keeps what the scheme has, which a format such as fp8w8a8-pt may have set."""

@@ -36,7 +36,7 @@ def private_cache(tmp_path_factory):
 @pytest.fixture
 def route_calls():
     """A function that gives the calls that each route took since it was last called."""
-    from quantloader.ops import routes
+    from quantloader.ops.routing import routes
 
     seen = routes.call_totals()
 

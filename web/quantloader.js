@@ -2,7 +2,7 @@ import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
 import { el } from "./dom.js";
 import { addPanel, refreshPanels } from "./panels.js";
-import { MAKE_ROOM, makeRoom, needsRoom } from "./room.js";
+import { MAKE_ROOM, makeRoom, needsRoom } from "./overlaps.js";
 import { canSwap, swap, swappableNodes } from "./swap.js";
 
 const SWAP_ALL = {

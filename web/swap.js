@@ -4,7 +4,7 @@
 import { app } from "../../scripts/app.js";
 import { counted } from "./dom.js";
 import { allNodes, savedWidgets } from "./graph.js";
-import { MAKE_ROOM } from "./room.js";
+import { MAKE_ROOM } from "./overlaps.js";
 import { newName, planSwap, RULES } from "./swap_rules.js";
 
 const PACK_PROPERTIES = ["cnr_id", "aux_id", "ver"]; // They name the pack that the old node came from.

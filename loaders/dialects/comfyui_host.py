@@ -9,10 +9,10 @@ from typing import Any
 import torch
 
 from ..errors import shortened
-from ..header import Entry, whole_numbers
+from ..evidence.declarations import FLOAT_FORMATS, INTEGER_FORMATS
+from ..files.header import Entry, whole_numbers
+from ..reading.stored import Specs, StoredFile, StoredLayer
 from ..spec import ForeignLayer
-from .declarations import FLOAT_FORMATS, INTEGER_FORMATS
-from .stored import Source, Specs, StoredLayer
 
 # For each format: kitchen's layout, the weights in a byte, and the tensor behind each of the layout's parameters.
 _LAYOUTS: dict[str, tuple[str, int, dict[str, str]]] = {
@@ -120,6 +120,6 @@ def _spec(layer: StoredLayer) -> ForeignLayer:
     return ForeignLayer(layer.format, shape, nbytes, layer.declaration, *loaders)
 
 
-def read(layers: list[StoredLayer], source: Source) -> Specs:
+def read(layers: list[StoredLayer], source: StoredFile) -> Specs:
     source.producers["ComfyUI"] += len(layers)
     return ((layer, _spec(layer)) for layer in layers)

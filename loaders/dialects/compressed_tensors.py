@@ -5,16 +5,16 @@ Its FP8 and MXFP8 layers have the usual key names, and are read by `scaled_fp8` 
 
 import torch
 
-from .canonical import Grouped
-from .config import COMPRESSED_TENSORS
-from .stored import Source, Specs, StoredLayer
+from ..evidence.config import COMPRESSED_TENSORS
+from ..reading.canonical import Grouped
+from ..reading.stored import Specs, StoredFile, StoredLayer
 
 
 def claims(layer: StoredLayer) -> bool:
     return "weight_packed" in layer.parts
 
 
-def read(layers: list[StoredLayer], source: Source) -> Specs:
+def read(layers: list[StoredLayer], source: StoredFile) -> Specs:
     source.producers[COMPRESSED_TENSORS] += len(layers)
     source.evidence.append("weight_packed is compressed-tensors' NVFP4: low nibble first, linear scales.")
     for layer in layers:

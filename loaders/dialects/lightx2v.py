@@ -5,10 +5,10 @@ Calibration replaces `weight_global_scale` by `alpha`, which is 1 / (weight_glob
 
 import torch
 
-from ...ops.packed import CODE_MAX
-from .canonical import Grouped
-from .scale_order import find_order, order_of
-from .stored import Lazy, Source, Specs, StoredLayer
+from ...ops.formats import CODE_MAX
+from ..evidence.scale_order import find_order, order_of
+from ..reading.canonical import Grouped
+from ..reading.stored import Lazy, Specs, StoredFile, StoredLayer
 
 _LARGEST_VALUE = CODE_MAX["e4m3"] * CODE_MAX["e2m1"]
 
@@ -37,7 +37,7 @@ def _input_scale(layer: StoredLayer) -> Lazy | None:
     return given if given or not largest else lambda: largest() / _LARGEST_VALUE
 
 
-def read(layers: list[StoredLayer], source: Source) -> Specs:
+def read(layers: list[StoredLayer], source: StoredFile) -> Specs:
     items = [
         Grouped(
             layer, "nvfp4", layer.need("weight"), layer.need("weight_scale"), _weight_scale(layer), _input_scale(layer)

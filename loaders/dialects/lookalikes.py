@@ -12,16 +12,16 @@ from functools import partial
 import torch
 
 from ...ops.decode import decode
+from ...ops.formats import FORMATS, MXFP8
 from ...ops.packed import PackedWeight
-from ...ops.scheme import GROUP_SIZE
 from ...ops.swizzle import swizzled_shape
-from ..shards import has_export_name
+from ..evidence.config import MODELOPT
+from ..evidence.declarations import MODELOPT_FORMATS, MXFP8_FORMATS, NVFP4_FORMATS
+from ..evidence.scale_order import LIKELY_LEAD, find_order, order_of
+from ..files.shards import has_export_name
+from ..reading.canonical import Grouped, usual_mxfp8, usual_nvfp4
+from ..reading.stored import Specs, StoredFile, StoredLayer
 from ..spec import Notice
-from .canonical import Grouped, usual_mxfp8, usual_nvfp4
-from .config import MODELOPT
-from .declarations import MODELOPT_FORMATS, MXFP8_FORMATS, NVFP4_FORMATS
-from .scale_order import LIKELY_LEAD, find_order, order_of
-from .stored import Source, Specs, StoredLayer
 
 _COMFYUI = "ComfyUI"
 _TRY = "If the output is noise, set dialect to {}."
@@ -54,16 +54,16 @@ def claims(layer: StoredLayer) -> bool:
     if scales is None or scales.dtype != torch.uint8 or len(scales.shape) != 2 or len(weight.shape) != 2:
         return False
     # Fewer e8m0 scales than this are tiles.
-    return scales.shape[0] >= weight.shape[0] and scales.shape[1] * GROUP_SIZE["mxfp8"] >= weight.shape[1]
+    return scales.shape[0] >= weight.shape[0] and scales.shape[1] * MXFP8.group >= weight.shape[1]
 
 
 def _unlike_comfyui(item: Grouped) -> bool:
     """ComfyUI pads the codes to whole groups on both axes, and the scales no further than the swizzle needs."""
-    padded = all(length % GROUP_SIZE[item.layout] == 0 for length in item.stored_shape)
+    padded = all(length % FORMATS[item.layout].group == 0 for length in item.stored_shape)
     return not padded or item.grid != swizzled_shape(item.stored_shape[0], item.groups)
 
 
-def _modelopt_trace(source: Source, first: Grouped) -> str:
+def _modelopt_trace(source: StoredFile, first: Grouped) -> str:
     """Where the file names ModelOpt, if that can be about layers like this one."""
     declared_by, metadata = first.layer.declared_by, source.checkpoint.metadata
     if first.layer.format in MODELOPT_FORMATS:
@@ -84,7 +84,7 @@ def _modelopt_trace(source: Source, first: Grouped) -> str:
     return config.place if own else ""
 
 
-def _declared(items: list[Grouped], source: Source, order: bool | None, why: str) -> _Verdict:
+def _declared(items: list[Grouped], source: StoredFile, order: bool | None, why: str) -> _Verdict:
     """For layers that ComfyUI's markers declare, with no trace of ModelOpt, and whose grids could be swizzled."""
     reason = "ComfyUI's markers declare them, and nothing of this file's names ModelOpt"
     if items[0].layer.declared_by == "comfy_quant":
@@ -100,7 +100,7 @@ def _declared(items: list[Grouped], source: Source, order: bool | None, why: str
     return _Verdict(_COMFYUI, True, reason)
 
 
-def _decide(items: list[Grouped], source: Source) -> _Verdict:
+def _decide(items: list[Grouped], source: StoredFile) -> _Verdict:
     declared_by, nvfp4 = items[0].layer.declared_by, items[0].layout == "nvfp4"
     if source.dialect != "auto":
         chosen = _COMFYUI if source.dialect == "comfyui" else MODELOPT
@@ -142,7 +142,7 @@ def _load_if_all_agree(item: Grouped, refusal: Notice) -> PackedWeight:
     return first
 
 
-def _read_alike(items: list[Grouped], source: Source) -> Specs:
+def _read_alike(items: list[Grouped], source: StoredFile) -> Specs:
     verdict, name = _decide(items, source), items[0].layout.upper()
     low_first = verdict.producer == MODELOPT
     if verdict.undecided:
@@ -173,7 +173,7 @@ def _read_alike(items: list[Grouped], source: Source) -> Specs:
         yield item.layer, spec
 
 
-def read(layers: list[StoredLayer], source: Source) -> Specs:
+def read(layers: list[StoredLayer], source: StoredFile) -> Specs:
     kinds: dict[tuple[str, str], list[Grouped]] = {}
     for layer in layers:
         item = usual_nvfp4(layer) if _is_nvfp4(layer) else usual_mxfp8(layer)

@@ -7,10 +7,11 @@ from typing import TypeVar
 
 import torch
 
-from ..header import Entry
+from ..errors import list_briefly
+from ..files.header import Entry
+from ..reading.canonical import decoded_spec, fp8_spec
+from ..reading.stored import CODES, Specs, StoredFile, StoredLayer
 from ..spec import LayerSpec, Notice, TensorSpec
-from .canonical import decoded_spec, fp8_spec
-from .stored import CODES, Source, Specs, StoredLayer, some
 
 _EMBEDDING = re.compile(r"(^|\.)(shared|wte|embed_tokens\w*|\w*embeddings?|relative_attention_bias)$")
 _SAMPLE_BYTES = 1 << 14
@@ -67,7 +68,7 @@ def _spec(layer: StoredLayer, suspect: bool) -> LayerSpec | TensorSpec:
     return replace(spec, load=lambda: checked(spec.load))
 
 
-def read(layers: list[StoredLayer], source: Source) -> Specs:
+def read(layers: list[StoredLayer], source: StoredFile) -> Specs:
     suspects, rest, large = {}, [], []
     for layer in layers:
         beside_scaled = layer.model in source.scaled_models
@@ -81,10 +82,12 @@ def read(layers: list[StoredLayer], source: Source) -> Specs:
         else:
             rest.append(layer)
     if suspects:
-        names = some(list(suspects.values()))
+        names = list_briefly(list(suspects.values()))
         source.evidence.append(f"{names}: FP8 with no scale, and a sample shows values of a weight's usual size.")
     if large:
-        source.warnings.append(Notice(f"{some(large)}: FP8 with large values and, unlike others, no scale.", _LOST))
+        source.warnings.append(
+            Notice(f"{list_briefly(large)}: FP8 with large values and, unlike others, no scale.", _LOST)
+        )
     if rest and all(map(_is_stretched, rest[:: -(-len(rest) // _SAMPLES_WITHOUT_CAUSE)])):
         message = "Its FP8 weights have no scales, yet are far larger than a trained model's."
         source.warnings.append(Notice(message, _LOST))

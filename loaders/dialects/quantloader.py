@@ -1,11 +1,12 @@
 """This pack's own declaration, which `serialize.py` writes for layers that ComfyUI's formats cannot hold."""
 
-from ...ops.scheme import PER_CHANNEL, PER_TENSOR, Scheme
+from ...ops.formats import PER_CHANNEL, PER_TENSOR
+from ...ops.scheme import Scheme
 from ..errors import shortened
+from ..reading.canonical import fp8_spec, matrix_shape, usual_mxfp8, usual_nvfp4
+from ..reading.stored import Specs, StoredFile, StoredLayer
 from ..serialize import OWN_FORMAT, OWN_FORMAT_VERSION
 from ..spec import LayerSpec
-from .canonical import fp8_spec, matrix_shape, usual_mxfp8, usual_nvfp4
-from .stored import Source, Specs, StoredLayer
 
 
 def claims(layer: StoredLayer) -> bool:
@@ -34,6 +35,6 @@ def _spec(layer: StoredLayer) -> LayerSpec:
     raise layer.error(f"Its declaration is damaged: {shortened(str(layer.declaration))}.")
 
 
-def read(layers: list[StoredLayer], source: Source) -> Specs:
+def read(layers: list[StoredLayer], source: StoredFile) -> Specs:
     source.producers["quantloader"] += len(layers)
     return ((layer, _spec(layer)) for layer in layers)

@@ -6,14 +6,14 @@ import math
 
 import torch
 
-from ...ops.packed import FP8_DTYPES
-from ...ops.scheme import PER_CHANNEL, PER_TENSOR
-from ..header import E8M0, Entry
+from ...ops.formats import FP8_DTYPES, PER_CHANNEL, PER_TENSOR
+from ..errors import list_briefly
+from ..evidence.config import COMPRESSED_TENSORS, DEEPSEEK, MODELOPT
+from ..evidence.tiles import Scaled, find_tiles
+from ..files.header import E8M0, Entry
+from ..reading.canonical import decoded_spec, fp8_codes, fp8_spec, matrix_shape
+from ..reading.stored import CODES, Lazy, Specs, StoredFile, StoredLayer, suffix
 from ..spec import Notice, TensorSpec
-from .canonical import decoded_spec, fp8_codes, fp8_spec, matrix_shape
-from .config import COMPRESSED_TENSORS, DEEPSEEK, MODELOPT
-from .stored import CODES, Lazy, Source, Specs, StoredLayer, some, suffix
-from .tiles import Scaled, find_tiles
 
 SCALE_KEYS = ("weight_scale", "scale_weight", "weight_scale_inv")  # All three multiply.
 
@@ -99,7 +99,7 @@ def _decoded(item: Scaled) -> TensorSpec:
     return decoded_spec(item.codes, load)
 
 
-def fp8_specs(items: list[Scaled], source: Source) -> Specs:
+def fp8_specs(items: list[Scaled], source: StoredFile) -> Specs:
     blocks: dict[StoredLayer, tuple[int, int] | None] = {}
     for item in items:
         if len(item.codes.shape) == 2 and item.codes.dtype in (*CODES, torch.uint8):
@@ -117,7 +117,7 @@ def _declared_tile(layer: StoredLayer) -> tuple[int, int] | None:
     return (size, size) if type(size) is int and size > 0 else None
 
 
-def read(layers: list[StoredLayer], source: Source) -> Specs:
+def read(layers: list[StoredLayer], source: StoredFile) -> Specs:
     items = [
         Scaled(layer, layer.parts["weight"], layer.need(_scale_key(layer) or ""), _declared_tile(layer))
         for layer in layers
@@ -132,6 +132,8 @@ def read(layers: list[StoredLayer], source: Source) -> Specs:
     source.evidence.append(f"FP8 weights are multiplied by their {keys}, whose shape gives each layer's blocks.")
     untyped = [i.layer.name for i in items if i.codes.dtype == torch.uint8 and not (i.layer.format or i.layer.marker)]
     if untyped:
-        message = f"The weight of {some(untyped)} is stored as bytes of no declared type, and is read as FP8 e4m3."
+        message = (
+            f"The weight of {list_briefly(untyped)} is stored as bytes of no declared type, and is read as FP8 e4m3."
+        )
         source.warnings.append(Notice(message, "If the output is noise, use another version of the model."))
     return fp8_specs(items, source)

@@ -7,16 +7,16 @@ from typing import Any, Literal
 
 import torch
 
-from ...ops.scheme import GROUP_SIZE
+from ...ops.formats import FORMATS
 from ...ops.swizzle import swizzled_shape
 from ..errors import shortened
-from ..header import Entry, parse_json, whole_numbers
+from ..evidence.scale_order import find_order
+from ..evidence.tiles import Scaled
+from ..files.header import Entry, parse_json, whole_numbers
+from ..reading.canonical import Grouped, matrix_shape
+from ..reading.stored import Specs, StoredFile, StoredLayer
 from ..spec import LayerSpec
-from .canonical import Grouped, matrix_shape
-from .scale_order import find_order
 from .scaled_fp8 import fp8_specs
-from .stored import Source, Specs, StoredLayer
-from .tiles import Scaled
 
 _TYPES = ("Float8Tensor", "MXTensor", "NVFP4Tensor")
 _OTHER_VERSION = "Use an FP8 or NVFP4 version of the model."
@@ -56,7 +56,7 @@ def _grouped(layer: StoredLayer, codes: Entry, scales: Entry, swizzled: Any) -> 
         raise layer.error("It is in one of torchao's MXFP4, MXFP6 or integer formats.", _OTHER_VERSION)
     rows, width = matrix_shape(layer, codes)
     layout: Literal["mxfp8", "nvfp4"] = "nvfp4" if nvfp4 else "mxfp8"
-    linear = rows, -(-width * (1 + nvfp4) // GROUP_SIZE[layout])
+    linear = rows, -(-width * (1 + nvfp4) // FORMATS[layout].group)
     padded = swizzled_shape(*linear)
     # torchao gives swizzled scales the shape of their 32 by 16 byte tiles, or leaves them flat.
     tiled = scales.shape in ((padded[0] // 4, padded[1] * 4), (padded[0] * padded[1],))
@@ -71,7 +71,7 @@ def _grouped(layer: StoredLayer, codes: Entry, scales: Entry, swizzled: Any) -> 
     return item.spec(swizzled=swizzled, low_first=True)
 
 
-def read(layers: list[StoredLayer], source: Source) -> Specs:
+def read(layers: list[StoredLayer], source: StoredFile) -> Specs:
     source.producers["torchao"] += len(layers)
     source.evidence.append("_weight_qdata is torchao's export, which records each layer's block size and scale order.")
     scaled = []

@@ -3,16 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
 from comfy_kitchen.tensor import QuantizedTensor
 
-from ...ops.packed import PackedWeight
-from ...ops.scheme import GROUP_SIZE
-from ...ops.side_branch import SideBranch
-from ...ops.swizzle import round_up, swizzle, unswizzle
+from ...ops.adapters.side_branch import SideBranch
 
 
 @dataclass(frozen=True)
@@ -20,7 +17,6 @@ class Rewrite:
     """Patches that have no low-rank form. They are applied to the dequantized weight on every call."""
 
     apply: Callable[[torch.Tensor], torch.Tensor]
-    kinds: str  # For the report: "DoRA", "LoKr, model merge".
     nbytes: int  # What they keep on the device.
 
 
@@ -61,23 +57,3 @@ class PackedLayer:
 
     def free_lora(self) -> None:
         self.side_branch = self.rewrite = None
-
-
-def fitted(weight: PackedWeight, shape: tuple[int, int]) -> PackedWeight | None:
-    """The weight at the shape that a model gives it, or None unless all that this cuts off is zero padding."""
-    scheme = weight.scheme
-    if shape == scheme.shape:
-        return weight
-    rows, columns = shape
-    if weight.block_scale is None or rows > scheme.shape[0] or columns > scheme.shape[1]:
-        return None
-    per_byte, magnitude = (2, 0x77) if scheme.codes == "e2m1" else (1, 0x7F)
-    if (weight.qdata[rows:] & magnitude).any() or (weight.qdata[:, -(-columns // per_byte) :] & magnitude).any():
-        return None
-    group = GROUP_SIZE[scheme.layout]
-    kept_rows, kept_columns = round_up(rows, group), round_up(columns, group)
-    if (kept_rows, kept_columns) != weight.padded_shape:  # Some producers pad further than the layout does.
-        qdata = weight.qdata[:kept_rows, : kept_columns // per_byte].contiguous()
-        block_scale = swizzle(unswizzle(weight.block_scale)[:kept_rows, : kept_columns // group])
-        weight = replace(weight, qdata=qdata, block_scale=block_scale)
-    return replace(weight, scheme=replace(scheme, shape=shape), scale=weight.scale[:rows])

@@ -8,11 +8,12 @@ from dataclasses import dataclass, replace
 import torch
 
 from ...ops.decode import decode_rows
-from ...ops.packed import CODE_MAX, PackedWeight
-from ...ops.quantizers import NotFiniteError, packed_bytes, quantize, requantize
-from ...ops.scheme import PER_TENSOR, WHOLE, Scheme
+from ...ops.formats import CODE_MAX, PER_TENSOR, WHOLE
+from ...ops.packed import PackedWeight
+from ...ops.quantizers import NotFiniteError, quantize, requantize
+from ...ops.scheme import Scheme
 from ..spec import LayerSpec
-from .source import Source, not_finite
+from .values import LayerValues, not_finite
 
 _HEADROOM = 2.0  # Over the largest calibrated input. Other prompts may exceed it, and float codes lose nothing by it.
 _SAME_GRID = 1e-3  # A relative error far below that of any real re-quantization.
@@ -31,14 +32,14 @@ def _spread(weight: PackedWeight, scheme: Scheme) -> torch.Tensor:
     """The weight's scales, on the finer grid of `scheme`."""
     rows, columns = (
         torch.arange(count) * size // old_size
-        for count, size, old_size in zip(scheme.grid, scheme.block_size, weight.scheme.block_size, strict=True)
+        for count, size, old_size in zip(scheme.grid, scheme.block_shape, weight.scheme.block_shape, strict=True)
     )
     return weight.scale[rows][:, columns].contiguous()
 
 
 @dataclass(frozen=True)
 class Conversion:
-    source: Source
+    source: LayerValues
     scheme: Scheme
     search: bool
     device: torch.device
@@ -67,7 +68,7 @@ class Conversion:
         return static and self.statistics is not None and not (self.repacks and self.source.smoothing is not None)
 
     def spec(self) -> LayerSpec:
-        nbytes = packed_bytes(self.scheme) + 4 * self._takes_input_scale
+        nbytes = self.scheme.nbytes + 4 * self._takes_input_scale
         unchanged = isinstance(self.source.spec, LayerSpec) and self.source.spec.scheme == self.scheme
         return LayerSpec(self.scheme, max(nbytes, self.source.spec.nbytes * unchanged), self.load)
 
@@ -118,7 +119,7 @@ class Conversion:
             ]
             scale = torch.cat([part.scale.expand(len(part.qdata), 1) for part in parts])
             return PackedWeight(self.scheme, torch.cat([part.qdata for part in parts]), scale)
-        format, width = self.scheme.format, self.scheme.block_size[1]
+        format, width = self.scheme.format, self.scheme.block_shape[1]
         weight = quantize(values, format, search=self.search, importance=importance, block_width=width)
         return replace(weight, scheme=self.scheme, input_scale=self._inherited_input_scale())
 

@@ -7,16 +7,15 @@ from dataclasses import dataclass, field, replace
 
 import torch
 
-from ...ops.quantizers import packed_bytes, scheme_for
-from ...ops.scheme import PER_CHANNEL
-from ..dialects.stored import some
-from ..errors import CheckpointError
+from ...ops.formats import PER_CHANNEL
+from ...ops.quantizers import scheme_for
+from ..errors import CheckpointError, list_briefly
 from ..spec import ForeignLayer, LayerSpec, Notice, Reading, TensorSpec
 from . import mixed
 from .layer import Conversion, LayerStatistics
 from .recipe import PER_PART, Recipe
 from .rules import chosen_layers, fused_parts, matches, padding_may_mislead, width_is_measured
-from .source import Patch, Source, layer_sources
+from .values import LayerValues, RowPatch, layer_values
 
 _AS_IS, _EXPANDED = "same", "bf16"
 
@@ -29,7 +28,7 @@ def stored_bytes(reading: Reading) -> int:
 class Export:
     """What only a conversion to a file has."""
 
-    patches: Mapping[str, Patch] = field(default_factory=dict)  # By key.
+    patches: Mapping[str, RowPatch] = field(default_factory=dict)  # By key.
     statistics: Mapping[str, LayerStatistics] = field(default_factory=dict)  # By layer name.
     file_bytes: Callable[[Reading], int] = stored_bytes
 
@@ -38,11 +37,11 @@ def quantizing_device() -> torch.device:
     return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
 
 
-def _scheme_format(source: Source) -> str | None:
+def _scheme_format(source: LayerValues) -> str | None:
     return source.spec.scheme.format if isinstance(source.spec, LayerSpec) else None
 
 
-def _needs_expanding(source: Source) -> bool:
+def _needs_expanding(source: LayerValues) -> bool:
     """Stock ComfyUI would ignore such a layer's smoothing, and we cannot patch another library's format."""
     if isinstance(source.spec, LayerSpec):
         return False
@@ -53,7 +52,7 @@ class _Plan:
     def __init__(self, reading: Reading, recipe: Recipe, export: Export | None, device: torch.device) -> None:
         self.reading, self.recipe, self.device = reading, recipe, device
         self.for_file, self.export = export is not None, export or Export()
-        self.sources = layer_sources(reading, self.export.patches)
+        self.sources = layer_values(reading, self.export.patches)
         self.shapes = {name: (source.shape[0], source.shape[1]) for name, source in self.sources.items()}
         by_rule = chosen_layers(self.shapes, reading.tensors)
         self.chosen = [
@@ -62,7 +61,7 @@ class _Plan:
             if (name in by_rule or matches(name, recipe.include)) and not matches(name, recipe.keep)
         ]
 
-    def _format_if_left_out(self, source: Source) -> str:
+    def _format_if_left_out(self, source: LayerValues) -> str:
         """A file gets such a layer in high precision, unless it is in the asked format already."""
         if not self.for_file or not source.is_quantized:
             return _AS_IS
@@ -74,7 +73,7 @@ class _Plan:
         family = {"mixed": ("fp8-tensor", "nvfp4"), PER_PART: ("fp8-tensor",)}.get(asked, (asked,))
         return format if format in family and self._conversion(source, format).repacks else _EXPANDED
 
-    def _format_if_chosen(self, source: Source, format: str) -> str:
+    def _format_if_chosen(self, source: LayerValues, format: str) -> str:
         if format == "fp8-block" and source.shape[1] % self.recipe.block_width:
             return "fp8-channel"  # As Musubi does, whose scale shape cannot describe a short block.
         stored = (_scheme_format(source) or format) if format == _AS_IS else format
@@ -84,7 +83,7 @@ class _Plan:
             return "fp8-tensor"
         return format
 
-    def _conversion(self, source: Source, format: str) -> Conversion:
+    def _conversion(self, source: LayerValues, format: str) -> Conversion:
         name, recipe = source.name, self.recipe
         old = source.spec.scheme if isinstance(source.spec, LayerSpec) else None
         parts: tuple[int, ...] = ()
@@ -120,8 +119,7 @@ class _Plan:
     def _worth_fp8(self, smallest: dict[str, str]) -> set[str]:
         # A layer that the source holds in NVFP4 has nothing to gain.
         costs = {
-            name: packed_bytes(scheme_for("fp8-tensor", self.shapes[name]))
-            - packed_bytes(scheme_for("nvfp4", self.shapes[name]))
+            name: scheme_for("fp8-tensor", self.shapes[name]).nbytes - scheme_for("nvfp4", self.shapes[name]).nbytes
             for name in self.chosen
             if smallest[name] == "nvfp4" and _scheme_format(self.sources[name]) != "nvfp4"
         }
@@ -181,7 +179,7 @@ class _Plan:
         patch = self.export.patches.get(key) if spec is self.reading.tensors.get(key) else None
         dtype = torch.bfloat16 if spec.decoded else spec.dtype
         if patch is not None:
-            return Source(self.reading.path, key.removesuffix(".weight"), spec.shape, spec, patch=patch).as_tensor(
+            return LayerValues(self.reading.path, key.removesuffix(".weight"), spec.shape, spec, patch=patch).as_tensor(
                 dtype
             )
         if spec.decoded:
@@ -193,10 +191,10 @@ class _Plan:
         if not self.chosen and self.recipe.format not in (_AS_IS, _EXPANDED):
             notices.append(Notice("None of its layers is one that can safely be quantized."))
         if requantized:
-            message = f"{some(requantized)}: quantized before, so two rounding errors add up."
+            message = f"{list_briefly(requantized)}: quantized before, so two rounding errors add up."
             notices.append(Notice(message, "Start from a 16-bit file if there is one."))
         if dithered:
-            message = f"{some(dithered)}: quantized before the LoRA was merged, which adds noise."
+            message = f"{list_briefly(dithered)}: quantized before the LoRA was merged, which adds noise."
             notices.append(Notice(message, "Merge into a 16-bit file, or apply the LoRA with a LoRA node."))
         return notices
 

@@ -11,7 +11,7 @@ from collections.abc import Collection, Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
-from ...ops.scheme import GROUP_SIZE
+from ...ops.formats import VARIANTS
 
 Shapes = Mapping[str, tuple[int, int]]  # Of each 2-D weight, by layer name.
 
@@ -113,7 +113,7 @@ def width_is_measured(name: str) -> bool:
 
 def padding_may_mislead(name: str, rows: int, format: str) -> bool:
     """Stock ComfyUI also sizes a model by stored heights, up to its first block's, and would count padded rows."""
-    return block_place(name).depth == 0 and rows % GROUP_SIZE.get(format, 1) != 0
+    return block_place(name).depth == 0 and rows % (VARIANTS[format].group if format in VARIANTS else 1) != 0
 
 
 def misread_by_stock(keys: Collection[str]) -> str | None:

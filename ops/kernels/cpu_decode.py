@@ -9,16 +9,12 @@ from functools import cache
 
 import torch
 
-from ..decode import BLOCK_SCALE_CODES, code_table
+from ..decode import code_table
 from ..packed import PackedWeight
-from ..scheme import GROUP_SIZE
 from ..swizzle import TILE_COLUMNS, TILE_ROWS, round_up
 
 CHUNK_ELEMENTS = 3 << 18  # Fewer, and Python's time per op shows; more, and the chunk leaves the cache.
 LOOK_UP_ELEMENTS = 1 << 14  # Up to here one table look-up is quicker than starting six ops.
-
-# A code read as a float16 is too small by this factor, since the two formats bias their exponents differently.
-_GAIN = {"e4m3": 2.0**8, "e5m2": 1.0, "e2m1": 2.0**14}
 
 
 @cache
@@ -69,14 +65,14 @@ def _apply_scales(weight: PackedWeight, values: torch.Tensor, start: int, gain: 
     """Scales the padded rows from `start` on in place, times `gain`, and returns their logical columns."""
     scheme, rows = weight.scheme, values.shape[0]
     if weight.block_scale is not None:
-        grouped = values.view(rows, -1, GROUP_SIZE[scheme.layout])
+        grouped = values.view(rows, -1, scheme.traits.group)
         codes = _group_codes(weight.block_scale, start, start + rows)[:, : grouped.shape[1]]
-        table = _table(BLOCK_SCALE_CODES[scheme.layout], gain)
+        table = _table(scheme.traits.scale_codes, gain)
         grouped.mul_(table.index_select(0, codes.int().view(-1)).view(rows, -1, 1))
         values, gain = values[:, : scheme.shape[1]], 1.0
 
     scale = weight.scale
-    block_rows, block_columns = scheme.block_size
+    block_rows, block_columns = scheme.block_shape
     if scale.shape[0] > 1:
         if block_rows > 1:
             scale = scale.index_select(0, torch.arange(start, start + rows, device="cpu") // block_rows)
@@ -125,7 +121,7 @@ class RowDecoder:
             bits = self._bits[:rows]
             _TO_HALF[codes](weight.qdata[start : start + rows], bits)
             values = (part if in_place else self._float_rows(rows)).copy_(bits.view(torch.float16))
-            values = _apply_scales(weight, values, start, _GAIN[codes])
+            values = _apply_scales(weight, values, start, weight.scheme.code_type.half_gain)
             if not in_place:
                 part.copy_(values)
         return target

@@ -5,9 +5,10 @@ from functools import cache
 
 import torch
 
+from ..formats import PER_CHANNEL
 from ..packed import PackedWeight
-from ..scheme import PER_CHANNEL, Scheme
-from .operands import E2M1_MAX, Kernel, Passes
+from ..scheme import Scheme
+from .operands import E2M1_MAX, Backend, Kernel
 
 
 @cache
@@ -16,11 +17,11 @@ def expanded_scheme(scheme: Scheme) -> Scheme:
 
 
 def after_expansion(kernel: Kernel) -> Kernel:
-    def linear(x: torch.Tensor, weight: PackedWeight, bias: torch.Tensor | None, passes: Passes) -> torch.Tensor:
+    def linear(x: torch.Tensor, weight: PackedWeight, bias: torch.Tensor | None, backend: Backend) -> torch.Tensor:
         scheme, input_scale = weight.scheme, weight.input_scale
         if input_scale is not None and scheme.activations == "static" and scheme.layout == "nvfp4":
             input_scale = input_scale * E2M1_MAX  # It was calibrated for codes that reach 6 x 448.
-        codes, scale = passes.expand(weight)
-        return kernel(x, PackedWeight(expanded_scheme(scheme), codes, scale, None, input_scale), bias, passes)
+        codes, scale = backend.expand(weight)
+        return kernel(x, PackedWeight(expanded_scheme(scheme), codes, scale, None, input_scale), bias, backend)
 
     return linear

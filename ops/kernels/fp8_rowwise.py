@@ -3,14 +3,14 @@
 import torch
 
 from ..packed import PackedWeight
-from .operands import Passes, cropped, dense, fp8_activations, fp8_codes, in_slices, output_scales, padded_bias
+from .operands import Backend, cropped, dense, fp8_activations, fp8_codes, in_slices, output_scales, padded_bias
 
 
 @in_slices
-def linear(x: torch.Tensor, weight: PackedWeight, bias: torch.Tensor | None, passes: Passes) -> torch.Tensor:
+def linear(x: torch.Tensor, weight: PackedWeight, bias: torch.Tensor | None, backend: Backend) -> torch.Tensor:
     codes = fp8_codes(weight)
     outputs, inputs = codes.shape
-    x_codes, x_scale = fp8_activations(x, weight, (len(x), inputs), passes)
+    x_codes, x_scale = fp8_activations(x, weight, (len(x), inputs), backend)
     # Some versions check the stride of an axis of length 1 too, and `view` sets it.
     scales = dense(x_scale.expand(len(x), 1)).view(-1).view(-1, 1), output_scales(weight, outputs).view(-1).view(1, -1)
     bias = padded_bias(bias, outputs)

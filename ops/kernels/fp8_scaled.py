@@ -3,13 +3,13 @@
 import torch
 
 from ..packed import PackedWeight
-from .operands import Passes, cropped, dense, fp8_activations, fp8_codes, output_scales, padded_bias, wide_dtype
+from .operands import Backend, cropped, dense, fp8_activations, fp8_codes, output_scales, padded_bias, wide_dtype
 
 
-def linear(x: torch.Tensor, weight: PackedWeight, bias: torch.Tensor | None, passes: Passes) -> torch.Tensor:
+def linear(x: torch.Tensor, weight: PackedWeight, bias: torch.Tensor | None, backend: Backend) -> torch.Tensor:
     codes = fp8_codes(weight)
     outputs, inputs = codes.shape
-    x_codes, x_scale = fp8_activations(x, weight, (len(x), inputs), passes)
+    x_codes, x_scale = fp8_activations(x, weight, (len(x), inputs), backend)
     bias = padded_bias(bias, outputs)
     # CUDA takes no bias with a float32 output.
     if x_scale.numel() == weight.scale.numel() == 1 and (bias is None or x.dtype != torch.float32):
@@ -17,5 +17,5 @@ def linear(x: torch.Tensor, weight: PackedWeight, bias: torch.Tensor | None, pas
     else:
         one = x_scale.new_ones((1, 1))
         y = torch._scaled_mm(x_codes, codes.t(), one, one, out_dtype=wide_dtype(x.dtype))
-        y = passes.rescale(y, x_scale, output_scales(weight, outputs), bias, x.dtype)
+        y = backend.rescale(y, x_scale, output_scales(weight, outputs), bias, x.dtype)
     return cropped(y, x, weight)

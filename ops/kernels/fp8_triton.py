@@ -7,10 +7,10 @@ import triton
 import triton.language as tl
 
 from .. import devices
+from ..formats import WHOLE
 from ..packed import PackedWeight
-from ..scheme import WHOLE
 from ..swizzle import round_up
-from .operands import Passes, cropped, fp8_activations, fp8_codes, output_scales, padded_bias
+from .operands import Backend, cropped, fp8_activations, fp8_codes, output_scales, padded_bias
 
 
 class Config(NamedTuple):
@@ -104,14 +104,14 @@ def gemm(
 
 
 def linear(
-    x: torch.Tensor, weight: PackedWeight, bias: torch.Tensor | None, passes: Passes, unit_scales: bool = False
+    x: torch.Tensor, weight: PackedWeight, bias: torch.Tensor | None, backend: Backend, unit_scales: bool = False
 ) -> torch.Tensor:
     config = CONFIGS[devices.identify(x.device).family]
     block = weight.scheme.block[1]
     depth = config.depth if block == WHOLE else min(config.depth, block & -block)
     codes = fp8_codes(weight, depth)
     tokens, (outputs, inputs) = len(x), codes.shape
-    x_codes, x_scales = fp8_activations(x, weight, (tokens, inputs), passes)
+    x_codes, x_scales = fp8_activations(x, weight, (tokens, inputs), backend)
     scales = output_scales(weight, round_up(outputs, config.columns))
     y = x.new_empty((tokens, outputs))
     gemm[(triton.cdiv(tokens, config.rows) * triton.cdiv(outputs, config.columns),)](
@@ -132,5 +132,7 @@ def linear(
     return cropped(y, x, weight)
 
 
-def unit_scale_linear(x: torch.Tensor, weight: PackedWeight, bias: torch.Tensor | None, passes: Passes) -> torch.Tensor:
-    return linear(x, weight, bias, passes, unit_scales=True)
+def unit_scale_linear(
+    x: torch.Tensor, weight: PackedWeight, bias: torch.Tensor | None, backend: Backend
+) -> torch.Tensor:
+    return linear(x, weight, bias, backend, unit_scales=True)

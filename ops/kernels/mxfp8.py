@@ -2,12 +2,12 @@
 
 import torch
 
+from ..formats import MXFP8
 from ..packed import PackedWeight
-from ..scheme import GROUP_SIZE
 from ..swizzle import swizzled_shape
-from .operands import Passes, cropped, dense, fp8_activations, fp8_codes, output_scales, padded_bias, wide_dtype
+from .operands import Backend, cropped, dense, fp8_activations, fp8_codes, output_scales, padded_bias, wide_dtype
 
-_GROUP = GROUP_SIZE["mxfp8"]
+_GROUP = MXFP8.group
 _ONE = 127  # In e8m0.
 
 
@@ -15,7 +15,7 @@ def _unit_scales(codes: torch.Tensor) -> torch.Tensor:
     return codes.new_full(swizzled_shape(len(codes), codes.shape[1] // _GROUP), _ONE, dtype=torch.uint8)
 
 
-def linear(x: torch.Tensor, weight: PackedWeight, bias: torch.Tensor | None, passes: Passes) -> torch.Tensor:
+def linear(x: torch.Tensor, weight: PackedWeight, bias: torch.Tensor | None, backend: Backend) -> torch.Tensor:
     codes = fp8_codes(weight, _GROUP)
     outputs, inputs = codes.shape
     groups = _unit_scales(codes) if weight.block_scale is None else dense(weight.block_scale)
@@ -26,14 +26,14 @@ def linear(x: torch.Tensor, weight: PackedWeight, bias: torch.Tensor | None, pas
         return torch._scaled_mm(a, codes.t(), *scales, bias=bias, out_dtype=dtype)
 
     if weight.scheme.activations != "auto":
-        x_codes, x_scale = fp8_activations(x, weight, (len(x), inputs), passes)
+        x_codes, x_scale = fp8_activations(x, weight, (len(x), inputs), backend)
         x_groups = _unit_scales(x_codes)
     elif weight.scale.numel() == 1 and x.dtype != torch.float32:
         # This GEMM takes no outer scale. Folded into the input, the weight's costs no pass over the output.
-        x_codes, x_groups = passes.quantize_mxfp8(x, weight.scale, (len(x), inputs))
+        x_codes, x_groups = backend.quantize_mxfp8(x, weight.scale, (len(x), inputs))
         return cropped(product(x_codes, x_groups, bias, x.dtype), x, weight)
     else:
         x_scale = weight.scale.new_ones((1, 1))
-        x_codes, x_groups = passes.quantize_mxfp8(x, x_scale, (len(x), inputs))
+        x_codes, x_groups = backend.quantize_mxfp8(x, x_scale, (len(x), inputs))
     y = product(x_codes, x_groups, None, wide_dtype(x.dtype))
-    return cropped(passes.rescale(y, x_scale, output_scales(weight, outputs), bias, x.dtype), x, weight)
+    return cropped(backend.rescale(y, x_scale, output_scales(weight, outputs), bias, x.dtype), x, weight)

@@ -11,7 +11,7 @@ from .operands import (
     E2M1_MAX,
     E4M3,
     E4M3_MAX,
-    Passes,
+    Backend,
     cropped,
     dense,
     in_slices,
@@ -25,7 +25,7 @@ from .operands import (
 
 
 @in_slices
-def linear(x: torch.Tensor, weight: PackedWeight, bias: torch.Tensor | None, passes: Passes) -> torch.Tensor:
+def linear(x: torch.Tensor, weight: PackedWeight, bias: torch.Tensor | None, backend: Backend) -> torch.Tensor:
     assert weight.block_scale is not None
     # cuBLAS wants K in multiples of 32. The block scales are padded to 64 columns already.
     outputs, inputs = weight.padded_shape[0], round_up(weight.padded_shape[1], 32)
@@ -34,7 +34,7 @@ def linear(x: torch.Tensor, weight: PackedWeight, bias: torch.Tensor | None, pas
         x_scale = static_scale(weight)
     else:
         x_scale = peak_scale(x, E4M3_MAX * E2M1_MAX, is_per_token(weight))
-    x_codes, x_groups = passes.quantize_nvfp4(x, x_scale, (round_up(len(x), ALIGNMENT), inputs))
+    x_codes, x_groups = backend.quantize_nvfp4(x, x_scale, (round_up(len(x), ALIGNMENT), inputs))
     groups = x_groups.view(E4M3), dense(weight.block_scale).view(E4M3)
     bias = padded_bias(bias, outputs)
 
@@ -49,5 +49,5 @@ def linear(x: torch.Tensor, weight: PackedWeight, bias: torch.Tensor | None, pas
         y = comfy_kitchen.scaled_mm_nvfp4(x_codes, codes, one, one, *groups, out_dtype=torch.bfloat16)[: len(x)]
         if x.dtype == torch.float32:
             y = y.float()
-        y = passes.rescale(y, x_scale, output_scales(weight, outputs), bias, x.dtype)
+        y = backend.rescale(y, x_scale, output_scales(weight, outputs), bias, x.dtype)
     return cropped(y, x, weight)

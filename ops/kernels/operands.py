@@ -1,4 +1,4 @@
-"""What the GPU kernels share: the passes around a GEMM, activation scales, padding and alignment."""
+"""What the GPU kernels share: the backend around a GEMM, activation scales, padding and alignment."""
 
 from __future__ import annotations
 
@@ -8,13 +8,14 @@ from typing import Protocol
 import torch
 import torch.nn.functional as F
 
-from ..packed import CODE_MAX, FP8_DTYPES, PackedWeight
+from ..formats import CODE_MAX, FP8_DTYPES
+from ..packed import PackedWeight
 from ..swizzle import round_up
 
 E4M3 = torch.float8_e4m3fn
 E4M3_MAX = CODE_MAX["e4m3"]
 E2M1_MAX = CODE_MAX["e2m1"]
-SMALLEST_PEAK = 2.0**-80  # Stands in for zero, so that a scale and its inverse both stay normal float32 numbers.
+SMALLEST_INPUT_PEAK = 2.0**-80  # Stands in for zero, so that a scale and its inverse both stay normal float32 numbers.
 ALIGNMENT = 16  # Of addresses in bytes, and of K and N in elements: cuBLASLt demands it, and Triton recompiles without.
 MOST_ELEMENTS = 2**31 - 1
 
@@ -22,8 +23,8 @@ Shape = tuple[int, int]
 Pair = tuple[torch.Tensor, torch.Tensor]
 
 
-class Passes(Protocol):
-    """The memory-bound work around a GEMM. `triton_passes` and `torch_passes` both provide it.
+class Backend(Protocol):
+    """The memory-bound work around a GEMM. `triton_backend` and `torch_backend` both provide it.
 
     Inputs are `dense`. Scales are float32 and 2-D: [1, 1] for a tensor, [M, 1] for its rows. `shape` is that of the
     codes, which are zero beyond the input's own.
@@ -50,7 +51,7 @@ class Passes(Protocol):
         """`y * rows * columns + bias` in `y`'s own memory, as a dtype of the same width. `columns` is [1, N]."""
 
 
-Kernel = Callable[[torch.Tensor, PackedWeight, torch.Tensor | None, Passes], torch.Tensor]
+Kernel = Callable[[torch.Tensor, PackedWeight, torch.Tensor | None, Backend], torch.Tensor]
 
 
 def dense(tensor: torch.Tensor) -> torch.Tensor:
@@ -87,7 +88,7 @@ def fp8_codes(weight: PackedWeight, k_multiple: int = ALIGNMENT) -> torch.Tensor
 
 def output_scales(weight: PackedWeight, outputs: int) -> torch.Tensor:
     """`scale` as [blocks along K, outputs]: one entry for each output channel, padding included."""
-    scales, rows = weight.scale.t(), weight.scheme.block_size[0]
+    scales, rows = weight.scale.t(), weight.scheme.block_shape[0]
     if rows > 1:
         scales = scales.unsqueeze(2).expand(-1, -1, rows).flatten(1)[:, : weight.scheme.shape[0]]
     return padded(scales, (scales.shape[0], outputs))
@@ -101,13 +102,13 @@ def wide_dtype(dtype: torch.dtype) -> torch.dtype:
 def peak_scale(x: torch.Tensor, largest_code: float, per_token: bool) -> torch.Tensor:
     """The scale that maps the largest magnitude to the largest code. It stays on the device: nothing waits for it."""
     peak = torch.linalg.vector_norm(x, torch.inf, dim=1 if per_token else None, keepdim=True)
-    return peak.float().clamp_min_(SMALLEST_PEAK).mul_(1 / largest_code)
+    return peak.float().clamp_min_(SMALLEST_INPUT_PEAK).mul_(1 / largest_code)
 
 
 def static_scale(weight: PackedWeight) -> torch.Tensor:
     if weight.input_scale is None:
         return weight.scale.new_ones((1, 1))
-    return weight.input_scale.reshape(1, 1).clamp_min(SMALLEST_PEAK)
+    return weight.input_scale.reshape(1, 1).clamp_min(SMALLEST_INPUT_PEAK)
 
 
 def is_per_token(weight: PackedWeight) -> bool:
@@ -116,24 +117,24 @@ def is_per_token(weight: PackedWeight) -> bool:
     return mode == "per-token" or (mode == "auto" and weight.scale.numel() > 1)
 
 
-def fp8_activations(x: torch.Tensor, weight: PackedWeight, shape: Shape, passes: Passes) -> Pair:
+def fp8_activations(x: torch.Tensor, weight: PackedWeight, shape: Shape, backend: Backend) -> Pair:
     if weight.scheme.activations == "static":
-        return passes.quantize_fp8(x, static_scale(weight), shape, True)
+        return backend.quantize_fp8(x, static_scale(weight), shape, True)
     scale = None if is_per_token(weight) else peak_scale(x, E4M3_MAX, per_token=False)
-    return passes.quantize_fp8(x, scale, shape, False)
+    return backend.quantize_fp8(x, scale, shape, False)
 
 
 def in_slices(kernel: Kernel) -> Kernel:
     """Keeps each call of a kernel that is not ours under 2^31 elements, since its offsets may have 32 bits."""
 
-    def sliced(x: torch.Tensor, weight: PackedWeight, bias: torch.Tensor | None, passes: Passes) -> torch.Tensor:
+    def sliced(x: torch.Tensor, weight: PackedWeight, bias: torch.Tensor | None, backend: Backend) -> torch.Tensor:
         step = max(1, MOST_ELEMENTS // round_up(max(weight.scheme.shape), 256) // 128) * 128
         if len(x) <= step:
-            return kernel(x, weight, bias, passes)
+            return kernel(x, weight, bias, backend)
         y = x.new_empty((len(x), weight.scheme.shape[0]))
         step = round_up(step // 8, 128)  # Each slice's product is held beside the result.
         for start in range(0, len(x), step):
-            y[start : start + step] = kernel(x[start : start + step], weight, bias, passes)
+            y[start : start + step] = kernel(x[start : start + step], weight, bias, backend)
         return y
 
     return sliced

@@ -26,7 +26,7 @@ def quantize_fp8(
     """Writes `scale` if `PER_TOKEN`, and reads its one entry if not. A row's second reading comes from the cache."""
     rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     if PER_TOKEN:
-        peaks = tl.full((ROWS, COLUMNS), 47 << 23, tl.int32)  # SMALLEST_PEAK
+        peaks = tl.full((ROWS, COLUMNS), 47 << 23, tl.int32)  # SMALLEST_INPUT_PEAK
         for step in range(tl.cdiv(inputs, COLUMNS)):
             columns = step * COLUMNS + tl.arange(0, COLUMNS)[None, :]
             values = tl.load(x + rows * inputs + columns, (rows < tokens) & (columns < inputs), 0.0)

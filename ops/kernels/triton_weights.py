@@ -118,7 +118,7 @@ def expand(
     rows = narrow_rows.to(tl.int64)
     scales = scale + (narrow_rows // block_rows).to(tl.int64) * blocks
 
-    peaks = tl.full((ROWS, COLUMNS), 47 << 23, tl.int32)  # SMALLEST_PEAK
+    peaks = tl.full((ROWS, COLUMNS), 47 << 23, tl.int32)  # SMALLEST_INPUT_PEAK
     for step in range(tl.cdiv(inputs, COLUMNS)):
         values = _unscaled(qdata, block_scale, rows, step * COLUMNS, row_bytes, width, CODES, GROUP, ROWS, COLUMNS)
         if GROUP == 0:

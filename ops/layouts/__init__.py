@@ -4,20 +4,19 @@ import torch
 from comfy_kitchen.tensor import QuantizedTensor, register_layout_class
 
 from ..custom_ops import NAMESPACE
+from ..formats import FORMATS
 from ..linear import register_handlers
 from ..packed import PackedWeight
 from .base import PackedLayout, PackedParams
-from .fp8 import FP8Layout
-from .mxfp8 import MXFP8Layout
-from .nvfp4 import NVFP4Layout
 
-for _name, _layout in (("fp8", FP8Layout), ("mxfp8", MXFP8Layout), ("nvfp4", NVFP4Layout)):
-    register_layout_class(f"{NAMESPACE}.{_name}", _layout)
+for _format in FORMATS.values():
+    _layout = type(f"{_format.name.upper()}Layout", (PackedLayout,), {"FORMAT": _format})
+    register_layout_class(f"{NAMESPACE}.{_format.name}", _layout)
 register_handlers(PackedLayout)
 
 
-def wrap(weight: PackedWeight, dtype: torch.dtype, tensor_class: type = QuantizedTensor) -> QuantizedTensor:
-    return tensor_class(weight.qdata, f"{NAMESPACE}.{weight.scheme.layout}", PackedParams.of(weight, dtype))
+def wrap(weight: PackedWeight, dtype: torch.dtype) -> QuantizedTensor:
+    return QuantizedTensor(weight.qdata, f"{NAMESPACE}.{weight.scheme.layout}", PackedParams.of(weight, dtype))
 
 
 def unwrap(tensor: QuantizedTensor) -> PackedWeight:

@@ -1,4 +1,4 @@
-"""What our comfy-kitchen layouts share. The tensors themselves are described in `ops/packed.py`."""
+"""Our comfy-kitchen layout, of which each format gets a subclass. `ops/packed.py` describes the tensors."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ import torch
 from comfy_kitchen.tensor import BaseLayoutParams, QuantizedLayout, QuantizedTensor
 
 from ..custom_ops import dequantize_op
+from ..formats import CODE_TYPES, Format
 from ..packed import PackedWeight
 from ..scheme import Scheme
 
@@ -38,7 +39,7 @@ class PackedParams(BaseLayoutParams):
 
 class PackedLayout(QuantizedLayout):
     Params = PackedParams
-    DEFAULT_FORMAT: str
+    FORMAT: Format
 
     @classmethod
     def quantize(
@@ -47,7 +48,7 @@ class PackedLayout(QuantizedLayout):
         from ..quantizers import quantize, requantize
 
         if like is None:
-            weight = quantize(tensor, cls.DEFAULT_FORMAT)
+            weight = quantize(tensor, next(iter(cls.FORMAT.variants)))
         else:
             weight = requantize(tensor, like, seed=stochastic_rounding or 0)
         return weight.qdata, PackedParams.of(weight, tensor.dtype)
@@ -68,10 +69,25 @@ class PackedLayout(QuantizedLayout):
         params = qtensor._params
         return qtensor._qdata, *(getattr(params, name) for name in params._tensor_fields())
 
+    @classmethod
+    def get_logical_shape_from_storage(cls, storage_shape: tuple[int, ...]) -> tuple[int, ...]:
+        return storage_shape[0], storage_shape[1] * CODE_TYPES[cls.FORMAT.codes].per_byte
+
+    @classmethod
+    def state_dict_tensors(cls, qdata: torch.Tensor, params: PackedParams) -> dict[str, torch.Tensor]:
+        """By the suffixes that ComfyUI gives them. e8m0 stays bytes: its dynamic VRAM reader knows no such dtype."""
+        scales = []
+        if params.block_scale is not None:
+            scales.append(cls._typed(params.block_scale, CODE_TYPES[cls.FORMAT.scale_codes].dtype))
+        if cls.FORMAT.stores_float_scale:
+            scales.append(cls._scalar_if_single(params.scale))
+        codes = cls._typed(qdata, params.scheme.code_type.dtype)
+        return dict(zip(("", "_scale", "_scale_2"), (codes, *scales), strict=False))
+
     @staticmethod
-    def _typed(data: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    def _typed(data: torch.Tensor, dtype: torch.dtype | None) -> torch.Tensor:
         """ComfyUI measures a layer by its state dict, also on devices that reject FP8. It saves from the CPU."""
-        return data.view(dtype) if data.device.type in ("cpu", "cuda", "meta") else data
+        return data.view(dtype) if dtype is not None and data.device.type in ("cpu", "cuda", "meta") else data
 
     @staticmethod
     def _scalar_if_single(scale: torch.Tensor) -> torch.Tensor:

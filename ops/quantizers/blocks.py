@@ -9,7 +9,7 @@ import torch.nn.functional as F
 _ELEMENTS_AT_ONCE = {"cpu": 1 << 17}
 _ELEMENTS_AT_ONCE_ON_A_GPU = 1 << 22
 
-SMALLEST_PEAK = 1e-25  # Stands in for the peak of an all-zero block, so that no scale is zero or subnormal.
+SMALLEST_WEIGHT_PEAK = 1e-25  # Stands in for the peak of an all-zero block, so that no scale is zero or subnormal.
 
 
 class NotFiniteError(ValueError):
@@ -42,7 +42,7 @@ def peak_of(weight: torch.Tensor) -> torch.Tensor:
     peak = torch.maximum(-low, high).float()
     if not peak.isfinite():
         raise NotFiniteError
-    return peak.clamp(min=SMALLEST_PEAK)
+    return peak.clamp(min=SMALLEST_WEIGHT_PEAK)
 
 
 def least(errors: torch.Tensor) -> torch.Tensor:

@@ -1,22 +1,11 @@
 """From float32 to codes, with no FP8 dtype, which some devices lack."""
 
-from typing import NamedTuple
-
 import torch
 
-from ..packed import CODE_MAX
+from ..formats import CODE_MAX, CODE_TYPES
 
 _FLOAT32_EXPONENT = 0x7F800000
 _HALF_MANTISSA_BITS = 10
-_HALF_MIN_EXPONENT = -14
-
-
-class Minifloat(NamedTuple):
-    mantissa_bits: int
-    min_exponent: int  # Of the smallest normal value.
-
-
-MINIFLOATS = {"e4m3": Minifloat(3, -6), "e5m2": Minifloat(2, -14), "e2m1": Minifloat(1, 0)}
 
 
 def power_of_two_below(values: torch.Tensor) -> torch.Tensor:
@@ -30,8 +19,8 @@ def power_of_two_above(values: torch.Tensor) -> torch.Tensor:
 
 def grid_step(values: torch.Tensor, codes: str) -> torch.Tensor:
     """The distance between the two codes around each value."""
-    mantissa_bits, min_exponent = MINIFLOATS[codes]
-    return power_of_two_below(values).clamp_(min=2.0**min_exponent).mul_(2.0**-mantissa_bits)
+    traits = CODE_TYPES[codes]
+    return power_of_two_below(values).clamp_(min=2.0**traits.min_exponent).mul_(2.0**-traits.mantissa_bits)
 
 
 def round_(values: torch.Tensor, codes: str, generator: torch.Generator | None = None) -> torch.Tensor:
@@ -48,15 +37,15 @@ def round_(values: torch.Tensor, codes: str, generator: torch.Generator | None =
 
 def _half_bits(values: torch.Tensor, codes: str) -> torch.Tensor:
     """Once its subnormals line up with float16's, a minifloat is float16 with some bits left out."""
-    return values.mul_(2.0 ** (_HALF_MIN_EXPONENT - MINIFLOATS[codes].min_exponent)).half().view(torch.int16)
+    return values.mul_(1 / CODE_TYPES[codes].half_gain).half().view(torch.int16)
 
 
 def encode_(values: torch.Tensor, codes: str) -> torch.Tensor:
     """The bytes of values that `round_` gave, which it overwrites."""
     bits = _half_bits(values, codes)
-    if codes == "e2m1":
+    if CODE_TYPES[codes].per_byte == 2:
         return _nibbles(bits.view(torch.int32))
-    magnitude = (bits >> (_HALF_MANTISSA_BITS - MINIFLOATS[codes].mantissa_bits)).bitwise_and_(0x7F)
+    magnitude = (bits >> (_HALF_MANTISSA_BITS - CODE_TYPES[codes].mantissa_bits)).bitwise_and_(0x7F)
     return magnitude.bitwise_or_((bits >> 8).bitwise_and_(0x80)).to(torch.uint8)
 
 

@@ -9,9 +9,10 @@ from functools import cache
 import torch
 import torch.nn.functional as F
 
-from ..packed import CODE_MAX, PackedWeight
+from ..formats import CODE_MAX
+from ..packed import PackedWeight
 from ..scheme import Scheme
-from .blocks import SMALLEST_PEAK, as_blocks, block_peaks, least, row_chunks
+from .blocks import SMALLEST_WEIGHT_PEAK, as_blocks, block_peaks, least, row_chunks
 from .codes import encode_, power_of_two_above, round_
 
 _SCALE_MANTISSAS = 128  # All of bfloat16's, in which Musubi's format stores scales.
@@ -40,7 +41,7 @@ def _errors(blocks: torch.Tensor, importance: torch.Tensor | None) -> torch.Tens
 
 
 def _scales(peaks: torch.Tensor, errors: torch.Tensor | None) -> torch.Tensor:
-    smallest = peaks.clamp(min=SMALLEST_PEAK) / CODE_MAX["e4m3"]
+    smallest = peaks.clamp(min=SMALLEST_WEIGHT_PEAK) / CODE_MAX["e4m3"]
     if errors is None:
         return smallest
     mantissas = 1 + least(errors).float() / _SCALE_MANTISSAS
@@ -59,8 +60,10 @@ def _band_scales(band: torch.Tensor, width: int, search: bool, importance: torch
     return _scales(peaks, errors if search else None)
 
 
-def quantize_fp8(weight: torch.Tensor, scheme: Scheme, search: bool, importance: torch.Tensor | None) -> PackedWeight:
-    height, width = scheme.block_size
+def quantize_fp8(
+    weight: torch.Tensor, scheme: Scheme, peak: torch.Tensor, search: bool, importance: torch.Tensor | None
+) -> PackedWeight:
+    height, width = scheme.block_shape
     if importance is not None:
         importance = as_blocks(importance[None], width)
     qdata = torch.empty(scheme.shape, dtype=torch.uint8, device=weight.device)

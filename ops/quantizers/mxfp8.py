@@ -2,25 +2,26 @@
 
 import torch
 
-from ..packed import CODE_MAX, PackedWeight
-from ..scheme import GROUP_SIZE, Scheme
-from ..swizzle import round_up, swizzle
-from .blocks import SMALLEST_PEAK, as_blocks, block_peaks, row_chunks
+from ..formats import CODE_MAX, MXFP8
+from ..packed import PackedWeight
+from ..scheme import Scheme
+from ..swizzle import swizzle
+from .blocks import SMALLEST_WEIGHT_PEAK, as_blocks, block_peaks, row_chunks
 from .codes import encode_, power_of_two_above, round_
 
-GROUP = GROUP_SIZE["mxfp8"]
+GROUP = MXFP8.group
 
 
 def fitting_scales(peaks: torch.Tensor, codes: str) -> torch.Tensor:
-    return power_of_two_above(peaks.clamp(min=SMALLEST_PEAK) / CODE_MAX[codes])
+    return power_of_two_above(peaks.clamp(min=SMALLEST_WEIGHT_PEAK) / CODE_MAX[codes])
 
 
 def encode_e8m0(scales: torch.Tensor) -> torch.Tensor:
     return (scales.view(torch.int32) >> 23).to(torch.uint8)
 
 
-def quantize_mxfp8(weight: torch.Tensor, scheme: Scheme) -> PackedWeight:
-    outputs, inputs = (round_up(length, GROUP) for length in scheme.shape)
+def quantize_mxfp8(weight: torch.Tensor, scheme: Scheme, *_: object) -> PackedWeight:
+    outputs, inputs = MXFP8.padded_shape(scheme.shape)
     qdata = torch.zeros((outputs, inputs), dtype=torch.uint8, device=weight.device)
     grid = qdata.new_zeros((outputs, inputs // GROUP))
     for rows in row_chunks(weight):

@@ -10,13 +10,14 @@ import torch
 import torch.nn.functional as F
 
 from ..decode import code_table
-from ..packed import CODE_MAX, PackedWeight
-from ..scheme import GROUP_SIZE, Scheme
-from ..swizzle import round_up, swizzle
+from ..formats import CODE_MAX, NVFP4
+from ..packed import PackedWeight
+from ..scheme import Scheme
+from ..swizzle import swizzle
 from .blocks import as_blocks, block_peaks, least, row_chunks
 from .codes import encode_, encode_nearest_e2m1_, round_
 
-GROUP = GROUP_SIZE["nvfp4"]
+GROUP = NVFP4.group
 
 _LARGEST_BYTE = 0x7E  # 448; the next is NaN.
 _SMALLEST_SCALE = 2.0**-9
@@ -48,7 +49,7 @@ def _best_bytes(magnitudes: torch.Tensor, own: torch.Tensor, importance: torch.T
 def quantize_nvfp4(
     weight: torch.Tensor, scheme: Scheme, peak: torch.Tensor, search: bool, importance: torch.Tensor | None
 ) -> PackedWeight:
-    outputs, inputs = (round_up(length, GROUP) for length in scheme.shape)
+    outputs, inputs = NVFP4.padded_shape(scheme.shape)
     qdata = torch.zeros((outputs, inputs // 2), dtype=torch.uint8, device=weight.device)
     grid = qdata.new_zeros((outputs, inputs // GROUP))
     scale = peak / (CODE_MAX["e2m1"] * (_TOP_SCALE_FOR_SEARCH if search else CODE_MAX["e4m3"]))

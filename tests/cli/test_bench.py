@@ -5,9 +5,10 @@ import sys
 import pytest
 import torch
 
-from quantloader.cli import bench, bench_contenders, main
-from quantloader.cli.bench_measure import median_seconds, peak_bytes
-from quantloader.ops import routes
+from quantloader.cli import main
+from quantloader.cli.bench import command, contenders
+from quantloader.cli.bench.measure import median_seconds, peak_bytes
+from quantloader.ops.routing import routes
 
 CPU = torch.device("cpu")
 QUICK = ("bench", "--device", "cpu", "--repeats", "1", "--tokens", "4")
@@ -20,7 +21,7 @@ def run_json(capsys, *words, status=0):
     return {row["contender"]: row for row in json.loads(capsys.readouterr().out)["rows"]}
 
 
-@pytest.mark.parametrize("format", bench.FORMATS)
+@pytest.mark.parametrize("format", command.FORMATS)
 @pytest.mark.parametrize("workload", [("--shapes", "150x200"), ("--block", "128x256")])
 def test_contenders_compute_the_same_thing(capsys, route_calls, workload, format):
     rows = run_json(capsys, *QUICK, *BUILT_IN, *workload, "--formats", format)
@@ -32,7 +33,7 @@ def test_contenders_compute_the_same_thing(capsys, route_calls, workload, format
     assert [rows["ours"]["route"]] == list(route_calls())
 
 
-@pytest.mark.parametrize("format", bench.FORMATS)
+@pytest.mark.parametrize("format", command.FORMATS)
 def test_torchao_is_a_contender_where_installed(capsys, format):
     pytest.importorskip("torchao")
     rows = run_json(capsys, *QUICK, "--shapes", "128x256", "--formats", format)
@@ -40,7 +41,7 @@ def test_torchao_is_a_contender_where_installed(capsys, format):
 
 
 def test_kitchen_gets_quantized_activations_on_a_card_with_a_gemm(capsys, monkeypatch):
-    monkeypatch.setattr(bench_contenders, "_has_gemm", lambda packed: True)
+    monkeypatch.setattr(contenders, "_has_gemm", lambda packed: True)
     rows = run_json(capsys, *ONE_LAYER, *BUILT_IN)
     assert rows["kitchen"]["route"] == "quantized activations"
     assert 1.1 < rows["kitchen"]["error"] / rows["dequantize"]["error"] < 2
@@ -58,14 +59,14 @@ def test_a_failure_is_a_row_and_only_ours_fails_the_command(capsys, monkeypatch,
     def out_of_memory(x):
         raise torch.OutOfMemoryError("no room\nsecond line")
 
-    monkeypatch.setitem(bench_contenders.CONTENDERS, name, lambda layer: (out_of_memory, ""))
+    monkeypatch.setitem(contenders.CONTENDERS, name, lambda layer: (out_of_memory, ""))
     rows = run_json(capsys, *ONE_LAYER, *BUILT_IN, status=status)
     assert (rows[name]["failure"], rows[name]["seconds"]) == ("OutOfMemoryError: no room", None)
     assert rows["dequantize"]["seconds"] > 0
 
 
 def test_a_nan_result_is_a_failure_not_a_time(capsys, monkeypatch):
-    monkeypatch.setitem(bench_contenders.CONTENDERS, "kitchen", lambda layer: (lambda x: x[:, :128] * torch.nan, ""))
+    monkeypatch.setitem(contenders.CONTENDERS, "kitchen", lambda layer: (lambda x: x[:, :128] * torch.nan, ""))
     assert main([*ONE_LAYER, *BUILT_IN]) == 0
     assert "failed: ArithmeticError" in capsys.readouterr().out
 
@@ -110,8 +111,8 @@ def test_bad_sizes_are_usage_errors(capsys, words):
 
 def test_a_gpu_gets_video_sizes():
     parser = argparse.ArgumentParser()
-    bench.add_arguments(parser)
-    workloads = bench.workloads(parser.parse_args([]), on_cpu=False)
+    command.add_arguments(parser)
+    workloads = command.workloads(parser.parse_args([]), on_cpu=False)
     assert {shape for w in workloads for shape in w.shapes} == {(5120, 5120), (13824, 5120), (5120, 13824)}
     assert all(max(w.tokens) > 20_000 for w in workloads)
     assert len(workloads[-1].shapes) == 10
@@ -150,7 +151,7 @@ def test_needs_no_comfyui_and_keeps_stderr_for_progress(run_python):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("format", bench.FORMATS)
+@pytest.mark.parametrize("format", command.FORMATS)
 def test_on_a_gpu(capsys, format):
     rows = run_json(capsys, "bench", "--shapes", "1024x1024", "--tokens", "2048", "--formats", format)
     assert rows["ours"]["error"] < (0.2 if format == "nvfp4" else 0.06)

@@ -44,7 +44,7 @@ def test_key_styles(tmp_path, out, style, prefix):
 
 
 def test_a_diffusers_lora_lands_in_the_right_rows_of_flux(tmp_path, out, monkeypatch):
-    monkeypatch.setattr("quantloader.loaders.quantize.source._ELEMENTS_AT_ONCE", 100 * 128)
+    monkeypatch.setattr("quantloader.loaders.quantize.values._ELEMENTS_AT_ONCE", 100 * 128)
     state, lora = models.flux(), {}
     expected = {key: tensor.clone() for key, tensor in state.items()}
     for theirs, ours, rows in (

@@ -155,8 +155,8 @@ def test_a_finished_file_is_not_taken_for_abandoned_before_its_rename(wan, out, 
 def test_the_source_is_never_mapped_whole_since_it_may_exceed_memory(wan, out, monkeypatch):
     convert(wan, out, "mixed")
     expected = out.read_bytes()
-    monkeypatch.setattr("quantloader.loaders.checkpoint.safe_open", lambda *_, **__: pytest.fail("mapped whole"))
-    monkeypatch.setattr("quantloader.loaders.mapping._LEAST_MAPPED_BYTES", 1000)
+    monkeypatch.setattr("quantloader.loaders.files.checkpoint.safe_open", lambda *_, **__: pytest.fail("mapped whole"))
+    monkeypatch.setattr("quantloader.loaders.files.mapping._LEAST_MAPPED_BYTES", 1000)
     convert(wan, out, "mixed", overwrite=True)
     assert out.read_bytes() == expected
     assert compare(wan, out).relative_error == pytest.approx(0.07, abs=0.02)

@@ -6,7 +6,7 @@ import torch
 from safetensors.torch import load_file
 
 from quantloader.convert import Calibrator, convert, load_calibration, save_calibration
-from quantloader.loaders.hosts.calibration import calibrating
+from quantloader.loaders.hosts.comfyui.calibration import calibrating
 from quantloader.loaders.quantize.layer import LayerStatistics
 from support import models, native
 from support.conversion import decibels, float_state, metadata_of, saved

@@ -5,8 +5,8 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from quantloader.loaders.key_names import native_names
-from quantloader.loaders.reading import read_checkpoint
+from quantloader.loaders.families.renaming import native_names
+from quantloader.loaders.reading.reader import read_checkpoint
 from support import models, wan_variants
 from support.dialect_writers import PRODUCERS
 from support.diffusers_names import to_diffusers

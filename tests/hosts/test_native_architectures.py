@@ -9,7 +9,7 @@ from comfy.ldm.modules.diffusionmodules.mmdit import OpenAISignatureMMDITWrapper
 from comfy.ops import manual_cast
 from safetensors.torch import save_file
 
-from quantloader.loaders.hosts.live import latest_report
+from quantloader.loaders.hosts.model_reports import latest_report
 from quantloader.loaders.options import Options
 from support import models, reference
 from support.native import STEPS, load, load_pair, sample, with_lora

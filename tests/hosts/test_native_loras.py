@@ -9,8 +9,8 @@ from comfy.patcher_extension import CallbacksMP
 from comfy_extras.nodes_model_merging import ModelMergeSimple
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from quantloader.loaders.hosts.comfyui_patcher import SideBranchPatcher, packed_layers
-from quantloader.loaders.hosts.live import latest_report
+from quantloader.loaders.hosts.comfyui.patcher import SideBranchPatcher, packed_layers
+from quantloader.loaders.hosts.model_reports import latest_report
 from quantloader.loaders.options import Options
 from support import models, reference
 from support.native import STEPS, effect_error, load, load_pair, sample, with_lora

@@ -12,8 +12,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from quantloader import CheckpointError
-from quantloader.loaders.hosts.comfyui_patcher import packed_layers
-from quantloader.loaders.hosts.live import latest_report
+from quantloader.loaders.hosts.comfyui.patcher import packed_layers
+from quantloader.loaders.hosts.model_reports import latest_report
 from quantloader.loaders.options import Options
 from quantloader.ops.layouts import unwrap
 from support import models, reference

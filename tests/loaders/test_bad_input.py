@@ -9,8 +9,8 @@ from safetensors.torch import load_file, save_file
 
 import quantloader
 from quantloader import CheckpointError
-from quantloader.loaders.header import MAX_JSON_BYTES, MAX_NESTING, MAX_TENSORS
-from quantloader.loaders.reading import read_checkpoint
+from quantloader.loaders.files.header import MAX_JSON_BYTES, MAX_NESTING, MAX_TENSORS
+from quantloader.loaders.reading.reader import read_checkpoint
 from support import dialect_writers as writers
 from support import models, reference
 from support.dialect_writers import E4M3, PRODUCERS
@@ -95,7 +95,7 @@ def test_a_file_that_is_too_large_to_map(tmp_path, monkeypatch):
     def refuse(*_, **__):
         raise RuntimeError("unable to mmap 28600000000 bytes from file: Cannot allocate memory (12)")
 
-    monkeypatch.setattr("quantloader.loaders.checkpoint.safe_open", refuse)
+    monkeypatch.setattr("quantloader.loaders.files.checkpoint.safe_open", refuse)
     refusal(saved(tmp_path, a={"weight": randn(8, 8)}), "too large.*page file")
 
 

@@ -11,11 +11,10 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 
 import quantloader
-from quantloader.loaders.reading import read_checkpoint
+from quantloader.loaders.reading.reader import read_checkpoint
 from quantloader.loaders.serialize import layer_tensors
 from quantloader.ops.decode import decode
 from quantloader.ops.fuse import concat_rows
-from quantloader.ops.scheme import GROUP_SIZE
 from quantloader.ops.swizzle import round_up, swizzled_shape
 from support import dialect_writers as writers
 from support import reference
@@ -35,7 +34,7 @@ def assert_canonical(spec):
     assert scheme == spec.scheme and weight.nbytes == spec.nbytes
     assert weight.qdata.dtype == torch.uint8 and weight.qdata.is_contiguous()
     assert weight.scale.dtype == torch.float32 and weight.scale.shape == scheme.grid
-    size = GROUP_SIZE.get(scheme.layout, 1)
+    size = scheme.traits.group
     rows, columns = (round_up(length, size) for length in scheme.shape)
     assert weight.padded_shape == (rows, columns)
     if scheme.layout != "fp8":

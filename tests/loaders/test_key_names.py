@@ -5,8 +5,8 @@ import torch
 from safetensors.torch import save_file
 
 from quantloader import CheckpointError
-from quantloader.loaders.key_names import native_names
-from quantloader.loaders.reading import read_checkpoint
+from quantloader.loaders.families.renaming import native_names
+from quantloader.loaders.reading.reader import read_checkpoint
 from support import dialect_writers as writers
 from support import models, reference
 from support.diffusers_names import from_diffusers, to_diffusers

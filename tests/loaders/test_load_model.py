@@ -163,5 +163,5 @@ def test_a_transformers_model_on_the_meta_device_gets_its_buffers(tmp_path, fami
 def test_quantizing_on_load_never_maps_the_whole_file(tmp_path, monkeypatch):
     model = nn.ModuleDict({"blocks": nn.Sequential(nn.Linear(64, 64))})
     save_file(model.state_dict(), tmp_path / "big.safetensors")
-    monkeypatch.setattr("quantloader.loaders.checkpoint.safe_open", lambda *_, **__: pytest.fail("mapped whole"))
+    monkeypatch.setattr("quantloader.loaders.files.checkpoint.safe_open", lambda *_, **__: pytest.fail("mapped whole"))
     assert load_model(model, tmp_path / "big.safetensors", quantize="nvfp4").formats == {"nvfp4": 1}

@@ -8,7 +8,7 @@ import torch
 
 import quantloader
 from quantloader import CheckpointError
-from quantloader.loaders.reading import read_checkpoint
+from quantloader.loaders.reading.reader import read_checkpoint
 from support import dialect_writers as writers
 from support import reference
 from support.dialect_writers import ct_config, modelopt_config

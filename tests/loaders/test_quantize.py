@@ -10,7 +10,7 @@ import quantloader
 from quantloader.loaders.options import QUANTIZE_FORMATS
 from quantloader.loaders.quantize.plan import quantized
 from quantloader.loaders.quantize.rules import chosen_layers, fused_parts
-from quantloader.loaders.reading import read_checkpoint
+from quantloader.loaders.reading.reader import read_checkpoint
 from quantloader.ops.layouts import is_packed, unwrap
 from support import models, reference
 from support.conversion import decibels, float_state, saved, small_wan

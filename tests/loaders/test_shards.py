@@ -4,7 +4,7 @@ import pytest
 from safetensors.torch import save_file
 
 from quantloader import CheckpointError
-from quantloader.loaders.reading import read_checkpoint
+from quantloader.loaders.reading.reader import read_checkpoint
 from support import dialect_writers as writers
 from support.reading import assert_reads, randn, saved
 

@@ -12,10 +12,11 @@ import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from quantloader.ops import devices, routes, trials, verdicts
-from quantloader.ops.kernels import torch_passes
+from quantloader.ops import devices
+from quantloader.ops.formats import PER_CHANNEL
+from quantloader.ops.kernels import torch_backend
 from quantloader.ops.layouts import wrap
-from quantloader.ops.scheme import PER_CHANNEL
+from quantloader.ops.routing import routes, trials, verdicts
 from support.emulator import B200, H100, RTX_20, RTX_30, RTX_40, RTX_50, emulate
 from support.forced_routes import fp8, mxfp8, nvfp4
 from support.random_weights import random_weight
@@ -271,7 +272,7 @@ def test_every_kernel_runs_with_its_tensors_device_current():
     with (
         plain_card() as vendor,
         mock.patch.object(devices, "activate", activate),
-        mock.patch.object(torch_passes, "dequantize", guarded(torch_passes.dequantize)),
+        mock.patch.object(torch_backend, "dequantize", guarded(torch_backend.dequantize)),
         gemm(guarded(vendor.scaled_mm)),
     ):
         assert [run().route, run(replace(SMALL, matmul="exact")).route] == ["fp8-scaled", "exact"]

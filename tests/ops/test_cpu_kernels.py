@@ -7,13 +7,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from quantloader.cli.bench_measure import peak_bytes
-from quantloader.ops import routes
+from quantloader.cli.bench.measure import peak_bytes
 from quantloader.ops.decode import decode
+from quantloader.ops.formats import FP8_DTYPES, PER_CHANNEL, PER_TENSOR
 from quantloader.ops.kernels import cpu, cpu_decode
 from quantloader.ops.layouts import wrap
-from quantloader.ops.packed import FP8_DTYPES, PackedWeight
-from quantloader.ops.scheme import PER_CHANNEL, PER_TENSOR, Scheme
+from quantloader.ops.packed import PackedWeight
+from quantloader.ops.routing import routes
+from quantloader.ops.scheme import Scheme
 from support.random_weights import random_weight
 from support.reference import relative_error
 

@@ -4,7 +4,7 @@ from functools import partial
 import pytest
 import torch
 
-from quantloader.loaders.reading import read_checkpoint
+from quantloader.loaders.reading.reader import read_checkpoint
 from quantloader.ops.decode import decode
 from quantloader.ops.fuse import concat_rows, swap_halves
 from support import dialect_writers, reference

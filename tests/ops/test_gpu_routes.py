@@ -6,10 +6,10 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from quantloader.ops import routes
 from quantloader.ops.kernels import operands
 from quantloader.ops.packed import PackedWeight
-from quantloader.ops.route_table import ROUTES
+from quantloader.ops.routing import routes
+from quantloader.ops.routing.table import ROUTES
 from support.emulator import RTX_40, RTX_50, emulate
 from support.forced_routes import BY_ID, SERVED, fp8, nvfp4, on_emulated_card, on_real_card, only
 from support.random_weights import random_weight

@@ -7,9 +7,10 @@ from unittest import mock
 import pytest
 import torch
 
-from quantloader.ops import choosing, devices, routes, verdicts
-from quantloader.ops.kernels import torch_passes
-from quantloader.ops.scheme import PER_CHANNEL
+from quantloader.ops import devices
+from quantloader.ops.formats import PER_CHANNEL
+from quantloader.ops.kernels import torch_backend
+from quantloader.ops.routing import choosing, routes, verdicts
 from support.emulator import RTX_40, emulate
 from support.forced_routes import fp8
 from support.random_weights import random_weight
@@ -99,7 +100,7 @@ def test_a_callers_mistake_is_not_the_kernels():
 def test_a_broken_triton_fails_once_and_leaves_the_vendor_gemms(caplog):
     with emulate(RTX_40, windows=True):
         broken = mock.Mock(side_effect=RuntimeError("Failed to find C compiler"))
-        with mock.patch.object(choosing.load_passes("triton"), "dequantize", broken):
+        with mock.patch.object(choosing.load_backend("triton"), "dequantize", broken):
             choices = [run(), run(fp8((1, 64)))]
     assert [choice.route for choice in choices] == ["fp8-scaled", "exact"]
     assert all("C compiler" in choice.reason and "include and libs" in choice.remedy for choice in choices)
@@ -108,10 +109,10 @@ def test_a_broken_triton_fails_once_and_leaves_the_vendor_gemms(caplog):
 
 def test_a_wrong_triton_quantizer_leaves_the_gemm_to_torchs():
     def doubled(*args):
-        codes, scale = torch_passes.quantize_fp8(*args)
+        codes, scale = torch_backend.quantize_fp8(*args)
         return codes, scale * 2
 
-    with emulate(RTX_40), mock.patch.object(choosing.load_passes("triton"), "quantize_fp8", doubled):
+    with emulate(RTX_40), mock.patch.object(choosing.load_backend("triton"), "quantize_fp8", doubled):
         choice = run()
     assert (choice.route, choice.fallback) == ("fp8-scaled", True)
     assert "with Triton's quantizer failed its check" in choice.reason
@@ -121,7 +122,7 @@ def test_a_dequantizer_that_raises_later_falls_back(caplog):
     exact = replace(SMALL, matmul="exact")
     with plain_card():
         run(exact)
-        with mock.patch.object(torch_passes, "dequantize", side_effect=RuntimeError("no kernel image")):
+        with mock.patch.object(torch_backend, "dequantize", side_effect=RuntimeError("no kernel image")):
             assert "no kernel image" in run(exact).reason
     assert len(warnings(caplog)) == 1
 

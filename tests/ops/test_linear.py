@@ -139,7 +139,7 @@ import importlib.util, sys, torch, quantloader
 spec = importlib.util.spec_from_file_location("second", quantloader.__file__)
 sys.modules["second"] = importlib.util.module_from_spec(spec)
 spec.loader.exec_module(sys.modules["second"])
-packs = [[importlib.import_module(f"{name}.ops.{part}") for part in ("layouts", "quantizers", "routes")]
+packs = [[importlib.import_module(f"{name}.ops.{part}") for part in ("layouts", "quantizers", "routing.routes")]
          for name in ("quantloader", "second")]
 for count, (layouts, quantizers, _) in enumerate(packs, 1):
     weight = layouts.wrap(quantizers.quantize(torch.eye(16), "fp8-tensor"), torch.float32)

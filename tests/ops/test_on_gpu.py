@@ -6,10 +6,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from quantloader.ops import choosing, devices, routes
+from quantloader.ops import devices
+from quantloader.ops.formats import PER_CHANNEL
 from quantloader.ops.layouts import wrap
-from quantloader.ops.route_table import FLOATS, ROUTES
-from quantloader.ops.scheme import PER_CHANNEL
+from quantloader.ops.routing import choosing, routes
+from quantloader.ops.routing.table import FLOATS, ROUTES
 from support.forced_routes import SERVED, fp8, mxfp8, nvfp4, on_real_card
 from support.random_weights import random_weight
 from support.reference import relative_error
@@ -36,13 +37,13 @@ def assert_right(y, x, value):
 
 
 @each_format
-@pytest.mark.parametrize("passes", ["triton", "torch"])
-def test_dequantizers_are_exact(scheme, passes):
-    if passes == "triton":
+@pytest.mark.parametrize("backend", ["triton", "torch"])
+def test_dequantizers_are_exact(scheme, backend):
+    if backend == "triton":
         pytest.importorskip("triton")
     weight, value = random_weight(replace(scheme, shape=(300, 1100)))
     for dtype in FLOATS:
-        actual = choosing.load_passes(passes).dequantize(weight.to("cuda"), dtype)
+        actual = choosing.load_backend(backend).dequantize(weight.to("cuda"), dtype)
         assert torch.equal(actual.cpu(), value.float().to(dtype))
 
 

@@ -7,10 +7,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from quantloader.ops.decode import decode
-from quantloader.ops.packed import FP8_DTYPES, PackedWeight
-from quantloader.ops.quantizers import NotFiniteError, packed_bytes, quantize, requantize, scheme_for
+from quantloader.ops.formats import FP8_DTYPES, PER_CHANNEL
+from quantloader.ops.packed import PackedWeight
+from quantloader.ops.quantizers import NotFiniteError, quantize, requantize, scheme_for
 from quantloader.ops.quantizers.codes import encode_, round_
-from quantloader.ops.scheme import PER_CHANNEL, Scheme
+from quantloader.ops.scheme import Scheme
 from support import reference
 from support.conversion import decibels
 
@@ -86,7 +87,7 @@ def test_any_shape_and_magnitude(format, shape, dtype, std, search):
     before = weight.clone()
     packed = quantize(weight, format, search=search)
     assert torch.equal(weight, before)
-    assert packed.scheme == scheme_for(format, shape) and packed.nbytes == packed_bytes(packed.scheme)
+    assert packed.scheme == scheme_for(format, shape) and packed.nbytes == packed.scheme.nbytes
     assert not values(packed)[: shape[0] // 2, :64].any()
     assert decibels(values(packed), weight) > (15 if format == "nvfp4" else 24)
 

@@ -87,10 +87,10 @@ def emulate(
     speedups: by route id, the speed over `exact` for short, medium and long inputs. Other routes get 2 for each, so
         the table's order decides. "timed" runs the real timing, on the CPU.
     store: a folder for the verdicts. By default each emulation starts with none.
-    real_tiles: launch Triton's passes as a card would. By default their tiles are taller, which interprets faster.
+    real_tiles: launch Triton's kernels as a card would. By default their tiles are taller, which interprets faster.
     package: the pack's module name, which is another inside a ComfyUI server.
     """
-    modules = ("devices", "routes", "trials")
+    modules = ("devices", "routing.routes", "routing.trials")
     devices, routes, trials = (importlib.import_module(f"{package}.ops.{name}") for name in modules)
     card = _card(devices, capability, triton, windows, kitchen_cuda, torch_version, cuda)
     vendor, identify = Vendor(card), devices.identify
@@ -105,9 +105,9 @@ def emulate(
 
         if triton and card.is_gpu:
             _mend(_interpreter(), stack)
-            passes = importlib.import_module(f"{package}.ops.kernels.triton_passes")
+            backend = importlib.import_module(f"{package}.ops.kernels.triton_backend")
             if not real_tiles:
-                patch(passes, "TILES", {name: passes.Tile(128, 256, 4) for name in passes.TILES})
+                patch(backend, "TILES", {name: backend.Tile(128, 256, 4) for name in backend.TILES})
         folder = store or stack.enter_context(tempfile.TemporaryDirectory())
         stack.enter_context(mock.patch.dict(os.environ, QUANTLOADER_CACHE=str(folder)))
         patch(devices, "identify", lambda device: card if device.type == "cpu" else identify(device))

@@ -6,9 +6,11 @@ from unittest import SkipTest, mock
 
 import torch
 
-from quantloader.ops import choosing, devices, routes, trials
-from quantloader.ops.route_table import ROUTES
-from quantloader.ops.scheme import PER_CHANNEL, PER_TENSOR, Scheme
+from quantloader.ops import devices
+from quantloader.ops.formats import PER_CHANNEL, PER_TENSOR
+from quantloader.ops.routing import choosing, routes, trials
+from quantloader.ops.routing.table import ROUTES
+from quantloader.ops.scheme import Scheme
 
 from .emulator import B200, H100, RTX_30, RTX_40, RTX_50, emulate
 

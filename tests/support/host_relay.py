@@ -50,7 +50,7 @@ class _HostFile(pytest.File):
 
 class HostRelay:
     def __init__(self, config):
-        self.config = config
+        self.config, self.files = config, []
 
     def pytest_pycollect_makemodule(self, module_path, parent):
         if HOST_TESTS in module_path.parents and not can_import_host():

@@ -20,10 +20,10 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime import JITFunction, driver
 
 from quantloader.ops import devices
-from quantloader.ops.kernels import triton_passes
-from quantloader.ops.route_table import ROUTES
-from quantloader.ops.scheme import PER_CHANNEL
-from quantloader.ops.trials import sample_weight
+from quantloader.ops.formats import PER_CHANNEL
+from quantloader.ops.kernels import triton_backend
+from quantloader.ops.routing.table import ROUTES
+from quantloader.ops.routing.trials import sample_weight
 
 from .emulator import emulate
 from .forced_routes import fp8, mxfp8, nvfp4
@@ -67,10 +67,10 @@ def compile_for(architecture, token_counts, layers=LAYERS):
             found.append([])
             for scheme, dtype in layers:
                 weight, x = sample_weight(scheme, torch.Generator()), torch.zeros((tokens, SHAPE[1]), dtype=dtype)
-                triton_passes.dequantize(weight, dtype)
+                triton_backend.dequantize(weight, dtype)
                 for route in ROUTES:
                     if route.id != "int8" and route.fits(scheme, card) and dtype in route.dtypes:
-                        route.load()(x, weight, None, triton_passes)
+                        route.load()(x, weight, None, triton_backend)
     return found
 
 

@@ -3,8 +3,8 @@
 import torch
 from comfy_kitchen.float_utils import to_blocked
 
-from quantloader.ops.packed import FP8_DTYPES, PackedWeight
-from quantloader.ops.scheme import GROUP_SIZE
+from quantloader.ops.formats import FP8_DTYPES
+from quantloader.ops.packed import PackedWeight
 
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6], dtype=torch.float64)
 
@@ -17,7 +17,7 @@ def random_weight(scheme, seed=0):
         return torch.randint(low, high, shape, dtype=torch.uint8, generator=generator)
 
     outputs, inputs = scheme.shape
-    group = GROUP_SIZE.get(scheme.layout, 1)
+    group = scheme.traits.group
     rows, columns = (-(-length // group) * group for length in scheme.shape)
     if scheme.codes == "e2m1":
         qdata = random_bytes(0, 256, rows, columns // 2)
@@ -36,6 +36,6 @@ def random_weight(scheme, seed=0):
         block_scale = to_blocked(groups, flatten=False).contiguous()
 
     scale = (torch.rand(scheme.grid, generator=generator) + 0.5) / (float(value.abs().max()) + 1) / inputs**0.5
-    block_rows, block_columns = scheme.block_size
+    block_rows, block_columns = scheme.block_shape
     spread = scale[torch.arange(outputs) // block_rows][:, torch.arange(inputs) // block_columns]
     return PackedWeight(scheme, qdata, scale, block_scale), value[:outputs, :inputs] * spread

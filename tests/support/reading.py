@@ -3,7 +3,7 @@
 import torch
 from safetensors.torch import save_file
 
-from quantloader.loaders.reading import read_checkpoint
+from quantloader.loaders.reading.reader import read_checkpoint
 from quantloader.ops.decode import decode
 
 

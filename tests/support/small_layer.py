@@ -4,7 +4,7 @@ from unittest import mock
 
 import torch
 
-from quantloader.ops import routes
+from quantloader.ops.routing import routes
 
 from .emulator import RTX_40, emulate
 from .forced_routes import fp8

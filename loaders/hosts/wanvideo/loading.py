@@ -11,14 +11,15 @@ import torch
 from comfy_kitchen.tensor import QuantizedTensor
 
 from ....ops.layouts import is_packed, unwrap, wrap
+from ....ops.padding import fitted
 from ...errors import CheckpointError, shortened
+from ...files.shards import MODEL_SUFFIXES
 from ...options import Options
 from ...report import Report, describe
-from ...shards import MODEL_SUFFIXES
 from ...spec import Notice, Reading
-from ..comfyui_files import load_file
-from ..layer import fitted, float_weight
-from ..live import model_report, remember
+from ..comfyui.files import load_file
+from ..layer import float_weight
+from ..model_reports import model_report, remember
 from . import internals
 from .internals import StateDict, StockLoader
 from .linear import WanLinear

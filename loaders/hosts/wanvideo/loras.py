@@ -11,8 +11,8 @@ import comfy.lora
 import torch
 from comfy_kitchen.tensor import QuantizedTensor
 
+from ..comfyui.patches import Patch, PatchedOnTheFly, attach, has_effect, low_rank
 from ..layer import float_weight
-from ..patches import Patch, PatchedOnTheFly, attach, has_effect, low_rank
 from . import internals
 from .linear import WanLinear
 

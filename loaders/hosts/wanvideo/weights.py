@@ -14,8 +14,8 @@ from comfy_kitchen.tensor import QuantizedTensor
 
 from ...errors import CheckpointError
 from ...spec import Notice
-from .. import live
-from ..patches import Patch
+from .. import model_reports
+from ..comfyui.patches import Patch
 from . import internals
 from .linear import WanLinear
 from .loras import Loras, diff_fits
@@ -51,7 +51,9 @@ class SharedModel:
         fitting = [patch for patch in patches if diff_fits(patch, source.shape)]
         if len(fitting) < len(patches):
             message = f"A LoRA's change to {key} has another shape than that tensor, so it is left out."
-            live.warn(self.transformer, Notice(message, "The LoRA was made for another variant of this model."))
+            model_reports.warn(
+                self.transformer, Notice(message, "The LoRA was made for another variant of this model.")
+            )
         return fitting
 
     def _log_loras(self) -> None:
@@ -64,7 +66,7 @@ class SharedModel:
         if summary and summary != before:
             logger.info("quantloader: LoRA: %s", summary)
             for note, count in Counter(m.lora_note for m in self.layers.values() if m.left_kernel).items():
-                live.log_left_kernel(count, note)
+                model_reports.log_left_kernel(count, note)
 
 
 def _hide_compilation(_: torch.nn.Module, state_dict: dict[str, Any], *__: Any) -> None:

@@ -60,7 +60,7 @@ def test_a_preview_leaves_the_file_unmapped_and_closed(stocked, monkeypatch, qua
     """Windows would not let the user replace or delete it."""
     import comfy.utils
 
-    from quantloader.loaders import checkpoint
+    from quantloader.loaders.files import checkpoint
     from quantloader.loaders.options import Options
     from quantloader.nodes.previews import file_report
 

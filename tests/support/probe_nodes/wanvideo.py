@@ -175,7 +175,7 @@ class ProbeWanEmulate:
     def arrange(self, model, tests, major, minor):
         sys.path.append(tests)
         emulate = importlib.import_module("support.emulator").emulate
-        package = _pack_module("loaders.hosts.live").__name__.removesuffix(".loaders.hosts.live")
+        package = _pack_module("loaders.hosts.model_reports").__name__.removesuffix(".loaders.hosts.model_reports")
         stack = contextlib.ExitStack()
 
         def begin(*_):
@@ -201,7 +201,7 @@ class ProbeWanState(_EveryTime):
 
     def look(self, model, after):
         transformer = model.model.diffusion_model
-        live = _pack_module("loaders.hosts.live")
+        live = _pack_module("loaders.hosts.model_reports")
         layers = _packed_layers(model)
         digest = hashlib.sha256()
         for tensor in model.model["sd"].values():

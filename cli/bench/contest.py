@@ -1,0 +1,123 @@
+"""Runs the contenders on a workload and turns what they did into rows."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+
+from ...loaders.errors import shortened
+from ...ops.quantizers import quantize
+from ...ops.routing import routes
+from .contenders import CONTENDERS, Layer, Linear, reads
+from .measure import CLOCKS, median_seconds, peak_bytes
+from .workloads import Workload
+
+COMPARED_TOKENS = 1024  # Enough for the error, and spares a GPU a float32 copy of a video's activations.
+
+
+@dataclass(frozen=True)
+class Settings:
+    device: torch.device
+    dtype: torch.dtype
+    contenders: tuple[str, ...]
+    matmul: str = "auto"
+    activations: str = "auto"
+    repeats: int = 5
+    clock: str = "wall"
+
+
+@dataclass
+class Row:
+    workload: str
+    tokens: int
+    format: str
+    contender: str
+    route: str = ""
+    seconds: float | None = None
+    peak_bytes: int | None = None  # Beyond the weights and the input. The result is part of it.
+    error: float | None = None  # Relative, against the unquantized weights in float32.
+    failure: str | None = None
+
+
+@contextmanager
+def _noting_failure(*rows: Row) -> Iterator[None]:
+    """A peer that lacks a kernel for this device or shape, or runs out of memory, must not end the comparison."""
+    try:
+        yield
+    except Exception as error:
+        for row in rows:
+            row.failure = shortened(f"{type(error).__name__}: {error}".splitlines()[0])
+
+
+def random_values(shape: Sequence[int], seed: int, settings: Settings, spread: float = 1) -> torch.Tensor:
+    values = torch.randn(shape, generator=torch.Generator().manual_seed(seed))
+    return values.mul_(spread).to(settings.device, settings.dtype)
+
+
+def random_layer(shape: tuple[int, int], format: str, settings: Settings, seed: int = 1) -> Layer:
+    weight = random_values(shape, 2 * seed, settings, spread=shape[1] ** -0.5)
+    # Quantizing needs FP8 dtypes, which only these devices are sure to have.
+    packed = quantize(weight if settings.device.type == "cuda" else weight.cpu(), format, search=False)
+    packed = packed.to(settings.device).with_policy(settings.matmul, settings.activations)
+    return Layer(weight, random_values(shape[:1], 2 * seed + 1, settings, spread=0.02), packed)
+
+
+def _in_float32(layer: Layer, x: torch.Tensor) -> torch.Tensor:
+    return F.linear(x, layer.weight.float(), layer.bias.float())
+
+
+def _measure(
+    workload: Workload,
+    layers: Sequence[Layer],
+    models: dict[str, list[Linear]],
+    rows: dict[str, Row],
+    x: torch.Tensor,
+    settings: Settings,
+) -> None:
+    truth = workload.forward([partial(_in_float32, layer) for layer in layers], x.float())[:COMPARED_TOKENS].clone()
+    calls = {}
+    for name, linears in models.items():
+        row, call = rows[name], partial(workload.forward, linears, x)
+        with _noting_failure(row):
+            call()  # Compiles kernels, and lets our routes run their first-use checks.
+            before = routes.call_totals()
+            error = float((call()[:COMPARED_TOKENS] - truth).norm() / truth.norm())
+            if not math.isfinite(error):
+                raise ArithmeticError("the result holds NaN or infinity")
+            row.error, row.peak_bytes = error, peak_bytes(call, settings.device)
+            row.route = " + ".join(sorted(routes.call_totals() - before)) or row.route
+            calls[name] = call
+    for name, seconds in median_seconds(calls, settings.device, settings.repeats, CLOCKS[settings.clock]).items():
+        rows[name].seconds = seconds
+
+
+@torch.inference_mode()
+def compare(workload: Workload, format: str, settings: Settings) -> list[Row]:
+    """A row for each token count and each contender that reads the format."""
+    names = [name for name in settings.contenders if reads(name, format)]
+    rows = {tokens: {name: Row(workload.name, tokens, format, name) for name in names} for tokens in workload.tokens}
+    every_row = [row for group in rows.values() for row in group.values()]
+    layers = []
+    with _noting_failure(*every_row):
+        layers = [random_layer(shape, format, settings, seed) for seed, shape in enumerate(workload.shapes, 1)]
+    if not layers:
+        return every_row
+    models = {}
+    for name in names:
+        own_rows = [group[name] for group in rows.values()]
+        with _noting_failure(*own_rows):
+            built = [CONTENDERS[name](layer) for layer in layers]
+            models[name] = [linear for linear, _ in built]
+            for row in own_rows:
+                row.route = built[0][1]
+    for tokens, group in rows.items():
+        with _noting_failure(*group.values()):
+            x = random_values((tokens, workload.shapes[0][1]), 0, settings)
+            _measure(workload, layers, models, group, x, settings)
+    return every_row

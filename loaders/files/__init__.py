@@ -1,0 +1,1 @@
+"""Safetensors files as tables of tensors: headers, shards, mapping and limits."""

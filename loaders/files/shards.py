@@ -1,0 +1,164 @@
+"""From the path that a user picked (a file, one shard, an index or a folder) to the headers of the whole model."""
+
+from __future__ import annotations
+
+import os
+import re
+from pathlib import Path, PureWindowsPath
+
+from ..errors import CheckpointError, shortened
+from .header import (
+    ASK_AUTHOR,
+    MAX_JSON_BYTES,
+    MAX_TENSORS,
+    Header,
+    parse_json,
+    read_header,
+    too_many_tensors,
+    unreadable,
+)
+
+MODEL_SUFFIXES = (".safetensors", ".sft")
+
+_NUMBERED = re.compile(r"(.*[-_])(\d{3,6})(-of-)(\d{3,6})((?:\..*)?)")
+_EXPORT_NAME = re.compile(r"(model|diffusion_pytorch_model)(\.\w+)?\.safetensors")
+_MOST_SHARDS = 9999
+_GET_SHARDS = "Download every shard of the model into the same folder, and keep their names."
+
+
+def read_text_file(path: Path) -> bytes:
+    try:
+        with open(path, "rb") as file:
+            text = file.read(MAX_JSON_BYTES + 1)
+    except OSError as error:
+        raise unreadable(path, error) from None
+    if len(text) > MAX_JSON_BYTES:
+        raise CheckpointError(path, f"It is larger than the limit of {MAX_JSON_BYTES >> 20} MiB.", ASK_AUTHOR)
+    return text
+
+
+def _files_in(folder: Path) -> list[Path]:
+    try:
+        # macOS leaves a hidden "._name" beside each file that it copies to another file system.
+        return sorted(Path(item) for item in os.scandir(folder) if item.is_file() and not item.name.startswith("."))
+    except OSError:
+        return []
+
+
+def _models_in(folder: Path) -> list[Path]:
+    return [file for file in _files_in(folder) if file.suffix.lower() in MODEL_SUFFIXES]
+
+
+def _indexes_in(folder: Path) -> list[Path]:
+    files = _files_in(folder)
+    return [
+        file for file in files if file.suffix.lower() == ".json" and ".index." in file.name and ".bin." not in file.name
+    ]
+
+
+def has_export_name(file: Path) -> bool:
+    return bool(_EXPORT_NAME.fullmatch(_NUMBERED.sub(lambda match: match[1][:-1] + match[5], file.name)))
+
+
+def owns_folder(files: list[Path]) -> bool:
+    """Whether a `config.json` beside these files can be taken for theirs: an exporter named them, or they are alone."""
+    return has_export_name(files[0]) or set(_models_in(files[0].parent)) <= set(files)
+
+
+def _weight_map(index: Path, text: bytes) -> dict[str, str]:
+    content = parse_json(text, index, "The shard index")
+    weight_map = content.get("weight_map") if isinstance(content, dict) else None
+    if not isinstance(weight_map, dict) or not weight_map or not all(isinstance(v, str) for v in weight_map.values()):
+        cause = "It is not a shard index: it has no weight_map from tensor names to file names."
+        raise CheckpointError(index, cause, "Pick the .safetensors file, or download the index again.")
+    if len(weight_map) > MAX_TENSORS:
+        raise too_many_tensors(index)
+    return weight_map
+
+
+def _shard_path(index: Path, name: str) -> Path:
+    relative = PureWindowsPath(name)  # It splits at both kinds of slash, and knows drives.
+    shard = index.parent.joinpath(*relative.parts)
+    if not (relative.anchor or ".." in relative.parts or "\0" in name or not name.isprintable()):
+        # In Hugging Face's cache, the index and the shards are all links into one other folder.
+        homes = (os.path.realpath(index.parent), os.path.dirname(os.path.realpath(index)))
+        if any(Path(os.path.realpath(shard)).is_relative_to(home) for home in homes):
+            return shard
+    cause = f"It names a shard outside its own folder: {shortened(name)}."
+    raise CheckpointError(index, cause, "Put the shards beside the index, or download the index again.")
+
+
+def _read_shards(picked: Path, shards: list[Path]) -> dict[Path, Header]:
+    for shard in shards:
+        if not os.path.isfile(shard):
+            cause = f"The model is split into several files, and {shortened(shard.name)} is missing."
+            raise CheckpointError(picked, cause, _GET_SHARDS)
+    headers, count = {}, 0
+    for shard in shards:
+        headers[shard] = read_header(shard)
+        count += len(headers[shard].entries)
+        if count > MAX_TENSORS:
+            raise too_many_tensors(picked)
+    return headers
+
+
+def _read_indexed(index: Path, weight_map: dict[str, str]) -> dict[Path, Header]:
+    headers = _read_shards(index, sorted({_shard_path(index, name) for name in set(weight_map.values())}))
+    present = {key for header in headers.values() for key in header.entries}
+    for key, name in weight_map.items():
+        if key not in present:
+            cause = f"The index puts this tensor in {shortened(name)}, but no shard holds it."
+            raise CheckpointError(index, cause, _GET_SHARDS, key)
+    return headers
+
+
+def _read_file(path: Path) -> dict[Path, Header]:
+    header = read_header(path)
+    for index in _indexes_in(path.parent):
+        text = b""
+        try:
+            text = read_text_file(index)
+            weight_map = _weight_map(index, text)
+        except CheckpointError:
+            if b'"' + os.fsencode(path.name) + b'"' in text:
+                raise
+            continue  # Another model's.
+        if any(PureWindowsPath(weight_map[key]).parts == (path.name,) for key in header.entries if key in weight_map):
+            return _read_indexed(index, weight_map)
+    if (match := _NUMBERED.fullmatch(path.name)) and 1 < int(match[4]) <= _MOST_SHARDS:
+        stem, number, of, total, suffix = match.groups()
+        shards = [path.with_name(f"{stem}{n:0{len(number)}}{of}{total}{suffix}") for n in range(int(total) + 1)]
+        from_zero = os.path.isfile(shards[0])  # Some writers count from 0, up to the total or to one below it.
+        return _read_shards(path, shards[not from_zero : -1 if from_zero and not shards[-1].exists() else None])
+    return {path: header}
+
+
+def _lists_a_file(index: Path) -> bool:
+    """An index whose shards are all gone was left by another model. A damaged one gets the benefit of the doubt."""
+    try:
+        names = set(_weight_map(index, read_text_file(index)).values())
+        return any(os.path.isfile(_shard_path(index, name)) for name in names)
+    except CheckpointError:
+        return True
+
+
+def _pick_in(folder: Path) -> Path:
+    models = _models_in(folder)
+    first_shards = {_NUMBERED.sub(r"\1\5", model.name): model for model in reversed(models)}
+    exported = [model for model in models if _EXPORT_NAME.fullmatch(model.name)]
+    indexes = _indexes_in(folder)
+    choices = list(filter(_lists_a_file, indexes)) or exported or sorted(first_shards.values()) or indexes
+    if len(choices) == 1:
+        return choices[0]
+    if not choices:
+        raise CheckpointError(folder, "This folder holds no safetensors file.", "Name the model's own file or folder.")
+    cause = f"This folder holds several models: {shortened(', '.join(choice.name for choice in choices))}."
+    raise CheckpointError(folder, cause, "Name one of them.")
+
+
+def read_headers(path: Path) -> dict[Path, Header]:
+    if os.path.isdir(path):
+        path = _pick_in(path)
+    if path.suffix.lower() == ".json":
+        return _read_indexed(path, _weight_map(path, read_text_file(path)))
+    return _read_file(path)

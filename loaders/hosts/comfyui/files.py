@@ -1,0 +1,48 @@
+"""Reading a checkpoint inside ComfyUI, for native graphs and the wrapper alike."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import comfy.model_management
+import comfy.quant_ops
+import comfy.utils
+import torch
+
+from ....ops.layouts import unwrap, wrap
+from ....ops.padding import fitted
+from ...opening import Purpose, open_checkpoint
+from ...options import Options
+from ...spec import Reading
+from ...state_dict import materialize
+
+
+def _open_with_host(path: Path) -> dict[str, torch.Tensor]:
+    """Dynamic VRAM streams weights straight from the disk, but only from storages that ComfyUI mapped itself."""
+    return comfy.utils.load_torch_file(str(path), safe_load=True)
+
+
+def read_file(path: str, options: Options) -> Reading:
+    purpose = Purpose(renames=True, open_file=_open_with_host, host_formats=tuple(comfy.quant_ops.QUANT_ALGOS))
+    return open_checkpoint(path, options, purpose)
+
+
+def load_file(
+    path: str, options: Options, dtype: torch.dtype = torch.bfloat16, *, foreign: bool = True
+) -> tuple[Reading, dict[str, torch.Tensor]]:
+    """The file's tensors under the names that the hosts know, with a progress bar that can be cancelled."""
+    reading = read_file(path, options)
+    bar = comfy.utils.ProgressBar(1)
+
+    def progress(done: int, total: int) -> None:
+        comfy.model_management.throw_exception_if_processing_interrupted()
+        bar.update_absolute(done, total)
+
+    tensors = materialize(reading, dtype, options, progress, foreign=foreign)
+    for name in reading.layers:
+        # The hosts size a model from its weights' shapes, so padding has to go first. A bias gives the true height.
+        bias, weight = tensors.get(f"{name}.bias"), unwrap(tensors[f"{name}.weight"])
+        if bias is not None and bias.dim() == 1:
+            cropped = fitted(weight, (len(bias), weight.scheme.shape[1]))
+            tensors[f"{name}.weight"] = wrap(cropped or weight, dtype)
+    return reading, tensors

@@ -1,0 +1,157 @@
+"""Models, text encoders and full checkpoints for native graphs. ComfyUI detects and builds them; we supply layers."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import comfy.model_detection
+import comfy.sd
+import folder_paths
+import torch
+
+from ....ops.layouts import unwrap
+from ...errors import CheckpointError
+from ...options import Options
+from ...report import Report, describe
+from ...serialize import declaration_tensor
+from ...spec import Notice
+from .. import model_reports
+from ..lazy_weights import Delivery, Pending, unpack_leftovers
+from .files import load_file
+from .operations import marker, operations
+from .patcher import adopt
+
+
+class _File:
+    """A checkpoint as the state dict that ComfyUI's loading functions take."""
+
+    def __init__(self, path: str, options: Options) -> None:
+        self.path, self.options = path, options
+        self.reading, self.state = load_file(path, options, torch.float32, foreign=False)
+        # ComfyUI would apply the header's declarations a second time.
+        self.metadata = {key: value for key, value in self.reading.metadata.items() if key != "_quantization_metadata"}
+        self.deliveries = []
+        for name in self.reading.layers:
+            smoothing = self.state.pop(f"{name}.pre_quant_scale", None)
+            self.deliveries.append(Delivery(path, name, unwrap(self.state[f"{name}.weight"]), smoothing))
+            self.state |= {f"{name}.weight": Pending(self.deliveries[-1]), f"{name}.comfy_quant": marker()}
+        for name, layer in self.reading.foreign.items():
+            self.state |= {f"{name}.{suffix}": tensor for suffix, tensor in layer.stored().items()}
+            self.state[f"{name}.comfy_quant"] = declaration_tensor(layer.declaration)
+
+    @property
+    def is_quantized(self) -> bool:
+        return bool(self.reading.layers or self.reading.foreign)
+
+    def report(self, device: torch.device) -> Report:
+        report = describe(self.reading, self.options, device)
+        if unpacked := [delivery.name for delivery in self.deliveries if delivery.unpacked]:
+            message = (
+                f"{len(unpacked)} quantized layers, such as {unpacked[0]}, were expanded to 16 or 32 bits, because "
+                "ComfyUI rearranges them as it loads or does not run them as ordinary linear layers. The result is "
+                "right, but they take more memory and get no fast kernel."
+            )
+            report.warnings.append(Notice(message, "If they are many, look for a file made for ComfyUI."))
+        return report
+
+
+def _model_options(files: Sequence[_File], options: Options) -> dict[str, Any]:
+    return {"custom_operations": operations(options)} if any(file.is_quantized for file in files) else {}
+
+
+def _finish(files: Sequence[_File], patchers: Sequence[Any]) -> None:
+    """Takes over the patchers, and logs the one summary."""
+    for patcher in patchers:
+        unpack_leftovers(patcher.model)
+    report, *rest = (file.report(patchers[0].load_device) for file in files)
+    for other in rest:
+        report = report.joined(other)
+    for patcher in patchers:
+        if any(file.reading.layers for file in files):
+            adopt(patcher)
+        model_reports.remember(getattr(patcher.model, "diffusion_model", patcher.model), report, files[0].options)
+    logging.info("quantloader: %s", model_reports.latest_report(report.path, files[0].options))
+
+
+def load_diffusion_model(path: str, options: Options, disable_dynamic: bool = False) -> Any:
+    file = _File(path, options)
+    patcher = comfy.sd.load_diffusion_model_state_dict(
+        file.state, _model_options([file], options), metadata=file.metadata, disable_dynamic=disable_dynamic
+    )
+    if patcher is None:
+        remedy = "Pick a diffusion model, not a text encoder, VAE or add-on module. For a new model, update ComfyUI."
+        raise CheckpointError(path, "ComfyUI does not recognise a diffusion model in it.", remedy)
+    _finish([file], [patcher])
+    if missing := [name for name, layer in patcher.model.named_modules() if getattr(layer, "is_missing", False)]:
+        message = f"The file lacks the weights of {len(missing)} layers, such as {missing[0]}, so they are zero."
+        model_reports.warn(
+            patcher.model, Notice(message, "If the result is poor, check that the file is a whole model.")
+        )
+    patcher.cached_patcher_init = (load_diffusion_model, (path, options))
+    return patcher
+
+
+def load_text_encoder(
+    paths: Sequence[str], family: str, on_cpu: bool, options: Options, disable_dynamic: bool = False
+) -> Any:
+    files = [_File(path, options) for path in paths]
+    model_options = _model_options(files, options)
+    if on_cpu:
+        model_options["load_device"] = model_options["offload_device"] = torch.device("cpu")
+    clip = comfy.sd.load_text_encoder_state_dicts(
+        [file.state for file in files],
+        embedding_directory=folder_paths.get_folder_paths("embeddings"),
+        clip_type=getattr(comfy.sd.CLIPType, family.upper(), comfy.sd.CLIPType.STABLE_DIFFUSION),
+        model_options=model_options,
+        disable_dynamic=disable_dynamic,
+    )
+    for file in files:
+        # ComfyUI takes a file that it does not know for CLIP-L, and encodes prompts with empty weights.
+        if file.deliveries and not any(delivery.arrived for delivery in file.deliveries):
+            remedy = "Check the node's type, and pick a text encoder made for ComfyUI. For a new one, update ComfyUI."
+            raise CheckpointError(file.path, f"ComfyUI does not recognise it as a {family} text encoder.", remedy)
+    _finish(files, [clip.patcher])
+    clip.patcher.cached_patcher_init = (_reload_text_encoder, (paths, family, on_cpu, options))
+    return clip
+
+
+def _reload_text_encoder(*arguments: Any, disable_dynamic: bool = False) -> Any:
+    return load_text_encoder(*arguments, disable_dynamic=disable_dynamic).patcher  # type: ignore[misc]
+
+
+def load_checkpoint(
+    path: str, options: Options, parts: Sequence[str] = ("model", "clip", "vae"), disable_dynamic: bool = False
+) -> tuple[Any, Any, Any]:
+    file = _File(path, options)
+    prefix = comfy.model_detection.unet_prefix_from_state_dict(file.state)
+    if comfy.model_detection.model_config_from_unet(file.state, prefix, metadata=file.metadata) is None:
+        remedy = "If it holds a diffusion model alone, put it in diffusion_models and use Load FP8/NVFP4 Model."
+        raise CheckpointError(path, "ComfyUI does not recognise an all-in-one checkpoint in it.", remedy)
+    model, clip, vae, _ = comfy.sd.load_state_dict_guess_config(
+        file.state,
+        output_model="model" in parts,
+        output_clip="clip" in parts,
+        output_vae="vae" in parts,
+        embedding_directory=folder_paths.get_folder_paths("embeddings"),
+        model_options=_model_options([file], options),
+        te_model_options=_model_options([file], replace(options, matmul="exact")),
+        metadata=file.metadata,
+        disable_dynamic=disable_dynamic,
+    )
+    patchers = {"model": model, "clip": getattr(clip, "patcher", None), "vae": getattr(vae, "patcher", None)}
+    for part, patcher in patchers.items():
+        if patcher is not None:
+            patcher.cached_patcher_init = (_reload_part, (path, options, part))
+    if patchers["vae"] is not None:
+        unpack_leftovers(patchers["vae"].model)
+    if packed := [patchers[part] for part in ("model", "clip") if patchers[part] is not None]:
+        _finish([file], packed)
+    return model, clip, vae
+
+
+def _reload_part(path: str, options: Options, part: str, disable_dynamic: bool = False) -> Any:
+    model, clip, vae = load_checkpoint(path, options, [part], disable_dynamic)
+    return model or (clip or vae).patcher

@@ -1,0 +1,1 @@
+"""Any `nn.Module`, with no ComfyUI."""

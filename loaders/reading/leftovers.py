@@ -1,0 +1,102 @@
+"""The tensors that no dialect took. Each is an ordinary weight, or a scale that is reported or refused."""
+
+from __future__ import annotations
+
+import re
+from functools import partial
+
+import torch
+
+from ..errors import list_briefly, shortened
+from ..files.header import Entry
+from ..spec import Notice, TensorSpec
+from .canonical import decoded_spec
+from .stored import StoredFile, StoredLayer
+
+# Names that only a quantizer gives, names that only a model gives, and names that are suspect beside codes.
+_QUANTIZER_KEY = re.compile(
+    r"\w*weight_(scale|scalar|global_scale|zero_point|g_idx|s_rel|s_channel|codebook|qdata|per_tensor_scale)\w*"
+    r"|scale_weight|scale_input|input_(scale|scale_inv|global_scale|absmax|zero_point)|_?pre_quant_scale"
+)
+_MODEL_KEY = re.compile(r"^scale$|(layer|logit|embed)_scale|scale_shift")
+_SCALE_LIKE = re.compile(r"scal(e|ing)|zero|a(bs)?max|smooth|^weight_|^_weight_")
+_SCALE_OF = re.compile(r"(.+?)[._]_?scales?(_inv|_2)?")
+# These say how to quantize activations or a cache, so leaving them out only makes the result more exact.
+_INPUT_KEYS = ("input_scale", "scale_input")
+_OUTPUT_KEYS = ("output_scale", "q_scale", "k_scale", "v_scale", "kv_scale", "prob_scale")
+_ZERO_POINTS = ("weight_zero_point", "input_zero_point")
+_LARGEST_ZERO_POINT = 1 << 24
+
+
+def _is_codes(entry: Entry | None) -> bool:
+    return entry is not None and entry.dtype.itemsize == 1 and len(entry.shape) >= 2
+
+
+def _is_unknown_scale(name: str, entry: Entry, beside_codes: bool, entries: dict[str, Entry]) -> bool:
+    if _QUANTIZER_KEY.fullmatch(name):
+        return True
+    # A file that was simply cast to FP8 has its own small parameters in FP8 too. No quantizer's scale vector is.
+    if _MODEL_KEY.search(name) or (entry.is_fp8 and len(entry.shape) < 2):
+        return False
+    owner = _SCALE_OF.fullmatch(entry.key)
+    return bool(beside_codes and _SCALE_LIKE.search(name)) or bool(owner and _is_codes(entries.get(owner[1])))
+
+
+def _ordinary(layer: StoredLayer, entry: Entry) -> TensorSpec:
+    if entry.is_fp8:
+        return decoded_spec(entry, lambda: layer.tensor(entry).float())
+    return TensorSpec(entry.shape, entry.dtype, entry.nbytes, partial(layer.tensor, entry))
+
+
+def _pre_quant_scale(layer: StoredLayer, entry: Entry, shape: tuple[int, ...], slack: int) -> TensorSpec:
+    if len(shape) < 2 or entry.numel not in entry.shape or not 0 <= shape[-1] - entry.numel <= slack:
+        raise layer.wrong_shape(entry, shape)
+    load, dtype = layer.floats(entry), entry.dtype if entry.is_float else torch.float32
+    return TensorSpec((entry.numel,), dtype, entry.nbytes, lambda: load().to(dtype).reshape(-1))
+
+
+def _check_unread(layer: StoredLayer) -> None:
+    weight = layer.parts.get("weight")
+    if weight is None and layer.declaration:
+        raise layer.error("It is declared as quantized, but its weight is missing.")
+    if weight is not None and _is_codes(weight) and (layer.format or weight.dtype in (torch.uint8, torch.int8)):
+        raise layer.error(f"Its weight holds {weight.type_name} codes, but their weight_scale is missing.")
+
+
+def read_leftovers(
+    source: StoredFile, layers: dict[str, StoredLayer], quantized: dict[str, tuple[tuple[int, ...], int]]
+) -> dict[str, TensorSpec]:
+    """`quantized` gives each layer that a dialect read its shape, and how many of its columns may be padding."""
+    tensors, unused, unquantized = {}, [], []
+    for layer in layers.values():
+        weight, was_read = layer.parts.get("weight"), layer.name in quantized
+        if not was_read:
+            _check_unread(layer)
+            unquantized += [layer.name] * bool(layer.declaration)
+        for name, entry in layer.parts.items():
+            owned = was_read or weight is not None
+            if name == "pre_quant_scale" and owned:
+                shape, slack = quantized[layer.name] if weight is None else (weight.shape, 0)
+                tensors[entry.key] = _pre_quant_scale(layer, entry, shape, slack)
+            elif (name in _INPUT_KEYS and owned) or (name in _OUTPUT_KEYS and was_read):
+                unused.append(entry.key)
+            elif name in _ZERO_POINTS and was_read and entry.nbytes <= _LARGEST_ZERO_POINT:
+                if any(source.checkpoint.read_bytes([entry], entry.nbytes)[0]):
+                    raise layer.error(f"Its {name} is not zero, which no FP8 or NVFP4 format allows.")
+            elif _QUANTIZER_KEY.fullmatch(name) and not owned:
+                raise layer.error(f"It has a {shortened(name)} but no weight: the scale is orphaned.")
+            elif _is_unknown_scale(name, entry, was_read, source.checkpoint.entries):
+                cause = f"Its {shortened(name)} belongs to no format that this pack knows, and cannot be left out."
+                raise layer.error(cause, "Update the pack, or use another version of the model.")
+            else:
+                tensors[entry.key] = _ordinary(layer, entry)
+                if name == "scale" and was_read and not entry.is_fp8:
+                    message = f"{shortened(entry.key)} is taken for the model's own parameter, not the weight's scale."
+                    source.warnings.append(Notice(message, "If the output is noise, use another version of the model."))
+    if unused:
+        source.warnings.append(Notice(f"{list_briefly(unused)}: not used, since those activations stay unquantized."))
+    if unquantized:
+        source.evidence.append(
+            f"{list_briefly(unquantized)}: declared as quantized, but stored and read as plain floats."
+        )
+    return tensors

@@ -1,0 +1,1 @@
+"""Patches to a packed weight: beside it, or merged into it."""
