@@ -140,6 +140,15 @@ def is_capturing(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
+def lasting_allocations() -> AbstractContextManager[object]:
+    """For tensors that outlive a model's block. Dynamic VRAM records a block's allocations, and replays them."""
+    try:
+        from comfy_kitchen.allocation import allocation_context
+    except ImportError:  # Older kitchens, whose hosts record nothing.
+        return nullcontext()
+    return allocation_context()
+
+
 def sums_in_half(dtype: torch.dtype) -> bool:
     """ComfyUI's --fast and the wrapper's fp16_fast set this, which doubles the exact route's rate on a GeForce."""
     return dtype == torch.float16 and getattr(torch.backends.cuda.matmul, "allow_fp16_accumulation", False)

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from comfy_kitchen.tensor import QuantizedTensor
 
 from ...ops.adapters.side_branch import SideBranch
+from ...ops.layer_call import layer_linear
 
 
 @dataclass(frozen=True)
@@ -48,8 +49,7 @@ class PackedLayer:
         if self.rewrite is not None:
             patched = self.rewrite.apply(float_weight(weight, smoothing, torch.float32))
             return F.linear(x, patched.to(x.dtype), None if bias is None else bias.to(x.dtype))
-        y = F.linear(x if smoothing is None else x * smoothing.to(x.device, x.dtype), weight, bias)
-        return y if self.side_branch is None else self.side_branch.add_to(y, x, step)
+        return layer_linear(x, weight, bias, smoothing=smoothing, branch=self.side_branch, step=step)
 
     @property
     def lora_bytes(self) -> int:

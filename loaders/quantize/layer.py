@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import zlib
 from dataclasses import dataclass, replace
 
 import torch
 
+from ...ops.adapters.merging import merged
 from ...ops.decode import decode_rows
 from ...ops.formats import CODE_MAX, PER_TENSOR, WHOLE
 from ...ops.packed import PackedWeight
-from ...ops.quantizers import NotFiniteError, quantize, requantize
+from ...ops.quantizers import NotFiniteError, quantize
 from ...ops.scheme import Scheme
 from ..spec import LayerSpec
 from .values import LayerValues, not_finite
@@ -93,22 +93,15 @@ class Conversion:
             weight = replace(old, scheme=self.scheme, scale=_spread(old, self.scheme))
             if source.patch is None:
                 return weight
-            values = source.values(device)
-            if source.smoothing is not None:
-                values /= source.smoothing.load().to(device)
-            return self._merged(values, weight)
+            return merged(source.values(device), weight, None if source.smoothing is None else source.smoothing.load())
         if source.patch is not None and source.is_quantized:
             base = replace(source, patch=None)
             weight = self._quantized(base.values(device))
             sample = base.open(device)(slice(0, 16))
             error = decode_rows(weight, torch.arange(len(sample), device=device), torch.float32) - sample
             if error.norm() <= _SAME_GRID * sample.norm():
-                return self._merged(source.values(device), weight)
+                return merged(source.values(device), weight)
         return self._quantized(source.values(device))
-
-    def _merged(self, values: torch.Tensor, unpatched: PackedWeight) -> PackedWeight:
-        """The old values sit on the new grid, so rounding to nearest would erase a small LoRA."""
-        return requantize(values, unpatched, seed=zlib.crc32(self.source.name.encode()) + 1)
 
     def _quantized(self, values: torch.Tensor) -> PackedWeight:
         importance = None if self.statistics is None else self.statistics.mean_square

@@ -28,9 +28,9 @@ def _one() -> torch.Tensor:
 
 
 def _usable(input_scale: Lazy | None) -> torch.Tensor | None:
-    """Calibration leaves zero on a layer that it never reached, and nothing can be divided by that."""
+    """Calibration leaves zero on a layer that it never reached, and some exporters write 1 in place of none."""
     value = None if input_scale is None else input_scale()
-    return value if value is not None and value > 0 else None
+    return value if value is not None and value > 0 and value != 1 else None
 
 
 def _whole_axes(block: tuple[int, int], shape: tuple[int, int]) -> tuple[int, int]:

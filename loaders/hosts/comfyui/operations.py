@@ -12,9 +12,8 @@ import comfy.ops
 import torch
 from comfy_kitchen.tensor import QuantizedTensor
 
+from ....ops.adapters.merging import merged
 from ....ops.layouts import as_parameter, is_packed, unwrap, wrap
-from ....ops.packed import PackedWeight
-from ....ops.quantizers import requantize
 from ...options import Options
 from ...serialize import layer_tensors
 from ..layer import PackedLayer, float_weight
@@ -80,22 +79,15 @@ class PackedLinear(PackedLayer):
         """ComfyUI's first step in merging a patch into this layer, or this layer into another model."""
         return float_weight(weight, self.pre_quant_scale, weight.dtype)
 
-    def repacked(self, weight: torch.Tensor, like: PackedWeight, seed: int) -> PackedWeight:
-        """The inverse of `convert_weight`. Rounding is stochastic, since nearest would erase a small LoRA."""
-        if self.pre_quant_scale is not None:
-            smoothing = self.pre_quant_scale.to(weight.device, torch.float32)
-            weight = torch.where(smoothing == 0, 0, weight / smoothing)
-        return requantize(weight, like, seed=seed)
-
     def set_weight(
-        self, weight: torch.Tensor, inplace_update: bool = False, seed: int = 0, return_weight: bool = False, **_: Any
+        self, weight: torch.Tensor, inplace_update: bool = False, return_weight: bool = False, **_: Any
     ) -> Any:
         moved = self.weight.to(weight.device)
         if weight.shape != (self.out_features, self.in_features):  # A control LoRA has widened the layer.
             moved = weight.to(moved.dtype)
         # Dynamic VRAM moves small layers by converting and setting them, with no patch between.
         elif not torch.equal(weight, float_weight(moved, self.pre_quant_scale, weight.dtype)):
-            moved = wrap(self.repacked(weight, unwrap(moved), seed), moved.dtype)
+            moved = wrap(merged(weight, unwrap(moved), self.pre_quant_scale), moved.dtype)
         if return_weight:
             return moved
         self.weight = _parameter(moved)

@@ -9,9 +9,9 @@ from typing import Any
 
 import comfy.lora
 import comfy.model_management
-import comfy.utils
 import torch
 
+from ....ops.adapters.merging import merged
 from ....ops.layouts import unwrap, wrap
 from ...serialize import layer_tensors
 from ...spec import Notice
@@ -42,7 +42,7 @@ def _merged_tensors(patcher: Any, layers: dict[str, PackedLinear]) -> dict[str, 
             if wanted.shape != before.shape:  # A control LoRA has widened the layer.
                 tensors[key] = wanted.to("cpu", layer.weight.dtype)
                 continue
-            weight = layer.repacked(wanted, weight, comfy.utils.string_to_seed(key))
+            weight = merged(wanted, weight, smoothing)
             change += (wanted - before).square().sum().item()
             noise += (
                 (float_weight(wrap(weight, torch.float32), smoothing, torch.float32) - wanted).square().sum().item()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +10,8 @@ import comfy.lora
 import torch
 from comfy_kitchen.tensor import QuantizedTensor
 
+from ....ops.adapters.merging import merged
+from ....ops.layouts import is_packed, unwrap, wrap
 from ..comfyui.patches import Patch, PatchedOnTheFly, attach, has_effect, low_rank
 from ..layer import float_weight
 from . import internals
@@ -119,7 +120,8 @@ class Loras:
     def _requantized(self, key: str, layer: WanLinear, source: Any, patches: Sequence[Patch]) -> torch.Tensor:
         packed, smoothing = source.to(self.device), layer.pre_quant_scale
         values = comfy.lora.calculate_weight(_at_step(patches, 0), float_weight(packed, smoothing, torch.float32), key)
+        if is_packed(packed):
+            return wrap(merged(values, unwrap(packed), smoothing).to(source.device), source.dtype)
         if smoothing is not None:
             values /= smoothing.to(values)
-        merged = packed.requantize_from_float(values, stochastic_rounding=zlib.crc32(key.encode()))
-        return merged.to(source.device).to(source.dtype)
+        return packed.requantize_from_float(values, stochastic_rounding=1).to(source.device).to(source.dtype)
