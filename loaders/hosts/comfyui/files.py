@@ -15,6 +15,7 @@ from ...opening import Purpose, open_checkpoint
 from ...options import Options
 from ...spec import Reading
 from ...state_dict import materialize
+from .progress import progress_bar
 
 
 def _open_with_host(path: Path) -> dict[str, torch.Tensor]:
@@ -22,8 +23,19 @@ def _open_with_host(path: Path) -> dict[str, torch.Tensor]:
     return comfy.utils.load_torch_file(str(path), safe_load=True)
 
 
+def quantizing_device() -> torch.device:
+    """The card that ComfyUI was told to use, so none under --cpu. Other kinds of GPU lack the FP8 types."""
+    device = comfy.model_management.get_torch_device()
+    return device if device.type == "cuda" else torch.device("cpu")
+
+
 def read_file(path: str, options: Options) -> Reading:
-    purpose = Purpose(renames=True, open_file=_open_with_host, host_formats=tuple(comfy.quant_ops.QUANT_ALGOS))
+    purpose = Purpose(
+        renames=True,
+        open_file=_open_with_host,
+        host_formats=tuple(comfy.quant_ops.QUANT_ALGOS),
+        device=quantizing_device(),
+    )
     return open_checkpoint(path, options, purpose)
 
 
@@ -32,13 +44,7 @@ def load_file(
 ) -> tuple[Reading, dict[str, torch.Tensor]]:
     """The file's tensors under the names that the hosts know, with a progress bar that can be cancelled."""
     reading = read_file(path, options)
-    bar = comfy.utils.ProgressBar(1)
-
-    def progress(done: int, total: int) -> None:
-        comfy.model_management.throw_exception_if_processing_interrupted()
-        bar.update_absolute(done, total)
-
-    tensors = materialize(reading, dtype, options, progress, foreign=foreign)
+    tensors = materialize(reading, dtype, options, progress_bar(), foreign=foreign)
     for name in reading.layers:
         # The hosts size a model from its weights' shapes, so padding has to go first. A bias gives the true height.
         bias, weight = tensors.get(f"{name}.bias"), unwrap(tensors[f"{name}.weight"])
