@@ -26,6 +26,7 @@ class Purpose:
     open_file: OpenFile | None = None  # A host's own way to map a file.
     host_formats: Collection[str] = ()  # Further `comfy_quant` formats that the host can load.
     device: torch.device | None = None  # Where to quantize. By default a GPU, if there is one.
+    low_rank: bool = False  # It applies `Reading.low_rank`. If not, a file that has such terms is refused.
 
 
 AS_STORED = Purpose()

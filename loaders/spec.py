@@ -11,6 +11,7 @@ import torch
 
 from ..ops.packed import PackedWeight
 from ..ops.scheme import Scheme
+from .files.stamps import FileStamp
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,20 @@ class TensorSpec:
     decoded: bool = False
 
 
+@dataclass(frozen=True)
+class LowRank:
+    """The part of a layer's weight that SVDQuant keeps out of the codes. It is no option: without it, all is noise.
+
+    `load` gives float32 `down` [rank, inputs] and `up` [outputs, rank]. They act on the layer's own input, as a LoRA
+    does, so the whole weight is `codes * pre_quant_scale + up @ down`.
+    """
+
+    rank: int
+    nbytes: int
+    load: Callable[[], tuple[torch.Tensor, torch.Tensor]]
+    stored: dict[str, TensorSpec] = field(default_factory=dict)  # The file's own factors, by suffix.
+
+
 @dataclass
 class Reading:
     """A checkpoint, understood. Each of its tensors is a marker, or belongs to exactly one entry below."""
@@ -68,3 +83,5 @@ class Reading:
     tensors: dict[str, TensorSpec]  # By whole key.
     evidence: list[str] = field(default_factory=list)  # Why it is read this way, one sentence each.
     warnings: list[Notice] = field(default_factory=list)
+    low_rank: dict[str, LowRank] = field(default_factory=dict)  # By the name of the layer that each belongs to.
+    stamps: tuple[FileStamp, ...] = ()  # For `check_unchanged`. They keep no file open.

@@ -1,0 +1,54 @@
+"""`matmul=exact` for weights in comfy-kitchen's own layouts, whose kernels all quantize the activations.
+
+The bytes, the parameters and the decoder stay kitchen's. Only the layout's name changes, since a weight is rebuilt
+from that name whenever it is moved or copied.
+"""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+import torch
+from comfy_kitchen.tensor import QuantizedTensor, get_layout_class, register_layout_class, register_layout_op
+from comfy_kitchen.tensor.base import dequantize_args
+
+from ..custom_ops import NAMESPACE
+
+_PREFIX = f"{NAMESPACE}.exact."
+# Kitchen's handler for `t` gives its own layout back, and with it the kernel.
+_OPERATIONS = (torch.ops.aten.linear, torch.ops.aten.mm, torch.ops.aten.addmm, torch.ops.aten.t)
+
+
+def _on_floats(operation: Any, _: QuantizedTensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return operation(*dequantize_args(args), **dequantize_args(kwargs))
+
+
+def _no_fused_path(*_: Any, **__: Any) -> Any:
+    return NotImplemented
+
+
+def _register(name: str) -> None:
+    layout = type(f"Exact{name}", (get_layout_class(name),), {"linear_input_act": staticmethod(_no_fused_path)})
+    register_layout_class(_PREFIX + name, layout)
+    for operation in _OPERATIONS:
+        register_layout_op(operation.default, layout)(partial(_on_floats, operation.default))
+
+
+def is_exact(weight: QuantizedTensor) -> bool:
+    return bool(weight._layout_cls.startswith(_PREFIX))
+
+
+def kitchen_layout(weight: QuantizedTensor) -> str:
+    """Kitchen's name for the layout, whether or not the weight was made exact."""
+    return str(weight._layout_cls.removeprefix(_PREFIX))
+
+
+def made_exact(weight: QuantizedTensor) -> QuantizedTensor:
+    """The same memory, as a weight that is dequantized for every product."""
+    name = kitchen_layout(weight)
+    try:
+        get_layout_class(_PREFIX + name)
+    except KeyError:
+        _register(name)
+    return QuantizedTensor(weight._qdata, _PREFIX + name, weight._params)
