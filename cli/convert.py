@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from ..convert import convert
+from ..convert.recipe import FORMATS
 from ..loaders.options import DIALECT_CHOICES
-from ..loaders.quantize.recipe import FORMATS
 from .progress import progress_line
 
 

@@ -1,11 +1,18 @@
-"""Writing, calibrating and comparing checkpoints."""
+"""Writing, calibrating and comparing checkpoints.
 
-from .calibration import Calibrator
-from .calibration_file import load_calibration, save_calibration
-from .comparison import Comparison, compare
-from .conversion import ConversionResult, convert
-from .frames import FrameComparison, compare_frames
-from .plot import save_plot
+The names below load on first use, since ComfyUI reads `recipe` as it starts.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from .calibration import Calibrator
+    from .calibration_file import load_calibration, save_calibration
+    from .comparison import Comparison, compare
+    from .conversion import ConversionResult, convert
+    from .frames import FrameComparison, compare_frames
+    from .plot import save_plot
 
 __all__ = [
     "Calibrator",
@@ -19,3 +26,22 @@ __all__ = [
     "save_calibration",
     "save_plot",
 ]
+
+_HOMES = {
+    "Calibrator": ".calibration",
+    "Comparison": ".comparison",
+    "ConversionResult": ".conversion",
+    "FrameComparison": ".frames",
+    "compare": ".comparison",
+    "compare_frames": ".frames",
+    "convert": ".conversion",
+    "load_calibration": ".calibration_file",
+    "save_calibration": ".calibration_file",
+    "save_plot": ".plot",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name], __name__), name)

@@ -20,17 +20,18 @@ from ..loaders.files.shards import MODEL_SUFFIXES, read_headers
 from ..loaders.opening import FOR_CONVERTING, open_checkpoint
 from ..loaders.options import Options
 from ..loaders.quantize.layer import LayerStatistics
-from ..loaders.quantize.plan import Export, quantized
-from ..loaders.quantize.recipe import Recipe
-from ..loaders.quantize.rules import matches, misread_by_stock, padding_may_mislead
-from ..loaders.quantize.values import layer_values
+from ..loaders.quantize.plan import quantizing_device
+from ..loaders.quantize.rules import matches
+from ..loaders.quantize.values import layer_values, shapes_of
 from ..loaders.report import size_text
 from ..loaders.spec import Notice, Reading
 from ..loaders.state_dict import Progress
 from .atomic import refuse_existing
 from .calibration_file import statistics_for
-from .export import Output
 from .loras import Lora, lora_patches
+from .plan import FilePlan
+from .recipe import Recipe
+from .stock import misread_by_stock, padding_may_mislead
 
 FilePath = str | os.PathLike[str]
 
@@ -154,7 +155,7 @@ def convert(
 
     # Stock ComfyUI drops the scales of a quantized file that has diffusers' names.
     reading = open_checkpoint(source, Options(dialect=dialect), FOR_CONVERTING)
-    shapes = {name: (layer.shape[0], layer.shape[1]) for name, layer in layer_values(reading, {}).items()}
+    shapes = shapes_of(layer_values(reading, {}))
     for pattern in (*recipe.keep, *recipe.include):
         if not any(matches(name, [pattern]) for name in shapes):
             remedy = "`quantloader inspect --layers` lists the names."
@@ -162,14 +163,13 @@ def convert(
     statistics = {} if calibration is None else statistics_for(calibration, shapes)
     patches = lora_patches(reading, merged) if merged else {}
 
-    musubi = recipe.format == "fp8-block"
-    export = Export(patches, statistics, lambda candidate: Output(candidate, musubi).most_bytes)
     reading = _with_recipe(reading, recipe, merged, calibration)
-    planned = quantized(reading, recipe, export=export, device=None if device is None else torch.device(device))
+    device = quantizing_device() if device is None else torch.device(device)
+    output = FilePlan(reading, recipe, patches, statistics, device).output()
+    planned = output.reading
     if not planned.layers and recipe.format not in ("bf16", "same"):
         remedy = "Pick a diffusion model or text encoder, or name the layers to convert with an include pattern."
         raise CheckpointError(source, "None of its layers is left to quantize.", remedy)
-    output = Output(planned, musubi)
     if for_stock and output.refused_by_stock:
         cause = "Stock ComfyUI cannot read this layer in the format that it has."
         raise CheckpointError(source, cause, "Convert to fp8-tensor, mxfp8 or nvfp4.", output.refused_by_stock[0])

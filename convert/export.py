@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import closing
 from pathlib import Path
@@ -10,7 +11,6 @@ from pathlib import Path
 import torch
 
 from ..loaders.evidence.declarations import LAYER_TABLE_KEY
-from ..loaders.quantize.plan import stored_bytes
 from ..loaders.quantize.values import StreamedTensor, not_finite
 from ..loaders.serialize import declaration_tensor, declare, layer_tensors, own_declaration, stock_reads
 from ..loaders.spec import Reading
@@ -25,6 +25,10 @@ from .writer import Writer, header_room
 _DECLARATION_BYTES = 200  # With room for an input_scale.
 _LOWEST_NAN = {"e4m3": 0x7F, "e5m2": 0x7C}  # Without the sign. In e5m2 it is infinity.
 _CHECKED_AT_ONCE = 1 << 22
+
+
+def stored_bytes(reading: Reading) -> int:
+    return sum(spec.nbytes for specs in (reading.layers, reading.foreign, reading.tensors) for spec in specs.values())
 
 
 def _musubi_layers(reading: Reading, asked: bool) -> dict[str, Scheme]:
@@ -91,8 +95,6 @@ class Output:
         if name in self._musubi:
             return _musubi_tensors(name, weight)
         declaration = declare(weight, self._is_smoothed(name))
-        if weight.scheme.activations != "auto":
-            declaration["activations"] = weight.scheme.activations
         return layer_tensors(f"{name}.", weight) | {f"{name}.comfy_quant": declaration_tensor(declaration)}
 
     def _add_plain(self, writer: Writer, key: str) -> None:
@@ -107,9 +109,13 @@ class Output:
 
     def _add_all(self, writer: Writer) -> Iterator[int]:
         """Yields the bytes that each step was planned to take."""
+        beside_layer = defaultdict(list)  # Quantizing a layer may change these, so they follow it.
         for key in sorted(self.reading.tensors):
-            self._add_plain(writer, key)
-            yield self.reading.tensors[key].nbytes
+            if (name := key.rpartition(".")[0]) in self.reading.layers:
+                beside_layer[name].append(key)
+            else:
+                self._add_plain(writer, key)
+                yield self.reading.tensors[key].nbytes
         for name, foreign in sorted(self.reading.foreign.items()):
             for suffix, tensor in sorted(foreign.stored().items()):
                 writer.add(f"{name}.{suffix}", tensor)
@@ -118,7 +124,9 @@ class Output:
         for name in sorted(self.reading.layers):
             for key, tensor in self._layer_tensors(name).items():
                 writer.add(key, tensor)
-            yield self.reading.layers[name].nbytes
+            for key in beside_layer[name]:
+                self._add_plain(writer, key)
+            yield self.reading.layers[name].nbytes + sum(self.reading.tensors[k].nbytes for k in beside_layer[name])
 
     def write(self, path: Path, overwrite: bool, progress: Progress | None) -> None:
         done, total = 0, stored_bytes(self.reading)

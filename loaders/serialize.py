@@ -25,7 +25,12 @@ def stock_reads(scheme: Scheme, smoothed: bool) -> bool:
 
 
 def _flags(scheme: Scheme) -> dict[str, Any]:
-    return {"full_precision_matrix_mult": True} if scheme.full_precision else {}
+    flags: dict[str, Any] = {}
+    if scheme.full_precision:
+        flags["full_precision_matrix_mult"] = True
+    if scheme.activations != "auto":
+        flags["activations"] = scheme.activations  # Our own field, which ComfyUI ignores.
+    return flags
 
 
 def own_declaration(scheme: Scheme) -> dict[str, Any]:

@@ -8,8 +8,8 @@ from typing import Any
 import folder_paths
 from comfy_api.latest import io
 
+from ..convert.recipe import FORMATS
 from ..loaders.options import DIALECT_CHOICES
-from ..loaders.quantize.recipe import FORMATS
 from . import folders
 from .widgets import CATEGORY
 

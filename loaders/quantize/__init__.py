@@ -1,1 +1,1 @@
-"""Quantizing a `Reading` layer by layer, for the `quantize` option and the converter. `plan` is the way in."""
+"""Quantizing a `Reading` layer by layer as it loads. `plan` is the way in, and `convert` uses the same parts."""

@@ -12,7 +12,7 @@ from ...ops.formats import CODE_MAX, PER_TENSOR, WHOLE
 from ...ops.packed import PackedWeight
 from ...ops.quantizers import NotFiniteError, quantize
 from ...ops.scheme import Scheme
-from ..spec import LayerSpec
+from ..spec import LayerSpec, TensorSpec
 from .values import LayerValues, not_finite
 
 _HEADROOM = 2.0  # Over the largest calibrated input. Other prompts may exceed it, and float codes lose nothing by it.
@@ -46,6 +46,7 @@ class Conversion:
     statistics: LayerStatistics | None = None
     parts: tuple[int, ...] = ()  # The heights of fused parts that get a scalar scale each.
     may_smooth: bool = True  # Whether the result can keep a `pre_quant_scale`.
+    bias: TensorSpec | None = None  # As it would be written, with any LoRA in it. Only a conversion to a file has it.
 
     @property
     def repacks(self) -> bool:
@@ -71,6 +72,15 @@ class Conversion:
         nbytes = self.scheme.nbytes + 4 * self._takes_input_scale
         unchanged = isinstance(self.source.spec, LayerSpec) and self.source.spec.scheme == self.scheme
         return LayerSpec(self.scheme, max(nbytes, self.source.spec.nbytes * unchanged), self.load)
+
+    def tensors(self) -> dict[str, TensorSpec]:
+        """What goes beside the weight, by suffix. The source's smoothing is dropped unless it is among them.
+
+        A writer loads these right after the weight.
+        """
+        if self.repacks and self.source.smoothing is not None:
+            return {"pre_quant_scale": self.source.smoothing}
+        return {}
 
     def load(self) -> PackedWeight:
         try:

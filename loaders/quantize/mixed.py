@@ -6,9 +6,11 @@ import math
 import re
 from collections.abc import Mapping
 
+from ...ops.quantizers import scheme_for
 from .rules import Shapes, block_place
+from .values import LayerValues
 
-DEFAULT_FP8_SHARE = 1 / 3  # Of the quantized weights, when no size is asked for.
+_DEFAULT_FP8_SHARE = 1 / 3  # Of the quantized weights, when no size is asked for.
 
 # Without calibration: layers that write to the residual stream pass their error on undamped.
 _GUESSES = (
@@ -16,6 +18,19 @@ _GUESSES = (
     (re.compile(r"\.(?:2|fc2|w2|wo|linear2|down_proj|proj_out)$"), 2.0),
 )
 _OUTER_BLOCK_FACTOR = 2.0
+
+
+def fp8_costs(sources: Mapping[str, LayerValues]) -> dict[str, int]:
+    """The bytes that FP8 takes over NVFP4. A layer that the source holds in NVFP4 has nothing to gain."""
+    return {
+        name: scheme_for("fp8-tensor", source.matrix_shape).nbytes - scheme_for("nvfp4", source.matrix_shape).nbytes
+        for name, source in sources.items()
+        if source.format != "nvfp4"
+    }
+
+
+def default_budget(costs: Mapping[str, int]) -> float:
+    return sum(costs.values()) * _DEFAULT_FP8_SHARE
 
 
 def guessed_gains(shapes: Shapes) -> dict[str, float]:

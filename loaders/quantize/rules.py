@@ -11,8 +11,6 @@ from collections.abc import Collection, Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
-from ...ops.formats import VARIANTS
-
 Shapes = Mapping[str, tuple[int, int]]  # Of each 2-D weight, by layer name.
 
 DIFFUSION_PREFIX = "model.diffusion_model."
@@ -43,16 +41,6 @@ _EDGE = _parts(*(word for words in _FAMILY_EDGES.values() for word in words))
 _LOOSE_INPUT = _parts(*_INPUTS)
 _LOOSE_OUTPUT = _parts("proj_out", "lm_head", "classifier", "pooler", "output", "out")
 _SUBLAYER = re.compile(r"(?:^|\.)(?:\w*(?:attn|attention|mlp|ffn|feed_?forward)\d*|ff|block_?\d+)\.", re.IGNORECASE)
-# ComfyUI reads the model's sizes off these layers' stored widths, which NVFP4 halves.
-_MEASURED_IN_BLOCK = re.compile(r"(?:^|\.)(?:transformer_blocks\.0\.attn2\.to_k|layers\.0\.self_attn\.to_qkv)$")
-# Stock ComfyUI loads these models without their scales and without an error. Each is known by one of its keys.
-_SCALES_DROPPED = {
-    "text_model.encoder.layers.0.mlp.fc1.weight": "a CLIP text encoder",
-    "joint_transformer_blocks.0.attn.add_k_proj.weight": "an AuraFlow with diffusers' names",
-    "pos_embed.proj.weight": "an SD3 or PixArt with diffusers' names",
-    "noise_refiner.0.attention.norm_k.weight": "a Z-Image with diffusers' names",
-    "down_blocks.0.resnets.0.conv1.weight": "a UNet with diffusers' names",
-}
 
 _QKV = _parts("qkv", "qkv_proj", "to_qkv", "w_?qkv")
 _HALVES = _parts("gate_up", "gate_up_proj", "w12", "w13", r"(?:\w+_)?kv", "kv_proj")
@@ -104,21 +92,12 @@ def chosen_layers(shapes: Shapes, other_keys: Collection[str]) -> set[str]:
     }
 
 
-def width_is_measured(name: str) -> bool:
-    """Whether stock ComfyUI might misjudge the model if this layer were stored as NVFP4."""
-    if _IN_BLOCK.search(name):
-        return bool(_MEASURED_IN_BLOCK.search(name))
+def is_in_block(name: str) -> bool:
+    return bool(_IN_BLOCK.search(name))
+
+
+def is_model_input(name: str) -> bool:
     return _is_loose_edge(name, _LOOSE_INPUT) or bool(_EMBEDDING.search(name))
-
-
-def padding_may_mislead(name: str, rows: int, format: str) -> bool:
-    """Stock ComfyUI also sizes a model by stored heights, up to its first block's, and would count padded rows."""
-    return block_place(name).depth == 0 and rows % (VARIANTS[format].group if format in VARIANTS else 1) != 0
-
-
-def misread_by_stock(keys: Collection[str]) -> str | None:
-    """What kind of model this is, if it is one whose scales stock ComfyUI would drop."""
-    return next((kind for key, kind in _SCALES_DROPPED.items() if key in keys), None)
 
 
 def fused_parts(name: str, shapes: Shapes) -> tuple[int, ...]:

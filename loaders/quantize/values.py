@@ -53,9 +53,18 @@ class LayerValues:
     def is_quantized(self) -> bool:
         return not isinstance(self.spec, TensorSpec)
 
+    @property
+    def format(self) -> str | None:
+        """The name of the format, if it is one of ours."""
+        return self.spec.scheme.format if isinstance(self.spec, LayerSpec) else None
+
+    @property
+    def matrix_shape(self) -> tuple[int, int]:
+        return self.shape[0], self.shape[1]
+
     def packed(self) -> PackedWeight:
         assert isinstance(self.spec, LayerSpec)
-        weight = fitted(self.spec.load(), (self.shape[0], self.shape[1]))
+        weight = fitted(self.spec.load(), self.matrix_shape)
         if weight is None:
             cause = "Its weight has more rows or columns than its bias or pre_quant_scale, and they are not padding."
             raise CheckpointError(self.path, cause, "Download the file again.", self.name)
@@ -109,7 +118,7 @@ class LayerValues:
 
 def _without_padding(source: LayerValues, bias: TensorSpec | None) -> LayerValues:
     """ComfyUI's files record no logical shape, but a bias gives the height and a `pre_quant_scale` the width."""
-    if not isinstance(source.spec, LayerSpec) or source.spec.scheme.layout == "fp8":
+    if not isinstance(source.spec, LayerSpec) or not source.spec.scheme.traits.is_grouped:
         return source
     lengths = (
         min(stored, witness.shape[0]) if witness is not None and len(witness.shape) == 1 else stored
@@ -133,3 +142,7 @@ def layer_values(reading: Reading, patches: Mapping[str, RowPatch]) -> dict[str,
             source = LayerValues(reading.path, name, tuple(shape), spec, smoothing, patches.get(f"{name}.weight"))
             sources[name] = _without_padding(source, reading.tensors.get(f"{name}.bias"))
     return sources
+
+
+def shapes_of(sources: Mapping[str, LayerValues]) -> dict[str, tuple[int, int]]:
+    return {name: source.matrix_shape for name, source in sources.items()}

@@ -1,15 +1,15 @@
-"""How to quantize a checkpoint. Imports nothing heavy, since ComfyUI reads the formats as it starts."""
+"""How to write a checkpoint. Imports nothing heavy, since ComfyUI reads the formats as it starts."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 
-from ..options import QUANTIZE_FORMATS
+from ..loaders.options import QUANTIZE_FORMATS
+from ..loaders.quantize.names import full_name
 
-PER_PART = "fp8w8a8-pt"
-# `same` keeps each layer's format, to change only a file's dialect or to merge LoRAs.
-FORMATS = (*(name for name in QUANTIZE_FORMATS if name != "none"), "bf16", "same")
-_ALIASES = {"vllm-fp8w8a8-pt": PER_PART}
+EXPANDED = "bf16"
+AS_IS = "same"  # Each layer keeps its format, to change only a file's dialect or to merge LoRAs.
+FORMATS = (*(name for name in QUANTIZE_FORMATS if name != "none"), EXPANDED, AS_IS)
 _NOT_FOR_STOCK = ("fp8-channel", "fp8-block")
 
 
@@ -26,7 +26,7 @@ class Recipe:
     def __post_init__(self) -> None:
         if self.format not in FORMATS:
             raise ValueError(f"The format must be one of {', '.join(FORMATS)}, not {self.format!r}.")
-        object.__setattr__(self, "format", _ALIASES.get(self.format, self.format))
+        object.__setattr__(self, "format", full_name(self.format))
         if self.block_width < 2:
             raise ValueError(f"The block size must be at least 2, not {self.block_width}.")
         if self.target_bytes is not None and self.format != "mixed":
