@@ -1,0 +1,56 @@
+"""ComfyUI's own transformer blocks, at the sizes of real models."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+import support.comfy_host  # noqa: F401
+from support.fake_tensors import CUDA
+
+# isort: split
+from comfy.ldm.flux.layers import DoubleStreamBlock
+from comfy.ldm.wan.model import WanAttentionBlock
+
+TEXT_TOKENS = 512
+VIDEO_TOKENS = 32760  # 81 frames of 832x480.
+IMAGE_TOKENS = 4096  # 1024x1024.
+_HEAD = 128
+
+
+class Block(NamedTuple):
+    build: Callable[[Any, torch.dtype], torch.nn.Module]  # From ComfyUI's `operations` and the model's dtype.
+    inputs: Callable[[torch.dtype], tuple[torch.Tensor, ...]]
+    is_video: bool
+
+
+def _empty(dtype: torch.dtype, *shape: int) -> torch.Tensor:
+    return torch.empty(shape, dtype=dtype, device=CUDA)
+
+
+def _wan(operations: Any, dtype: torch.dtype) -> torch.nn.Module:
+    settings = {"operations": operations, "device": CUDA, "dtype": dtype}
+    return WanAttentionBlock("t2v_cross_attn", 5120, 13824, 40, cross_attn_norm=True, operation_settings=settings)
+
+
+def _wan_inputs(dtype: torch.dtype) -> tuple[torch.Tensor, ...]:
+    rotations = _empty(torch.float32, 1, VIDEO_TOKENS, 1, _HEAD // 2, 2, 2)
+    video, text = _empty(dtype, 1, VIDEO_TOKENS, 5120), _empty(dtype, 1, TEXT_TOKENS, 5120)
+    return video, _empty(dtype, 1, 1, 6, 5120), rotations, text
+
+
+def _flux(operations: Any, dtype: torch.dtype) -> torch.nn.Module:
+    return DoubleStreamBlock(3072, 24, 4.0, qkv_bias=True, dtype=dtype, device=CUDA, operations=operations)
+
+
+def _flux_inputs(dtype: torch.dtype) -> tuple[torch.Tensor, ...]:
+    rotations = _empty(torch.float32, 1, 1, TEXT_TOKENS + IMAGE_TOKENS, _HEAD // 2, 2, 2)
+    image, text = _empty(dtype, 1, IMAGE_TOKENS, 3072), _empty(dtype, 1, TEXT_TOKENS, 3072)
+    return image, text, _empty(dtype, 1, 3072), rotations
+
+
+BLOCKS = {"wan": Block(_wan, _wan_inputs, is_video=True), "flux": Block(_flux, _flux_inputs, is_video=False)}
+
+
+def linear_layers(block: torch.nn.Module) -> dict[str, torch.nn.Module]:
+    return {name: layer for name, layer in block.named_modules() if hasattr(layer, "in_features")}

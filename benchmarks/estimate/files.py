@@ -1,0 +1,44 @@
+"""The kinds of file that are compared. Every linear layer of a block is in the file's format."""
+
+from typing import NamedTuple
+
+import torch
+
+from quantloader.ops.formats import FORMATS
+from quantloader.ops.packed import PackedWeight
+from quantloader.ops.scheme import Scheme
+from support.fake_tensors import CUDA
+
+
+class File(NamedTuple):
+    format: str
+    has_input_scale: bool = False
+    full_precision: bool = False
+
+    def scheme(self, shape: tuple[int, int]) -> Scheme:
+        record = next(record for record in FORMATS.values() if self.format in record.variants)
+        return Scheme(record.name, record.codes, shape, record.variants[self.format], self.full_precision)
+
+    def weight(self, shape: tuple[int, int]) -> PackedWeight:
+        return fake_weight(self.scheme(shape), self.has_input_scale)
+
+
+def fake_weight(scheme: Scheme, has_input_scale: bool = False) -> PackedWeight:
+    record = scheme.traits
+    codes = torch.empty(record.code_shape(scheme.shape), dtype=torch.uint8, device=CUDA)
+    block_scale = codes.new_empty(record.block_scale_shape(scheme.shape)) if record.is_grouped else None
+    scale = torch.empty(scheme.grid, device=CUDA)
+    return PackedWeight(scheme, codes, scale, block_scale, scale.new_empty(()) if has_input_scale else None)
+
+
+# MXFP8 has no input_scale to vary: neither side reads one.
+READ_BY_STOCK = {
+    "fp8": File("fp8-tensor"),
+    "fp8+scale": File("fp8-tensor", has_input_scale=True),
+    "fp8-full": File("fp8-tensor", full_precision=True),
+    "mxfp8": File("mxfp8"),
+    "nvfp4": File("nvfp4"),
+    "nvfp4+scale": File("nvfp4", has_input_scale=True),
+}
+OURS_ALONE = {name: File(name) for name in ("fp8-channel", "fp8-block", "fp8-tile")}
+FILES = READ_BY_STOCK | OURS_ALONE

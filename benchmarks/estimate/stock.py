@@ -1,0 +1,33 @@
+"""A block as stock ComfyUI builds and loads it."""
+
+from types import SimpleNamespace
+from unittest import mock
+
+import torch
+
+from quantloader.loaders.serialize import layer_tensors
+from support.fake_tensors import CUDA
+
+from .blocks import Block, linear_layers
+from .files import File
+
+# isort: split
+import comfy.model_management
+import comfy.ops
+
+
+def _operations(dtype: torch.dtype, is_quantized: bool) -> type:
+    """ComfyUI's own choice, which asks the card what it can multiply."""
+    config = SimpleNamespace(quant_config={"mixed_ops": True} if is_quantized else None)
+    with mock.patch.object(comfy.model_management, "cpu_state", comfy.model_management.CPUState.GPU):
+        return comfy.ops.pick_operations(dtype, dtype, CUDA, model_config=config)
+
+
+def stock_block(block: Block, file: File | None, dtype: torch.dtype) -> torch.nn.Module:
+    """Without a file, the 16-bit model. A LoRA changes no call here, since stock merges it into the weights."""
+    module = block.build(_operations(dtype, file is not None), dtype)
+    if file is not None:
+        for layer in linear_layers(module).values():
+            stored = layer_tensors("", file.weight((layer.out_features, layer.in_features)))
+            layer.load_state_dict(stored | {"bias": layer.bias})
+    return module
