@@ -10,6 +10,7 @@ import weakref
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
+from typing import ClassVar
 
 import torch
 from comfy_kitchen.tensor import QuantizedTensor
@@ -65,7 +66,7 @@ class PinnedWeight:
     gives it back.
     """
 
-    _alive: weakref.WeakSet[PinnedWeight] = weakref.WeakSet()
+    _alive: ClassVar[weakref.WeakSet[PinnedWeight]] = weakref.WeakSet()
 
     def __init__(self, weight: torch.Tensor, stream: CopyStream) -> None:
         self.nbytes = self.size_for(weight)
