@@ -5,7 +5,7 @@ from typing import Any
 import folder_paths
 from comfy_api.latest import io
 
-from ..loaders.hosts.wanvideo.internals import PRECISIONS, attention_modes
+from ..loaders.hosts.wanvideo.internals.loader import PRECISIONS, attention_modes
 from ..loaders.options import CHOICES, Options
 from .widgets import CATEGORY, option_inputs
 

@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from quantloader.loaders.hosts.wanvideo.internals import SUPPORTED_VERSION, StockLoader, WrapperError
+from quantloader.loaders.hosts.wanvideo.internals.checks import SUPPORTED_VERSION, WrapperError
+from quantloader.loaders.hosts.wanvideo.internals.loader import StockLoader
 from quantloader.loaders.hosts.wanvideo.linear import WanLinear
 from quantloader.ops.layouts import wrap
 from quantloader.ops.scheme import Scheme

@@ -3,12 +3,14 @@
 import pytest
 import torch
 
-from support import models, paths, reference, wan_variants
+from support import models, reference, wan_variants
 from support.reference import relative_error
 from support.server import PromptFailed, node
 from support.wrapper import (
     VACE_EMBEDS,
     add_pair,
+    block_swap,
+    compile_settings,
     lora_select,
     our_loader,
     sample_and_look,
@@ -20,16 +22,6 @@ from support.wrapper import (
 BLOCKS, SWAPPED = 4, 2
 CALLS = 2 * 10 * BLOCKS
 WITH_LORA = {"lora": ["lora", 0]}
-
-
-def block_swap(**inputs):
-    return node("WanVideoBlockSwap", blocks_to_swap=SWAPPED, offload_img_emb=False, offload_txt_emb=True, **inputs)
-
-
-def compile_settings(backend, blocks_only=True):
-    limits = {"dynamo_cache_size_limit": 64, "compile_transformer_blocks_only": blocks_only}
-    settings = {"backend": backend, "fullgraph": blocks_only, "mode": "default", "dynamic": False}
-    return node("WanVideoTorchCompileSettings", **settings | limits)
 
 
 @pytest.fixture(scope="module")
@@ -48,7 +40,9 @@ def mixed(wrapper_server):
 @pytest.mark.parametrize("prefetch", [0, 1])
 def test_block_swap_moves_payload_and_scales_but_no_lora(wrapper_server, mixed, from_loader, prefetch):
     name, nodes, expected = mixed
-    nodes = nodes | {"swap": block_swap(prefetch_blocks=prefetch, use_non_blocking=bool(prefetch))}
+    nodes = nodes | {
+        "swap": block_swap(SWAPPED, offload_txt_emb=True, prefetch_blocks=prefetch, use_non_blocking=bool(prefetch))
+    }
     swap = {"block_swap_args": ["swap", 0]}
     # The probe stays on a model for good, so each case loads its own.
     loader = our_loader(name, activations=("auto", "per-token")[prefetch], **WITH_LORA, **swap if from_loader else {})
@@ -94,7 +88,7 @@ def test_cancelling_during_block_swap_then_queueing_again(wrapper_server, mixed,
     name, nodes, expected = mixed
     loader = our_loader(name, block_swap_args=["swap", 0], **WITH_LORA)
     probes = node("ProbeWanRealSwap", record=False), node("ProbeWanCancel", block=2 if force_offload else 1)
-    nodes = nodes | {"swap": block_swap(prefetch_blocks=1)}
+    nodes = nodes | {"swap": block_swap(SWAPPED, prefetch_blocks=1)}
     graph = short_graph(loader, *probes, blocks=BLOCKS, nodes=nodes, force_offload=force_offload)
     with pytest.raises(PromptFailed, match="interrupted"):
         wrapper_server.sample(graph)
@@ -112,11 +106,11 @@ def test_emulated_gpu_kernels_stay_on_with_a_lora_and_block_swap(wrapper_server,
     state = wan_variants.t2v(dim=384)
     name, twin = add_pair(wrapper_server, f"emulated{card[0]}", state, [reference.comfy_fp8, reference.comfy_nvfp4])
     lora = wrapper_server.add_model("emulated.safetensors", models.lora(state, 0.5), "loras")
-    graph = {"nodes": {"lora": lora_select(lora, merge=False), "swap": block_swap()}, "steps": 1}
+    graph = {"nodes": {"lora": lora_select(lora, merge=False), "swap": block_swap(SWAPPED)}, "steps": 1}
     without, _ = wrapper_server.sample(short_graph(stock_loader(twin), **graph))
     expected, _ = wrapper_server.sample(short_graph(stock_loader(twin, **WITH_LORA), **graph))
 
-    emulate = node("ProbeWanEmulate", tests=str(paths.ROOT / "tests"), major=card[0], minor=card[1])
+    emulate = node("ProbeWanEmulate", major=card[0], minor=card[1], triton=False)
     loader = our_loader(name, block_swap_args=["swap", 0], **WITH_LORA)
     latent, calls = wrapper_server.sample(short_graph(loader, node("ProbeWanRealSwap", record=False), emulate, **graph))
 
@@ -126,7 +120,7 @@ def test_emulated_gpu_kernels_stay_on_with_a_lora_and_block_swap(wrapper_server,
 
 def test_fullgraph_inductor_with_block_swap_and_a_lora(wrapper_server, mixed):
     name, nodes, expected = mixed
-    nodes = nodes | {"swap": block_swap(), "compile": compile_settings("inductor")}
+    nodes = nodes | {"swap": block_swap(SWAPPED), "compile": compile_settings("inductor")}
     loader = our_loader(name, block_swap_args=["swap", 0], compile_args=["compile", 0], **WITH_LORA)
     graph = short_graph(loader, node("ProbeWanRealSwap", record=False), blocks=BLOCKS, nodes=nodes)
     graphs = []

@@ -93,11 +93,26 @@ class Card:
         self.copying = Stream(self, "copy")
         self.host_has_seen = Counter()
         self.log, self.races = [], []
+        self.resident = set()  # Ids of parameters that would be on a real card already.
         self.pinned = {}  # Address: size.
         self.held_bytes = self.peak_bytes = 0  # Of the targets of copies.
         self._last_read = {}  # By pinned address: the position of the last copy from it.
         self._allocated_at = weakref.WeakKeyDictionary()
         self._in_flight = {}  # By the target's address.
+
+    def begin_afresh(self):
+        """Starts a new log, as if the host had waited for the card."""
+        self.log, self.peak_bytes = [], self.held_bytes
+        self._last_read.clear()
+        for known in (self.host_has_seen, self.computing.after, self.copying.after):
+            known.clear()
+
+    def mark(self, kind):
+        self.computing.queue(kind, None)
+
+    def summary(self):
+        sizes = {"pinned": sum(self.pinned.values()), "peak": self.peak_bytes, "held": self.held_bytes}
+        return {"log": self.log, **sizes}
 
     def Stream(self, device):
         return self.copying
@@ -144,13 +159,15 @@ class Card:
         result = func(*args, **kwargs)
         if func is aten.empty.memory_format:
             self._allocated_at[result.untyped_storage()] = self.computing.after["compute"]
-        elif func is aten.linear.default or func.namespace == "wanvideo" or func.namespace.startswith("quantloader"):
-            self.computing.queue("matmul", max(part.nbytes for part in parts[1:]))
-        elif func.overloadpacket is aten.to and any(isinstance(leaf, torch.device) and leaf == CARD for leaf in leaves):
+        elif func.overloadpacket in (aten.to, aten._to_copy) and self._is_upload(leaves):
             self.computing.queue("blocking copy", sum(part.nbytes for part in parts))
         else:
             self.computing.queue("kernel", None)
         return result
+
+    def _is_upload(self, arguments):
+        to_the_card = any(isinstance(argument, torch.device) and argument == CARD for argument in arguments)
+        return to_the_card and isinstance(arguments[0], torch.nn.Parameter) and id(arguments[0]) not in self.resident
 
     def _copy(self, target, source):
         storage = target.untyped_storage()

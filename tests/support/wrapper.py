@@ -41,6 +41,22 @@ def lora_select(name, strength=1.0, merge=True, **inputs):
     return node("WanVideoLoraSelect", lora=name, strength=strength, merge_loras=merge, **inputs)
 
 
+def block_swap(blocks, **inputs):
+    return node(
+        "WanVideoBlockSwap", blocks_to_swap=blocks, offload_img_emb=False, **{"offload_txt_emb": False} | inputs
+    )
+
+
+def compile_settings(backend, blocks_only=True):
+    limits = {"dynamo_cache_size_limit": 64, "compile_transformer_blocks_only": blocks_only}
+    settings = {"backend": backend, "fullgraph": blocks_only, "mode": "default", "dynamic": False}
+    return node("WanVideoTorchCompileSettings", **settings | limits)
+
+
+def stand_in_card(**settings):
+    return node("ProbeWanStreams", settings=json.dumps(settings))
+
+
 def value(content, fresh=False):
     """A node that gives any JSON value, with `randn(...)` for tensors. A fresh one is never cached."""
     return node("ProbeWanFreshValue" if fresh else "ProbeWanValue", value=json.dumps(content))

@@ -10,18 +10,10 @@ from comfy_kitchen.tensor import QuantizedTensor
 
 from ....ops.layouts import as_parameter, is_packed
 from ..layer import PackedLayer
+from .internals.model import is_offloading, vacancy
 
-
-class _Vacancy(torch.nn.Parameter):
-    """Stands where a weight is about to go. The wrapper builds the new parameter by calling the old one's class.
-
-    `QuantizedTensor` does not take that call, and `nn.Parameter` would copy every scale.
-    """
-
-    def __new__(cls, data: torch.Tensor, requires_grad: bool = False) -> Any:
-        if isinstance(data, QuantizedTensor):
-            return as_parameter(data)
-        return super().__new__(cls, data, requires_grad)
+# `QuantizedTensor` cannot be called as a parameter's class is, and `nn.Parameter` would copy every scale.
+_VACANCY = vacancy(as_parameter)
 
 
 class WanLinear(PackedLayer, torch.nn.Linear):
@@ -54,12 +46,12 @@ class WanLinear(PackedLayer, torch.nn.Linear):
         current = self.weight
         is_loaded = source is self._source[0] and isinstance(current, QuantizedTensor) and not current.is_meta
         self._source = [source]
-        self._parameters["weight"] = _Vacancy(torch.empty(0, device="meta"))
+        self._parameters["weight"] = _VACANCY
         return current if is_loaded else source
 
     def register_parameter(self, name: str, param: torch.nn.Parameter | None) -> None:
         super().register_parameter(name, param)
-        if name == "weight" and param is not None and param.is_meta:  # This is how force_offload drops a weight.
+        if name == "weight" and is_offloading(param):
             self.free_lora()
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> WanLinear:

@@ -14,27 +14,28 @@ from ....ops.layouts import is_packed, unwrap, wrap
 from ....ops.padding import fitted
 from ...errors import CheckpointError, shortened
 from ...files.shards import MODEL_SUFFIXES
+from ...files.stamps import FileStamp
 from ...options import Options
 from ...report import Report, describe
 from ...spec import Notice, Reading
 from ..comfyui.files import load_file
 from ..layer import float_weight
 from ..model_reports import model_report, remember
-from . import internals
-from .internals import StateDict, StockLoader
+from .internals import model as internals
+from .internals.loader import StockLoader
+from .internals.model import StateDict
 from .linear import WanLinear
 from .loras import Loras
+from .sampling import Sampling
 from .weights import SharedModel, serve_weights
 
 logger = logging.getLogger(__name__)
-
-_PREFIXES = ("model.diffusion_model.", "diffusion_model.")
 
 
 def load_wan_model(path: str, options: Options, **inputs: Any) -> Any:
     """`inputs` are those of the wrapper's loader, apart from `quantization`."""
     stock = StockLoader(inputs)
-    dtype = internals.PRECISIONS[inputs["base_precision"]]
+    dtype = stock.dtype
     readings, files = {}, {}
     readings[path], files[path] = _load(path, options, dtype)
     for extra in stock.extra_paths:
@@ -44,8 +45,9 @@ def load_wan_model(path: str, options: Options, **inputs: Any) -> Any:
 
     if any(reading.layers or reading.foreign for reading in readings.values()):
         patcher = stock.load_without_merging(path, files)
-        report = _take_over(patcher, _describe(readings, options, patcher.load_device), options, dtype)
-        remember(patcher.model.diffusion_model, report, options)
+        stamps = [stamp for reading in readings.values() for stamp in reading.stamps]
+        report = _take_over(patcher, _describe(readings, options, patcher.load_device), stamps, options, dtype)
+        remember(internals.transformer_of(patcher), report, options)
     else:
         patcher = stock.load_unchanged(path, files)
         report = _describe(readings, options, patcher.load_device)
@@ -55,11 +57,8 @@ def load_wan_model(path: str, options: Options, **inputs: Any) -> Any:
 
 def _load(path: str, options: Options, dtype: torch.dtype) -> tuple[Reading, StateDict]:
     reading, tensors = load_file(path, options, dtype)
-    # The wrapper strips a prefix only after it has renamed keys, and only if all its files have the same one.
-    for prefix in _PREFIXES:
-        if any(key.startswith(prefix) for key in tensors):
-            return reading, {key.removeprefix(prefix): tensor for key, tensor in tensors.items()}
-    return reading, tensors
+    prefix = internals.file_prefix(tensors)
+    return reading, {key.removeprefix(prefix): tensor for key, tensor in tensors.items()}
 
 
 def _load_extra(path: str, options: Options, dtype: torch.dtype) -> tuple[Reading, StateDict]:
@@ -90,9 +89,9 @@ def _crop_sizing_weights(tensors: StateDict) -> None:
             tensors[key] = _cropped(tensors[key], (tensors[key].shape[0], tensors[other].shape[0]))
 
 
-def _take_over(patcher: Any, report: Report, options: Options, dtype: torch.dtype) -> Report:
+def _take_over(patcher: Any, report: Report, stamps: list[FileStamp], options: Options, dtype: torch.dtype) -> Report:
     """Puts our layers into the wrapper's model, and returns the report of the result."""
-    transformer = patcher.model.diffusion_model
+    transformer = internals.transformer_of(patcher)
     tensors = dict(internals.state_dict_of(patcher))
     loras = Loras(patcher.load_device, dtype, merge=options.lora_mode == "merge")
     unpacked = []
@@ -119,5 +118,5 @@ def _take_over(patcher: Any, report: Report, options: Options, dtype: torch.dtyp
             )
         )
     report = model_report(transformer, report)
-    serve_weights(patcher, tensors, SharedModel(report.path, transformer, loras))
+    serve_weights(patcher, tensors, SharedModel(report.path, stamps, transformer, Sampling(loras)))
     return report

@@ -14,7 +14,7 @@ from ....ops.adapters.merging import merged
 from ....ops.layouts import is_packed, unwrap, wrap
 from ..comfyui.patches import Patch, PatchedOnTheFly, attach, has_effect, low_rank
 from ..layer import float_weight
-from . import internals
+from .internals.model import follows_file_dtype
 from .linear import WanLinear
 
 
@@ -66,7 +66,7 @@ class Loras:
         if _is_scheduled(patches):
             self._scheduled_tensors[key] = _Patched(patches, source)
         folded = self._fold(key, source, patches)
-        keeps_file_dtype = internals.follows_file_dtype(key) and source.dtype != torch.float32
+        keeps_file_dtype = follows_file_dtype(key) and source.dtype != torch.float32
         return folded.to(self.dtype) if keeps_file_dtype else folded
 
     def for_layer(self, key: str, layer: WanLinear, source: torch.Tensor, patches: Sequence[Patch]) -> torch.Tensor:
@@ -92,22 +92,19 @@ class Loras:
             self._merged[key] = _Patched(patches, self._requantized(key, layer, source, patches))
         return self._merged[key].tensor
 
-    def follow_schedules(self, transformer: torch.nn.Module, _: Any, kwargs: dict[str, Any]) -> None:
-        """A forward pre-hook for the transformer."""
-        if self._scheduled_layers or self._scheduled_tensors:
-            self._go_to_step(transformer, kwargs)
-
-    @torch.compiler.disable
-    def _go_to_step(self, transformer: torch.nn.Module, kwargs: dict[str, Any]) -> None:
-        before, self._step_now = self._step_now, internals.step_of(kwargs)
-        if before == self._step_now:
+    def go_to_step(self, transformer: torch.nn.Module, step: int) -> None:
+        """Gives scheduled LoRAs their strengths for this step."""
+        before, self._step_now = self._step_now, step
+        if before == step:
             return
-        self.step.fill_(self._step_now)
+        self.step.fill_(step)
         for layer in self._scheduled_layers.values():
             self._tell_step(layer)
         for key, entry in self._scheduled_tensors.items():
-            if not _are_same(_at_step(entry.patches, before), _at_step(entry.patches, self._step_now)):
-                transformer.get_parameter(key).copy_(self._fold(key, entry.tensor, entry.patches))
+            if not _are_same(_at_step(entry.patches, before), _at_step(entry.patches, step)):
+                parameter = transformer.get_parameter(key)
+                # New memory, by which block swap knows that its pinned copy is out of date.
+                parameter.data = self._fold(key, entry.tensor, entry.patches).to(parameter)
 
     def _tell_step(self, layer: WanLinear) -> None:
         if layer.rewrite is not None and isinstance(layer.rewrite.apply, PatchedOnTheFly):

@@ -13,12 +13,15 @@ from comfy.patcher_extension import CallbacksMP
 from comfy_kitchen.tensor import QuantizedTensor
 
 from ...errors import CheckpointError
+from ...files.stamps import FileStamp, check_unchanged
 from ...spec import Notice
 from .. import model_reports
 from ..comfyui.patches import Patch
-from . import internals
+from .internals import model as internals
 from .linear import WanLinear
-from .loras import Loras, diff_fits
+from .loras import diff_fits
+from .passes import surround_passes
+from .sampling import Sampling
 
 logger = logging.getLogger(__name__)
 
@@ -26,17 +29,22 @@ logger = logging.getLogger(__name__)
 class SharedModel:
     """What all clones of one loaded model have in common."""
 
-    def __init__(self, path: str, transformer: torch.nn.Module, loras: Loras) -> None:
-        self.path, self.transformer, self.loras = path, transformer, loras
+    def __init__(
+        self, path: str, stamps: Sequence[FileStamp], transformer: torch.nn.Module, sampling: Sampling
+    ) -> None:
+        self.path, self.transformer, self.loras = path, transformer, sampling.loras
         self.layers = {f"{name}.weight": m for name, m in transformer.named_modules() if isinstance(m, WanLinear)}
+        self._stamps, self._sampling = stamps, sampling
         self._summary = ""
-        self._last_key = [name for name, _ in transformer.named_parameters() if internals.is_loaded(name)][-1]
-        transformer.register_forward_pre_hook(loras.follow_schedules, with_kwargs=True)
-        transformer._register_state_dict_hook(_hide_compilation)
-        transformer._register_state_dict_hook(internals.add_original_names)
+        self._first_key, *_, self._last_key = internals.loading_order(transformer)
+        surround_passes(transformer, sampling.during)
+        transformer._register_state_dict_hook(internals.offer_names_to_loras)
 
     def hand_over(self, key: str, source: torch.Tensor, patches: Sequence[Patch]) -> torch.Tensor:
         """The tensor that the wrapper is about to assign to the parameter `key`."""
+        if key == self._first_key:
+            check_unchanged(self._stamps)
+            self._sampling.start_run()
         layer, patches = self.layers.get(key), self._fitting(key, source, patches)
         if layer is None:
             value = self.loras.for_tensor(key, source, patches)
@@ -69,12 +77,6 @@ class SharedModel:
                 model_reports.log_left_kernel(count, note)
 
 
-def _hide_compilation(_: torch.nn.Module, state_dict: dict[str, Any], *__: Any) -> None:
-    """Keeps the keys that LoRAs are matched against. The wrapper's own matching misses compiled VACE blocks."""
-    for key in [key for key in state_dict if internals.COMPILED_MARK in key]:
-        state_dict[key.replace(internals.COMPILED_MARK, "")] = state_dict.pop(key)
-
-
 class CloneWeights(dict[str, torch.Tensor]):
     """Indexing gives a tensor as this clone should run it, and readies its layer. Iterating gives the file's tensors.
 
@@ -88,9 +90,7 @@ class CloneWeights(dict[str, torch.Tensor]):
         self._patcher = weakref.proxy(patcher)
 
     def __getitem__(self, key: str) -> torch.Tensor:
-        names = dict.fromkeys((key, internals.original_name(key)))
-        patches = [patch for name in names for patch in self._patcher.patches.get(internals.PATCH_PREFIX + name, ())]
-        return self.shared.hand_over(key, super().__getitem__(key), patches)
+        return self.shared.hand_over(key, super().__getitem__(key), internals.patches_for(self._patcher, key))
 
     def __missing__(self, key: str) -> NoReturn:
         cause = f"The wrapper's model needs the tensor {key}, which the file lacks."

@@ -7,7 +7,9 @@ import importlib
 import json
 import sys
 from functools import cache
+from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import nodes
 import torch
@@ -84,6 +86,23 @@ class _TorchWithCuda:
 
 def _pack_module(name):
     return next(module for full_name, module in list(sys.modules.items()) if full_name.endswith(name))
+
+
+def _pack_name():
+    return _pack_module("loaders.hosts.model_reports").__name__.removesuffix(".loaders.hosts.model_reports")
+
+
+def _support(name):
+    """A module of the tests' own package, which a server does not have on its path."""
+    sys.path.append(str(Path(_pack_module("loaders.hosts.model_reports").__file__).parents[2] / "tests"))
+    try:
+        return importlib.import_module(f"support.{name}")
+    finally:
+        sys.path.pop()
+
+
+def _around_passes(model, around):
+    _pack_module("hosts.wanvideo.passes").surround_passes(model.model.diffusion_model, around)
 
 
 def _parts(weight):
@@ -163,27 +182,70 @@ class ProbeWanReload:
 
 
 class ProbeWanEmulate:
-    """Runs the model as the emulator's card would. `tests` is the folder that holds the `support` package."""
+    """Runs the model as the emulator's card would."""
 
     RETURN_TYPES = MODEL
     FUNCTION = "arrange"
 
     @classmethod
     def INPUT_TYPES(cls):
-        return {"required": {"model": MODEL, "tests": ("STRING", {}), "major": ("INT", {}), "minor": ("INT", {})}}
+        return {"required": {"model": MODEL, "major": ("INT", {}), "minor": ("INT", {}), "triton": ("BOOLEAN", {})}}
 
-    def arrange(self, model, tests, major, minor):
-        sys.path.append(tests)
-        emulate = importlib.import_module("support.emulator").emulate
-        package = _pack_module("loaders.hosts.model_reports").__name__.removesuffix(".loaders.hosts.model_reports")
-        stack = contextlib.ExitStack()
-
-        def begin(*_):
-            stack.enter_context(emulate((major, minor), triton=False, package=package))
-
-        model.model.diffusion_model.register_forward_pre_hook(begin)
-        model.model.diffusion_model.register_forward_hook(lambda *_: stack.close(), always_call=True)
+    def arrange(self, model, major, minor, triton):
+        transformer, emulate = model.model.diffusion_model, _support("emulator").emulate
+        if not hasattr(transformer, "emulated"):
+            _around_passes(model, lambda current: current.transformer.emulated())
+        transformer.emulated = lambda: emulate((major, minor), triton=triton, package=_pack_name())
         return (model,)
+
+
+class ProbeWanStreams:
+    """Swaps blocks to the stand-in card of `strict_streams`, and keeps a record of each pass.
+
+    `settings` is JSON: the bytes that the `driver`, the `host` and the `ram` allow to be pinned, `watch_ops`, and
+    `overlap`, without which the wrapper moves the blocks itself.
+    """
+
+    RETURN_TYPES = MODEL
+    FUNCTION = "arrange"
+
+    @classmethod
+    def INPUT_TYPES(cls):
+        return {"required": {"model": MODEL, "settings": ("STRING", {})}}
+
+    def arrange(self, model, settings):
+        transformer, stand_in = model.model.diffusion_model, _support("strict_streams")
+        if not hasattr(transformer, "card"):
+            transformer.card, transformer.passes = stand_in.Card(0, True), []
+            transformer.main_device = stand_in.CARD
+            _around_passes(model, self._on_the_card)
+        plenty = dict.fromkeys(("driver", "host", "ram"), 2**40)
+        transformer.card_settings = plenty | {"watch_ops": True, "overlap": True} | json.loads(settings)
+        return (model,)
+
+    @staticmethod
+    @contextlib.contextmanager
+    def _on_the_card(current):
+        transformer, pinning = current.transformer, _pack_module("hosts.wanvideo.pinning")
+        card, settings = transformer.card, transformer.card_settings
+        card.pinnable_bytes, card.watch_ops = settings["driver"], settings["watch_ops"]
+        card.begin_afresh()
+        card.resident = {id(tensor) for name, tensor in transformer.named_parameters() if "blocks." not in name}
+        with contextlib.ExitStack() as stack:
+            for owner, name, value in (
+                (sys.modules[type(transformer).__module__], "torch", _TorchWithCuda()),
+                (pinning, "_host_limit", lambda: settings["host"]),
+                (pinning, "_spare_ram", lambda: settings["ram"]),
+                (_pack_module("hosts.wanvideo.block_swap"), "_is_switched_off", lambda: not settings["overlap"]),
+            ):
+                stack.enter_context(mock.patch.object(owner, name, value))
+            for block in (*getattr(transformer, "vace_blocks", ()), *transformer.blocks) if card.watch_ops else ():
+                # On the first layer, since the wrapper calls a VACE block's `forward` past its hooks.
+                mark = block.self_attn.q.register_forward_pre_hook(lambda *_: card.mark("block"))
+                stack.enter_context(mark)
+            stack.callback(lambda: transformer.passes.append(card.summary()))
+            stack.enter_context(card.installed(_pack_name()))
+            yield
 
 
 def _distinct(tensors):
@@ -229,7 +291,9 @@ class ProbeWanState(_EveryTime):
                 for name, calls in getattr(transformer, "seen", {}).items()
             },
             "graphs": counters["stats"]["unique_graphs"],
+            "passes": list(getattr(transformer, "passes", ())),
         }
+        getattr(transformer, "passes", []).clear()
         return {"ui": {"state": [state]}}
 
 
@@ -243,6 +307,7 @@ NODE_CLASS_MAPPINGS = {
         ProbeWanCancel,
         ProbeWanReload,
         ProbeWanEmulate,
+        ProbeWanStreams,
         ProbeWanState,
     )
 }

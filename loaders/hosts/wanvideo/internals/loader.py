@@ -1,38 +1,23 @@
-"""All that we know about the inside of WanVideoWrapper, and the checks that it is still true.
-
-The wrapper's loader builds a model without weights and keeps the state dict in `patcher.model["sd"]`. Before every
-run, and between the windows of a long video, its samplers call `load_weights`. That reads `sd[name]` once for each
-parameter, casts and moves it, and stores `type(old_parameter)(value, requires_grad=False)`. With `patched_linear`
-set, `force_offload` assigns meta parameters. Its own LoRA code touches only its own linear class, which we never use.
-
-ComfyUI imports this module as it starts, so it must stay light.
-"""
+"""The wrapper's loader node, which builds the model for us."""
 
 from __future__ import annotations
 
 import copy
 import inspect
-import re
 import types
 from collections.abc import Callable, Mapping
 from typing import Any, cast
 
 import torch
 
-from ...errors import shortened
+from ....errors import shortened
+from . import sampler, swapping
+from .checks import SUPPORTED_VERSION, WrapperError, mentions, require
+from .model import StateDict, offer_names_to_loras
 
-SUPPORTED_VERSION = "1.4.7"
 LOADER_NODE = "WanVideoModelLoader"
 
 PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16, "fp16_fast": torch.float16}
-PATCH_PREFIX = "diffusion_model."
-COMPILED_MARK = "_orig_mod."
-# The loader sizes every block from these weights' columns, which must equal the rows of the other weight.
-SIZING_WEIGHTS = {
-    "blocks.0.self_attn.k.weight": "patch_embedding.weight",
-    "blocks.0.ffn.2.weight": "blocks.0.ffn.0.bias",
-}
-
 _ATTENTION_MODES = (
     "sdpa",
     "flash_attn_2",
@@ -44,25 +29,7 @@ _ATTENTION_MODES = (
     "sageattn_ultravico",
     "comfy",
 )
-_STEP_ARGUMENT = "current_step"
-_FUSER = re.compile(r"\bblocks\.(\d+)\.fuser_block\.")
-_BLOCKS_PER_FUSER = 5
 _PIPELINE_KEYS = ("sd", "base_dtype", "control_lora", "quantization")
-
-StateDict = dict[str, torch.Tensor]
-
-
-class WrapperError(RuntimeError):
-    """The wrapper is absent, or is not one that we can work with."""
-
-
-def _require(condition: object, what_changed: str) -> None:
-    if not condition:
-        raise WrapperError(
-            f"This ComfyUI-WanVideoWrapper works differently inside from version {SUPPORTED_VERSION}, the one that "
-            f"quantloader supports: {what_changed}. Update quantloader, or install version {SUPPORTED_VERSION} of "
-            "the wrapper."
-        )
 
 
 def _installed_nodes() -> Mapping[str, Any]:
@@ -79,11 +46,6 @@ def attention_modes() -> list[str]:
         return list(_ATTENTION_MODES)
 
 
-def _mentions(function: Any, name: str) -> bool:
-    code = getattr(function, "__code__", None)
-    return code is not None and (name in code.co_names or name in code.co_consts)
-
-
 class StockLoader:
     """The wrapper's loader, run as a private copy so that none of its globals change."""
 
@@ -98,14 +60,18 @@ class StockLoader:
         self._node = installed[LOADER_NODE]
         self._function = cast(types.FunctionType, getattr(self._node, "loadmodel", None))
         for name in ("load_torch_file", "_replace_linear", "add_lora_weights", "folder_paths"):
-            _require(_mentions(self._function, name), f"its loader no longer uses {name}")
+            require(mentions(self._function, name), f"its loader no longer uses {name}")
         for name in (*inputs, "quantization"):
-            _require(name in inspect.signature(self._function).parameters, f"its loader has no input named {name}")
+            require(name in inspect.signature(self._function).parameters, f"its loader has no input named {name}")
         scope = self._function.__globals__
-        _require(_mentions(scope.get("load_weights"), "set_module_tensor_to_device"), "it loads weights in a new way")
+        require(mentions(scope.get("load_weights"), "set_module_tensor_to_device"), "it loads weights in a new way")
         process = getattr(installed.get("WanVideoSampler"), "process", None)
-        _require(_mentions(process, "load_weights") and _mentions(process, "sd"), "its sampler no longer loads weights")
+        require(mentions(process, "load_weights") and mentions(process, "sd"), "its sampler no longer loads weights")
         self.inputs = dict(inputs)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return PRECISIONS[self.inputs["base_precision"]]
 
     @property
     def extra_paths(self) -> list[str]:
@@ -135,11 +101,12 @@ class StockLoader:
         patcher = self._run(path, files, inputs, replaced)
 
         pipeline = getattr(patcher.model, "pipeline", {})
-        _require(all(key in pipeline for key in _PIPELINE_KEYS), "its model keeps its settings in a new way")
-        _require(pipeline["sd"] and pipeline["quantization"] == "disabled", "its loader changes the weights itself")
+        require(all(key in pipeline for key in _PIPELINE_KEYS), "its model keeps its settings in a new way")
+        require(pipeline["sd"] and pipeline["quantization"] == "disabled", "its loader changes the weights itself")
         transformer = patcher.model.diffusion_model
-        _require(hasattr(transformer, "patched_linear"), "it offloads weights in a new way")
-        _require(_STEP_ARGUMENT in inspect.signature(transformer.forward).parameters, "it counts steps in a new way")
+        require(hasattr(transformer, "patched_linear"), "it offloads weights in a new way")
+        sampler.check(transformer)
+        swapping.check(transformer)
         if pipeline["control_lora"]:
             raise ValueError(
                 "A control LoRA cannot run on a quantized model, because the wrapper merges it into the weights and "
@@ -156,7 +123,7 @@ class StockLoader:
         return patcher
 
     def _add_loras(self, patcher: Any, *args: Any, **kwargs: Any) -> Any:
-        with patcher.model.diffusion_model._register_state_dict_hook(add_original_names):
+        with patcher.model.diffusion_model._register_state_dict_hook(offer_names_to_loras):
             return self._function.__globals__["add_lora_weights"](patcher, *args, **kwargs)
 
     def _run(self, path: str, files: Mapping[str, StateDict], inputs: dict[str, Any], replaced: dict[str, Any]) -> Any:
@@ -177,53 +144,5 @@ class StockLoader:
         private = types.FunctionType(original.__code__, scope, None, original.__defaults__, original.__closure__)
         private.__kwdefaults__ = original.__kwdefaults__
         (patcher,) = private(self._node(), quantization="disabled", **inputs)
-        _require(path in served, "its loader reads files in a new way")
+        require(path in served, "its loader reads files in a new way")
         return patcher
-
-
-def original_name(key: str) -> str:
-    """What Wan Animate itself, and so a LoRA trained on it, calls a tensor that the wrapper renames."""
-    return _FUSER.sub(lambda found: f"face_adapter.fuser_blocks.{int(found[1]) // _BLOCKS_PER_FUSER}.", key)
-
-
-def add_original_names(_: torch.nn.Module, state_dict: StateDict, *__: Any) -> None:
-    """A state dict hook. LoRA nodes match a file's keys against the state dict's, and drop the rest."""
-    state_dict.update({original_name(key): tensor for key, tensor in state_dict.items()})
-
-
-def is_plain_linear(module: torch.nn.Module) -> bool:
-    """Subclasses may compute anything. The wrapper's own stands in for the class that it names."""
-    return getattr(module, "source_cls", type(module)) is torch.nn.Linear
-
-
-def weight_shape(module: Any, transformer: Any) -> tuple[int, ...]:
-    """The shape that the model needs. Cross-attention's k and v are built with a flag in place of their width."""
-    if getattr(module, "in_features", None) is True:
-        return module.out_features, transformer.dim
-    return tuple(module.weight.shape)
-
-
-def is_loaded(name: str) -> bool:
-    """Whether `load_weights` asks for this parameter. Stand-In's and Uni3C's arrive another way."""
-    return "loras" not in name and "uni3c" not in name
-
-
-def follows_file_dtype(key: str) -> bool:
-    """Whether `load_weights` keeps this tensor in float32 just because it is given that."""
-    return "norm" in key or "modulation" in key
-
-
-def state_dict_of(patcher: Any) -> StateDict:
-    return patcher.model["sd"]
-
-
-def give_state_dict(patcher: Any, state_dict: StateDict) -> None:
-    """Makes samplers load this patcher's weights from `state_dict`. Its clones go on sharing the transformer."""
-    model = copy.copy(patcher.model)
-    model.pipeline = model.pipeline | {"sd": state_dict}
-    patcher.model = model
-
-
-def step_of(forward_kwargs: Mapping[str, Any]) -> int:
-    """The sampling step, from the arguments of a call to the transformer."""
-    return int(forward_kwargs.get(_STEP_ARGUMENT, 0))

@@ -1,0 +1,112 @@
+"""The wrapper's model: its names, and how weights get into it.
+
+Its loader builds a model without weights and keeps the state dict in `patcher.model["sd"]`. Before every run, and
+between the windows of a long video, its samplers call `load_weights`. That reads `sd[name]` once for each parameter,
+casts and moves it, and stores `type(old_parameter)(value, requires_grad=False)`. With `patched_linear` set,
+`force_offload` assigns meta parameters. Its own LoRA code touches only its own linear class, which we never use.
+"""
+
+from __future__ import annotations
+
+import copy
+import re
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+StateDict = dict[str, torch.Tensor]
+
+# The loader sizes every block from these weights' columns, which must equal the rows of the other weight.
+SIZING_WEIGHTS = {
+    "blocks.0.self_attn.k.weight": "patch_embedding.weight",
+    "blocks.0.ffn.2.weight": "blocks.0.ffn.0.bias",
+}
+
+_FILE_PREFIXES = ("model.diffusion_model.", "diffusion_model.")
+_PATCH_PREFIX = "diffusion_model."
+_COMPILED_MARK = "_orig_mod."
+_FUSER = re.compile(r"\bblocks\.(\d+)\.fuser_block\.")
+_BLOCKS_PER_FUSER = 5
+
+
+def transformer_of(patcher: Any) -> torch.nn.Module:
+    return patcher.model.diffusion_model
+
+
+def file_prefix(tensors: StateDict) -> str:
+    """To strip first. The wrapper does so only after it has renamed keys, and only if all its files have the same."""
+    return next((prefix for prefix in _FILE_PREFIXES if any(key.startswith(prefix) for key in tensors)), "")
+
+
+def _original_name(key: str) -> str:
+    """What Wan Animate itself, and so a LoRA trained on it, calls a tensor that the wrapper renames."""
+    return _FUSER.sub(lambda found: f"face_adapter.fuser_blocks.{int(found[1]) // _BLOCKS_PER_FUSER}.", key)
+
+
+def names_in_file(key: str) -> list[str]:
+    """What a checkpoint or a LoRA may call one of the model's tensors or layers."""
+    return list(dict.fromkeys((key, _original_name(key))))
+
+
+def offer_names_to_loras(_: torch.nn.Module, state_dict: StateDict, *__: Any) -> None:
+    """A state dict hook. LoRA nodes match a file's keys against the state dict's, and drop the rest.
+
+    They would miss Animate's own names, and compiled VACE blocks.
+    """
+    for key in [key for key in state_dict if _COMPILED_MARK in key]:
+        state_dict[key.replace(_COMPILED_MARK, "")] = state_dict.pop(key)
+    state_dict.update({_original_name(key): tensor for key, tensor in state_dict.items()})
+
+
+def patches_for(patcher: Any, key: str) -> list[tuple[Any, ...]]:
+    """ComfyUI's patches, except that a strength may be a list with a value for each step."""
+    return [patch for name in names_in_file(key) for patch in patcher.patches.get(_PATCH_PREFIX + name, ())]
+
+
+def is_plain_linear(module: torch.nn.Module) -> bool:
+    """Subclasses may compute anything. The wrapper's own stands in for the class that it names."""
+    return getattr(module, "source_cls", type(module)) is torch.nn.Linear
+
+
+def weight_shape(module: Any, transformer: Any) -> tuple[int, ...]:
+    """The shape that the model needs. Cross-attention's k and v are built with a flag in place of their width."""
+    if getattr(module, "in_features", None) is True:
+        return module.out_features, transformer.dim
+    return tuple(module.weight.shape)
+
+
+def loading_order(transformer: torch.nn.Module) -> list[str]:
+    """The keys that `load_weights` asks for. Stand-In's and Uni3C's parameters arrive another way."""
+    return [name for name, _ in transformer.named_parameters() if "loras" not in name and "uni3c" not in name]
+
+
+def follows_file_dtype(key: str) -> bool:
+    """Whether `load_weights` keeps this tensor in float32 just because it is given that."""
+    return "norm" in key or "modulation" in key
+
+
+def vacancy(make_parameter: Callable[[torch.Tensor], torch.Tensor]) -> torch.nn.Parameter:
+    """A parameter that `load_weights` will replace by `make_parameter(value)`."""
+
+    class Vacancy(torch.nn.Parameter):
+        def __new__(cls, data: torch.Tensor, requires_grad: bool = False) -> Any:
+            return make_parameter(data)
+
+    return torch.nn.Parameter.__new__(Vacancy, torch.empty(0, device="meta"), False)
+
+
+def is_offloading(parameter: torch.Tensor | None) -> bool:
+    """Whether assigning this parameter is `force_offload` dropping a weight."""
+    return parameter is not None and parameter.is_meta
+
+
+def state_dict_of(patcher: Any) -> StateDict:
+    return patcher.model["sd"]
+
+
+def give_state_dict(patcher: Any, state_dict: StateDict) -> None:
+    """Makes samplers load this patcher's weights from `state_dict`. Its clones go on sharing the transformer."""
+    model = copy.copy(patcher.model)
+    model.pipeline = model.pipeline | {"sd": state_dict}
+    patcher.model = model
