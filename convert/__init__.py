@@ -9,12 +9,14 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from .calibration import Calibrator
     from .calibration_file import load_calibration, save_calibration
+    from .calibration_statistics import Calibration
     from .comparison import Comparison, compare
     from .conversion import ConversionResult, convert
     from .frames import FrameComparison, compare_frames
     from .plot import save_plot
 
 __all__ = [
+    "Calibration",
     "Calibrator",
     "Comparison",
     "ConversionResult",
@@ -28,6 +30,7 @@ __all__ = [
 ]
 
 _HOMES = {
+    "Calibration": ".calibration_statistics",
     "Calibrator": ".calibration",
     "Comparison": ".comparison",
     "ConversionResult": ".conversion",

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 
 from ...ops.adapters.merging import merged
 from ...ops.decode import decode_rows
-from ...ops.formats import CODE_MAX, PER_TENSOR, WHOLE
+from ...ops.formats import PER_TENSOR, WHOLE
 from ...ops.packed import PackedWeight
 from ...ops.quantizers import NotFiniteError, quantize
 from ...ops.scheme import Scheme
@@ -25,7 +26,10 @@ class LayerStatistics:
 
     mean_square: torch.Tensor  # Of each channel.
     peak: float
-    sensitivity: float  # The relative squared error that NVFP4 here adds to the model's output; 0 if not measured.
+    sensitivity: float = 0.0  # The relative squared error that NVFP4 here adds to the model's output, if measured.
+    directions: torch.Tensor | None = None  # [rank, channels]: its transpose times it is most of their correlation.
+    tokens: int = 0  # How many all of this was taken over.
+    rankings: int = 0  # How many measurements `sensitivity` is the mean of.
 
 
 def _spread(weight: PackedWeight, scheme: Scheme) -> torch.Tensor:
@@ -92,7 +96,7 @@ class Conversion:
             raise not_finite(self.source.path, self.source.name) from None
         if self._takes_input_scale:
             assert self.statistics is not None
-            top = CODE_MAX["e4m3"] * (CODE_MAX["e2m1"] if self.scheme.layout == "nvfp4" else 1)
+            top = self.scheme.traits.largest_value
             weight.input_scale = torch.tensor(_HEADROOM * (self.statistics.peak or 1.0) / top, dtype=torch.float32)
         return weight
 
@@ -114,16 +118,15 @@ class Conversion:
         return self._quantized(source.values(device))
 
     def _quantized(self, values: torch.Tensor) -> PackedWeight:
-        importance = None if self.statistics is None else self.statistics.mean_square
+        rounded = partial(quantize, search=self.search)
+        if self.statistics is not None:
+            rounded = partial(rounded, importance=self.statistics.mean_square, directions=self.statistics.directions)
         if self.parts:
-            parts = [
-                quantize(part, "fp8-tensor", search=self.search, importance=importance)
-                for part in values.split(self.parts)
-            ]
+            parts = [rounded(part, "fp8-tensor") for part in values.split(self.parts)]
             scale = torch.cat([part.scale.expand(len(part.qdata), 1) for part in parts])
             return PackedWeight(self.scheme, torch.cat([part.qdata for part in parts]), scale)
         format, width = self.scheme.format, self.scheme.block_shape[1]
-        weight = quantize(values, format, search=self.search, importance=importance, block_width=width)
+        weight = rounded(values, format, block_width=width)
         return replace(weight, scheme=self.scheme, input_scale=self._inherited_input_scale())
 
     def _inherited_input_scale(self) -> torch.Tensor | None:
@@ -132,4 +135,4 @@ class Conversion:
         if not isinstance(spec, LayerSpec) or self.source.smoothing is not None or self.scheme.format != "fp8-tensor":
             return None
         scale = spec.load().input_scale
-        return scale * CODE_MAX["e2m1"] if scale is not None and spec.scheme.layout == "nvfp4" else scale
+        return None if scale is None else scale * (spec.scheme.traits.largest_value / self.scheme.traits.largest_value)

@@ -8,6 +8,8 @@ from ..formats import VARIANTS, WHOLE
 from ..packed import PackedWeight
 from ..scheme import Scheme
 from .blocks import NotFiniteError, peak_of
+from .feedback import with_feedback
+from .overflow import without_overflow
 from .same_grid import requantize
 
 __all__ = ["BLOCK_WIDTH", "NotFiniteError", "quantize", "requantize", "scheme_for"]
@@ -43,18 +45,26 @@ def quantize(
     *,
     search: bool = True,
     importance: torch.Tensor | None = None,
+    directions: torch.Tensor | None = None,
     block_width: int = BLOCK_WIDTH,
 ) -> PackedWeight:
     """Quantizes a 2-D float weight.
 
     With `search`, each scale is the one of least squared error instead of the absmax one. `importance` weights that
-    error by column: pass the mean square of each input channel. `block_width` is for fp8-block.
+    error by column: pass the mean square of each input channel. With `directions` too, whose transpose times itself is
+    the bulk of the channels' correlation, rounding errors are made to cancel in the output. `block_width` is for
+    fp8-block.
     """
     if weight.dim() != 2 or not weight.numel() or not weight.is_floating_point() or weight.element_size() == 1:
         raise ValueError(f"Only a 2-D float weight can be quantized, not {weight.dtype} {tuple(weight.shape)}.")
     scheme = scheme_for(format, (weight.shape[0], weight.shape[1]), block_width)
     peak = peak_of(weight)
-    if importance is not None:
-        importance = _column_weights(importance, weight)
+    column_weights = None if importance is None else _column_weights(importance, weight)
     module, function = scheme.traits.quantizer.split(".")
-    return getattr(import_module(f".{module}", __name__), function)(weight, scheme, peak, search, importance)
+    packed = getattr(import_module(f".{module}", __name__), function)(weight, scheme, peak, search, column_weights)
+    if directions is not None:
+        if importance is None or directions.shape[1:] != importance.shape:
+            raise ValueError(f"directions must have {weight.shape[1]} columns, and need importance beside them.")
+        if importance.any():
+            packed = with_feedback(weight, packed, peak, importance, directions, search)
+    return without_overflow(packed, peak, weight.dtype)

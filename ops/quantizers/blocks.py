@@ -9,7 +9,8 @@ import torch.nn.functional as F
 _ELEMENTS_AT_ONCE = {"cpu": 1 << 17}
 _ELEMENTS_AT_ONCE_ON_A_GPU = 1 << 22
 
-SMALLEST_WEIGHT_PEAK = 1e-25  # Stands in for the peak of an all-zero block, so that no scale is zero or subnormal.
+PEAK_OF_ZEROS = 1e-25  # Stands in for the peak of an all-zero block, so that no scale is zero.
+SMALLEST_SCALE = torch.finfo(torch.float32).tiny  # GPUs may take a subnormal one for zero.
 
 
 class NotFiniteError(ValueError):
@@ -42,7 +43,12 @@ def peak_of(weight: torch.Tensor) -> torch.Tensor:
     peak = torch.maximum(-low, high).float()
     if not peak.isfinite():
         raise NotFiniteError
-    return peak.clamp(min=SMALLEST_WEIGHT_PEAK)
+    return torch.where(peak > 0, peak, PEAK_OF_ZEROS)
+
+
+def scale_for(peaks: torch.Tensor, largest: float) -> torch.Tensor:
+    """The scales that bring these peaks to `largest`, or as near as a normal float can."""
+    return (torch.where(peaks > 0, peaks, PEAK_OF_ZEROS) / largest).clamp_(min=SMALLEST_SCALE)
 
 
 def least(errors: torch.Tensor) -> torch.Tensor:

@@ -3,6 +3,7 @@
 import torch
 
 from ..formats import CODE_MAX, CODE_TYPES
+from .blocks import SMALLEST_SCALE
 
 _FLOAT32_EXPONENT = 0x7F800000
 _HALF_MANTISSA_BITS = 10
@@ -13,8 +14,8 @@ def power_of_two_below(values: torch.Tensor) -> torch.Tensor:
 
 
 def power_of_two_above(values: torch.Tensor) -> torch.Tensor:
-    """The least power of two that is at least each positive value."""
-    return power_of_two_below((values.view(torch.int32) - 1).view(torch.float32)).mul_(2)
+    """The least power of two that is normal, and at least each positive value."""
+    return power_of_two_below((values.view(torch.int32) - 1).view(torch.float32)).mul_(2).clamp_(min=SMALLEST_SCALE)
 
 
 def grid_step(values: torch.Tensor, codes: str) -> torch.Tensor:

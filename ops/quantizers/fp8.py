@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from ..formats import CODE_MAX
 from ..packed import PackedWeight
 from ..scheme import Scheme
-from .blocks import SMALLEST_WEIGHT_PEAK, as_blocks, block_peaks, least, row_chunks
+from .blocks import as_blocks, block_peaks, least, row_chunks, scale_for
 from .codes import encode_, power_of_two_above, round_
 
 _SCALE_MANTISSAS = 128  # All of bfloat16's, in which Musubi's format stores scales.
@@ -30,25 +30,29 @@ def _relative_errors(device: torch.device) -> torch.Tensor:
     return (round_(ratios.clone(), "e4m3") / ratios - 1).square().to(device)
 
 
-def _errors(blocks: torch.Tensor, importance: torch.Tensor | None) -> torch.Tensor:
+def _errors(blocks: torch.Tensor, peak: torch.Tensor, importance: torch.Tensor | None) -> torch.Tensor:
     """Each block's squared error under each scale mantissa."""
     dropped = 23 - _VALUE_MANTISSA_BITS
     mantissas = ((blocks.view(torch.int32) + (1 << dropped - 1)) >> dropped) & (1 << _VALUE_MANTISSA_BITS) - 1
-    energy = blocks.square() if importance is None else blocks.square().mul_(importance)
+    energy = (blocks / peak).square_()  # The squares of extreme weights would not fit a float.
+    if importance is not None:
+        energy *= importance
     table = _relative_errors(blocks.device)
     errors = F.embedding_bag(mantissas.flatten(0, 1), table, mode="sum", per_sample_weights=energy.flatten(0, 1))
     return errors.view(*blocks.shape[:2], -1)
 
 
 def _scales(peaks: torch.Tensor, errors: torch.Tensor | None) -> torch.Tensor:
-    smallest = peaks.clamp(min=SMALLEST_WEIGHT_PEAK) / CODE_MAX["e4m3"]
+    smallest = scale_for(peaks, CODE_MAX["e4m3"])
     if errors is None:
         return smallest
     mantissas = 1 + least(errors).float() / _SCALE_MANTISSAS
     return mantissas * power_of_two_above(smallest / mantissas)
 
 
-def _band_scales(band: torch.Tensor, width: int, search: bool, importance: torch.Tensor | None) -> torch.Tensor:
+def _band_scales(
+    band: torch.Tensor, width: int, peak: torch.Tensor, search: bool, importance: torch.Tensor | None
+) -> torch.Tensor:
     """The scales of rows that share them."""
     peaks = torch.zeros(-(-band.shape[1] // width), dtype=torch.float32, device=band.device)
     errors = peaks.new_zeros((len(peaks), _SCALE_MANTISSAS))
@@ -56,7 +60,7 @@ def _band_scales(band: torch.Tensor, width: int, search: bool, importance: torch
         blocks = as_blocks(band[rows], width)
         peaks = torch.maximum(peaks, block_peaks(blocks.abs()).amax(0))
         if search:
-            errors += _errors(blocks, importance).cumsum(0)[-1]  # The order of `sum` depends on the thread count.
+            errors += _errors(blocks, peak, importance).cumsum(0)[-1]  # The order of `sum` depends on the thread count.
     return _scales(peaks, errors if search else None)
 
 
@@ -70,11 +74,11 @@ def quantize_fp8(
     if height == 1:
         scale = torch.empty(scheme.grid, dtype=torch.float32, device=weight.device)
     else:
-        scale = torch.stack([_band_scales(band, width, search, importance) for band in weight.split(height)])
+        scale = torch.stack([_band_scales(band, width, peak, search, importance) for band in weight.split(height)])
     for rows in row_chunks(weight):
         blocks = as_blocks(weight[rows], width)
         if height == 1:
-            scales = _scales(block_peaks(blocks.abs()), _errors(blocks, importance) if search else None)
+            scales = _scales(block_peaks(blocks.abs()), _errors(blocks, peak, importance) if search else None)
             scale[rows] = scales.bfloat16() if scheme.format == "fp8-block" else scales
         blocks /= scale[torch.arange(rows.start, rows.stop, device=weight.device) // height, :, None]
         qdata[rows] = encode_(round_(blocks, "e4m3"), "e4m3").flatten(1)[:, : scheme.shape[1]]

@@ -6,14 +6,14 @@ from ..formats import CODE_MAX, MXFP8
 from ..packed import PackedWeight
 from ..scheme import Scheme
 from ..swizzle import swizzle
-from .blocks import SMALLEST_WEIGHT_PEAK, as_blocks, block_peaks, row_chunks
+from .blocks import as_blocks, block_peaks, row_chunks, scale_for
 from .codes import encode_, power_of_two_above, round_
 
 GROUP = MXFP8.group
 
 
 def fitting_scales(peaks: torch.Tensor, codes: str) -> torch.Tensor:
-    return power_of_two_above(peaks.clamp(min=SMALLEST_WEIGHT_PEAK) / CODE_MAX[codes])
+    return power_of_two_above(scale_for(peaks, CODE_MAX[codes]))
 
 
 def encode_e8m0(scales: torch.Tensor) -> torch.Tensor:

@@ -8,9 +8,10 @@ from ..formats import CODE_MAX
 from ..packed import PackedWeight
 from ..scheme import Scheme
 from ..swizzle import swizzle, unswizzle
-from .blocks import SMALLEST_WEIGHT_PEAK, as_blocks, block_peaks, peak_of, row_chunks
+from .blocks import PEAK_OF_ZEROS, SMALLEST_SCALE, as_blocks, block_peaks, peak_of, row_chunks, scale_for
 from .codes import encode_, grid_step, power_of_two_above, round_
 from .mxfp8 import encode_e8m0, fitting_scales
+from .overflow import without_overflow
 
 # Up to here, clipping one value costs less than moving its whole block to a new scale.
 _CLIP_UP_TO = {"e4m3": 464.0, "e5m2": 61440.0, "e2m1": 6.5}
@@ -37,8 +38,8 @@ def _outgrown(peaks: torch.Tensor, limit: torch.Tensor) -> torch.Tensor:
 def _refitted(scale: torch.Tensor, peaks: torch.Tensor, height: int, top: float, limit: float) -> torch.Tensor:
     """Scales change by a power of two, which keeps every old value on the grid."""
     peaks = F.pad(peaks, (0, 0, 0, -peaks.shape[1] % height)).view(2, len(scale), height, -1).amax(2)
-    base = torch.where(scale == 0, SMALLEST_WEIGHT_PEAK, scale)
-    fitting = base * power_of_two_above(peaks[0].clamp(min=SMALLEST_WEIGHT_PEAK) / top / base.abs())
+    base = torch.where(scale == 0, PEAK_OF_ZEROS, scale)
+    fitting = base * power_of_two_above(scale_for(peaks[0], top) / base.abs())
     return torch.where(_outgrown(peaks, scale.abs() * limit), fitting, scale)
 
 
@@ -49,7 +50,7 @@ def _new_scales(weight: torch.Tensor, like: PackedWeight, groups: torch.Tensor) 
     peaks = _peaks(weight, like, scheme.traits.group)
 
     def by_row(values: torch.Tensor) -> torch.Tensor:
-        return values.abs().clamp(min=torch.finfo(torch.float32).tiny).repeat_interleave(height, 0)[: len(weight)]
+        return values.abs().clamp(min=SMALLEST_SCALE).repeat_interleave(height, 0)[: len(weight)]
 
     if scheme.traits.scale_codes == "e8m0":
         peaks /= by_row(scale)
@@ -81,7 +82,7 @@ def requantize(weight: torch.Tensor, like: PackedWeight, seed: int = 0) -> Packe
     scheme = like.scheme
     if tuple(weight.shape) != scheme.shape:
         raise ValueError(f"A weight of shape {tuple(weight.shape)} cannot replace one of shape {scheme.shape}.")
-    peak_of(weight)
+    peak = peak_of(weight)
     like = like.to(weight.device)
     generator = None
     if seed:
@@ -113,4 +114,4 @@ def requantize(weight: torch.Tensor, like: PackedWeight, seed: int = 0) -> Packe
         rounded = round_(target.nan_to_num_(0.0), scheme.codes, generator)
         old_codes.copy_(torch.where(rounded == old_codes, old_codes, rounded))  # Keeps the sign of a zero.
         qdata[rows] = encode_(codes, scheme.codes)
-    return PackedWeight(scheme, qdata, scale, block_scale, like.input_scale)
+    return without_overflow(PackedWeight(scheme, qdata, scale, block_scale, like.input_scale), peak, weight.dtype)

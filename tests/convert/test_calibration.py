@@ -89,7 +89,7 @@ def test_a_calibration_that_does_not_fit_is_refused_or_reported(files, wan, tmp_
     for edited, message in (
         ({}, "Nothing has been recorded"),
         ({"other": layer}, "other layers"),
-        ({"blocks.0.loud": replace(layer, mean_square=torch.ones(3))}, "3 inputs, not 64"),
+        ({"blocks.0.loud": replace(layer, mean_square=torch.ones(3), directions=None)}, "3 inputs, not 64"),
         ({"blocks.0.loud": replace(layer, peak=float("nan"))}, "NaN"),
     ):
         save_calibration(edited, path)
@@ -98,6 +98,6 @@ def test_a_calibration_that_does_not_fit_is_refused_or_reported(files, wan, tmp_
     with pytest.raises(quantloader.CheckpointError, match="not a calibration file"):
         convert(files[0], out, "nvfp4", calibration=wan)
     with pytest.raises(quantloader.CheckpointError, match="update the pack"):
-        load_calibration(saved(tmp_path / "new.safetensors", load_file(files[1]), {"quantloader_calibration": "2"}))
+        load_calibration(saved(tmp_path / "new.safetensors", load_file(files[1]), {"quantloader_calibration": "3"}))
     save_calibration({"blocks.0.loud": layer}, path)
     assert "and 6 more: did not run" in str(convert(files[0], out, "nvfp4", calibration=path))
