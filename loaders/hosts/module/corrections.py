@@ -1,0 +1,78 @@
+"""What a file keeps beside a layer's weight: AWQ's smoothing, and SVDQuant's low-rank term."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from ..layer import float_weight
+
+_INSTALLED = "_quantloader_corrections"
+
+
+@dataclass(frozen=True)
+class Corrections:
+    """The layer's whole weight is `weight * smoothing + up @ down`."""
+
+    smoothing: torch.Tensor | None = None
+    low_rank: tuple[torch.Tensor, torch.Tensor] | None = None  # (down, up)
+
+    def __bool__(self) -> bool:
+        return self.smoothing is not None or self.low_rank is not None
+
+    def to(self, device: torch.device, dtype: torch.dtype) -> Corrections:
+        smoothing = None if self.smoothing is None else self.smoothing.to(device)
+        if self.low_rank is None:
+            return Corrections(smoothing)
+        down, up = self.low_rank
+        return Corrections(smoothing, (down.to(device, dtype), up.to(device, dtype)))
+
+    def applied_to(self, weight: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+        values = float_weight(weight, self.smoothing, dtype)
+        if self.low_rank is None:
+            return values
+        down, up = self.low_rank
+        return values + (up @ down).to(values)
+
+
+def _input_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> torch.Tensor:
+    return args[0] if args else kwargs["input"]
+
+
+def _smooth_input(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    x = _input_of(args, kwargs)
+    smoothed = x * layer.pre_quant_scale.to(x.dtype)
+    return ((smoothed, *args[1:]), kwargs) if args else (args, kwargs | {"input": smoothed})
+
+
+def _add_low_rank(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any], y: torch.Tensor) -> torch.Tensor:
+    x = _input_of(args, kwargs)
+    return y + F.linear(F.linear(x, layer.low_rank_down.to(x.dtype)), layer.low_rank_up.to(x.dtype))
+
+
+def set_corrections(layer: nn.Module, corrections: Corrections) -> None:
+    """As hooks and unsaved buffers, in place of those of any earlier load."""
+    hooks, buffers = vars(layer).pop(_INSTALLED, ((), ()))
+    for hook in hooks:
+        hook.remove()
+    for name in buffers:
+        delattr(layer, name)
+    if not corrections:
+        return
+    hooks, buffers, smoothing = [], {}, corrections.smoothing
+    if smoothing is not None:
+        buffers["pre_quant_scale"] = smoothing
+        hooks.append(layer.register_forward_pre_hook(_smooth_input, with_kwargs=True))
+    if corrections.low_rank is not None:
+        down, up = corrections.low_rank
+        if smoothing is not None:  # The second hook sees the input after the first.
+            down = torch.where(smoothing == 0, 0, down / smoothing.float()).to(down.dtype)
+        buffers |= {"low_rank_down": down, "low_rank_up": up}
+        hooks.append(layer.register_forward_hook(_add_low_rank, with_kwargs=True, prepend=True))
+    for name, tensor in buffers.items():
+        layer.register_buffer(name, tensor, persistent=False)
+    vars(layer)[_INSTALLED] = hooks, list(buffers)
