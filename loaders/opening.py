@@ -8,13 +8,15 @@ from dataclasses import dataclass
 
 import torch
 
+from .errors import CheckpointError
 from .families.renaming import native_names
 from .files.checkpoint import OpenFile
-from .files.mapping import TensorByTensor
 from .options import Options
 from .quantize.plan import quantized
 from .reading.reader import read_checkpoint
 from .spec import Reading
+
+_PLAIN = "Use a plain FP8 or NVFP4 version of the model."
 
 
 @dataclass(frozen=True)
@@ -30,15 +32,31 @@ class Purpose:
 
 
 AS_STORED = Purpose()
+FOR_SCRIPTS = Purpose(low_rank=True)  # `load_state_dict` hands the terms over, and `inspect` counts them.
 FOR_CONVERTING = Purpose(renames=True, streams=True)
+
+
+def _refuse_low_rank(reading: Reading, names: list[str], why: str, remedy: str) -> None:
+    if names:
+        cause = f"It is a ModelOpt SVDQuant model, and {why}."
+        raise CheckpointError(reading.path, cause, remedy, names[0])
 
 
 def open_checkpoint(path: str | os.PathLike[str], options: Options, purpose: Purpose = AS_STORED) -> Reading:
     """The checkpoint as it will load, with the `quantize` option's layers in place of the file's. Loads no weight."""
     quantizes = options.quantize != "none"
-    # A file that needs quantizing can be larger than the memory too.
-    open_file = TensorByTensor if purpose.streams or quantizes else purpose.open_file
-    reading = read_checkpoint(path, options.dialect, open_file=open_file, host_formats=purpose.host_formats)
+    streams = purpose.streams or quantizes  # A file that needs quantizing can be larger than the memory too.
+    reading = read_checkpoint(
+        path, options.dialect, open_file=purpose.open_file, streams=streams, host_formats=purpose.host_formats
+    )
+    if not purpose.low_rank:
+        _refuse_low_rank(reading, list(reading.low_rank), "its low-rank terms cannot be applied here", _PLAIN)
     if purpose.renames:
         reading = native_names(reading)
-    return quantized(reading, options.quantize, device=purpose.device) if quantizes else reading
+    if quantizes:
+        stored, reading = reading.layers, quantized(reading, options.quantize, device=purpose.device)
+        replaced = [name for name in reading.low_rank if reading.layers.get(name) is not stored.get(name)]
+        _refuse_low_rank(reading, replaced, "it cannot be quantized again as it loads", 'Set quantize to "none".')
+    orphans = [name for name in reading.low_rank if name not in reading.layers]
+    _refuse_low_rank(reading, orphans, "this layer's low-rank term would be lost", _PLAIN)
+    return reading

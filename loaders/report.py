@@ -9,13 +9,16 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 import torch
+from comfy_kitchen.tensor import QuantizedTensor
 
+from ..ops.layouts.exact import kitchen_layout
 from ..ops.routing import routes
 from ..ops.scheme import Scheme
 from .errors import printable
-from .opening import open_checkpoint
+from .opening import FOR_SCRIPTS, open_checkpoint
 from .options import Options
-from .spec import Notice, Reading
+from .reading.kitchen_formats import label_of
+from .spec import Notice, Reading, TensorSpec
 
 REPORT_VERSION = 1
 UNQUANTIZED = "unquantized"
@@ -136,12 +139,32 @@ def packed_layer(name: str, scheme: Scheme, nbytes: int, choice: routes.Choice) 
     return LayerReport(name, scheme.format, scheme.shape, nbytes, *route)
 
 
-def foreign_layer(name: str, format: str, shape: tuple[int, ...], nbytes: int) -> LayerReport:
-    return LayerReport(name, format, shape, nbytes, "host", "comfy-kitchen's own", "it is not FP8 or NVFP4")
+def foreign_layer(
+    name: str, format: str, shape: tuple[int, ...], nbytes: int, exact: bool = False, reason: str = ""
+) -> LayerReport:
+    if exact:
+        reason = reason or "its activations are to stay unquantized"
+        return LayerReport(name, format, shape, nbytes, "exact", "comfy-kitchen's decoder, then matmul", reason)
+    return LayerReport(name, format, shape, nbytes, "host", "comfy-kitchen's own", reason or "it is ComfyUI's format")
+
+
+def held_bytes(weight: QuantizedTensor) -> int:
+    """With its scales, which kitchen's `nbytes` leaves out."""
+    scales = (getattr(weight._params, name) for name in weight._params._tensor_fields())
+    return int(weight._qdata.nbytes + sum(scale.nbytes for scale in scales if scale is not None))
+
+
+def foreign_format(weight: QuantizedTensor) -> str:
+    """ComfyUI's name for the format of a weight in one of kitchen's layouts."""
+    return label_of(kitchen_layout(weight), 8 * weight._qdata.nbytes // max(weight.numel(), 1))
 
 
 def float_layer(name: str, shape: tuple[int, ...], nbytes: int) -> LayerReport:
     return LayerReport(name, UNQUANTIZED, shape, nbytes, "torch", "PyTorch")
+
+
+def _loaded_bytes(spec: TensorSpec) -> int:
+    return 2 * math.prod(spec.shape) if spec.decoded else spec.nbytes
 
 
 def describe(reading: Reading, options: Options, device: torch.device) -> Report:
@@ -152,17 +175,19 @@ def describe(reading: Reading, options: Options, device: torch.device) -> Report
         if spec.scheme not in choices:
             choices[spec.scheme] = routes.describe(spec.scheme.with_policy(options.matmul, options.activations), device)
         layers.append(packed_layer(name, spec.scheme, spec.nbytes, choices[spec.scheme]))
-    layers += [foreign_layer(name, spec.format, spec.shape, spec.nbytes) for name, spec in reading.foreign.items()]
-    loaded_bytes = sum(layer.nbytes for layer in layers) + sum(spec.nbytes for spec in reading.tensors.values())
+    for name, other in reading.foreign.items():
+        layers.append(foreign_layer(name, other.format, other.shape, other.nbytes, other.is_exact(options.matmul)))
+    loaded_bytes = sum(layer.nbytes for layer in layers) + sum(map(_loaded_bytes, reading.tensors.values()))
+    loaded_bytes += sum(term.nbytes for term in reading.low_rank.values())
     shapes = [layer.shape for layer in layers] + [spec.shape for spec in reading.tensors.values()]
     layers += [
-        float_layer(key.removesuffix(".weight"), spec.shape, spec.nbytes)
+        float_layer(key.removesuffix(".weight"), spec.shape, _loaded_bytes(spec))
         for key, spec in reading.tensors.items()
         if key.endswith(".weight") and len(spec.shape) >= 2
     ]
     bf16_bytes = 2 * sum(map(math.prod, shapes))
     sizes = (reading.file_bytes, loaded_bytes, bf16_bytes)
-    notes = (list(reading.evidence), list(reading.warnings))
+    notes = (list(reading.evidence), [*reading.warnings, *reading.load_warnings])
     return Report(str(reading.path), reading.producer, str(device), *sizes, layers, *notes)
 
 
@@ -177,5 +202,5 @@ def inspect(
 ) -> Report:
     """Reports on a checkpoint without loading its weights. `device` defaults to the best one here."""
     options = Options(matmul, activations, dialect=dialect, quantize=quantize or "none")
-    reading = open_checkpoint(path, options)
+    reading = open_checkpoint(path, options, FOR_SCRIPTS)
     return describe(reading, options, default_device() if device is None else torch.device(device))

@@ -31,7 +31,7 @@ class LayerSpec:
 
 @dataclass(frozen=True)
 class ForeignLayer:
-    """A layer in one of ComfyUI's own formats that is not FP8 or NVFP4. It keeps the host's layout and kernel."""
+    """A layer in one of ComfyUI's own formats that this pack has no kernel for. It keeps the host's layout."""
 
     format: str
     shape: tuple[int, ...]
@@ -39,6 +39,10 @@ class ForeignLayer:
     declaration: dict[str, Any]  # Its `comfy_quant` JSON.
     stored: Callable[[], dict[str, torch.Tensor]]  # Its tensors as ComfyUI expects them, by suffix: "weight", ...
     load: Callable[[torch.dtype], torch.Tensor]  # As a QuantizedTensor in kitchen's own layout.
+
+    def is_exact(self, matmul: str) -> bool:
+        """Whether its activations stay unquantized under this option."""
+        return matmul == "exact" or (matmul == "auto" and bool(self.declaration.get("full_precision_matrix_mult")))
 
 
 @dataclass(frozen=True)
@@ -84,4 +88,6 @@ class Reading:
     evidence: list[str] = field(default_factory=list)  # Why it is read this way, one sentence each.
     warnings: list[Notice] = field(default_factory=list)
     low_rank: dict[str, LowRank] = field(default_factory=dict)  # By the name of the layer that each belongs to.
+    load_warnings: list[Notice] = field(default_factory=list)  # It fills as tensors load, so pass it on uncopied.
     stamps: tuple[FileStamp, ...] = ()  # For `check_unchanged`. They keep no file open.
+    stored_names: dict[str, tuple[str, ...]] = field(default_factory=dict)  # The file's own names for a renamed layer.

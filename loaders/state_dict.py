@@ -2,17 +2,27 @@
 
 from __future__ import annotations
 
+import logging
 import os
 from collections.abc import Callable
 
 import torch
+from comfy_kitchen.tensor import QuantizedTensor
 
 from ..ops.layouts import wrap
-from .opening import open_checkpoint
+from ..ops.layouts.exact import made_exact
+from .errors import printable
+from .files.stamps import check_unchanged
+from .opening import FOR_SCRIPTS, open_checkpoint
 from .options import Options
-from .spec import Reading
+from .spec import Notice, Reading
 
 Progress = Callable[[int, int], None]  # (done, total). Raising from it cancels the load.
+
+_LOW_RANK = Notice(
+    "Its SVDQuant weights are not whole without svdquant_lora_a and svdquant_lora_b.",
+    "Add their product to each layer, or use load_model, which does.",
+)
 
 
 def materialize(
@@ -30,7 +40,11 @@ def materialize(
         if progress:
             progress(len(tensors), total)
     if foreign:
-        tensors.update({f"{name}.weight": layer.load(dtype) for name, layer in reading.foreign.items()})
+        for name, other in reading.foreign.items():
+            weight = other.load(dtype)
+            exact = isinstance(weight, QuantizedTensor) and other.is_exact(options.matmul)
+            tensors[f"{name}.weight"] = made_exact(weight) if exact else weight
+    check_unchanged(reading.stamps)
     return tensors
 
 
@@ -47,6 +61,18 @@ def load_state_dict(
 
     Each quantized 2-D weight is a comfy-kitchen `QuantizedTensor` of `dtype` that holds its scales, `input_scale`
     included. `pre_quant_scale` stays a key of its own: the caller multiplies the layer's input by it.
+
+    So do SVDQuant's `svdquant_lora_a` and `svdquant_lora_b`: the caller adds `x @ a.T @ b.T` of that multiplied input.
+    What the report would warn of is logged.
     """
     options = Options(matmul, activations, dialect=dialect, quantize=quantize or "none")
-    return materialize(open_checkpoint(path, options), dtype, options)
+    reading = open_checkpoint(path, options, FOR_SCRIPTS)
+    tensors = materialize(reading, dtype, options)
+    notices = [*reading.warnings, *reading.load_warnings]
+    for name, term in reading.low_rank.items():
+        tensors.update({f"{name}.{suffix}": spec.load() for suffix, spec in term.stored.items()})
+    if reading.low_rank:
+        notices.append(_LOW_RANK)
+    for notice in notices:
+        logging.getLogger("quantloader").warning("%s", printable(f"{reading.path}: {notice.message} {notice.remedy}"))
+    return tensors

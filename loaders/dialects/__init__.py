@@ -1,10 +1,27 @@
-"""One module for each way to store a layer.
+"""One module for each way to store a layer, with a `Dialect` record. The first to claim a layer reads it."""
 
-A dialect has `claims(layer)`, and `read(layers, source)`, which yields a spec for each layer that it claimed. It sees
-them together because tile size and scale order are decided for the whole file. The first dialect to claim a layer
-reads it.
-"""
+from . import (
+    comfyui_host,
+    compressed_tensors,
+    lightx2v,
+    lookalikes,
+    plain_fp8,
+    quantloader,
+    quanto,
+    scaled_fp8,
+    sdnq,
+    torchao,
+)
 
-from . import comfyui_host, compressed_tensors, lightx2v, lookalikes, plain_fp8, quantloader, scaled_fp8, torchao
-
-DIALECTS = (torchao, quantloader, comfyui_host, compressed_tensors, lightx2v, lookalikes, scaled_fp8, plain_fp8)
+DIALECTS = [
+    torchao.DIALECT,
+    quanto.DIALECT,
+    quantloader.DIALECT,
+    comfyui_host.DIALECT,
+    sdnq.DIALECT,
+    compressed_tensors.DIALECT,
+    lightx2v.DIALECT,
+    lookalikes.DIALECT,
+    scaled_fp8.DIALECT,
+    plain_fp8.DIALECT,
+]

@@ -3,55 +3,47 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
 
+from ...ops.formats import FORMATS, FP8
 from ..errors import shortened
-from ..evidence.declarations import FLOAT_FORMATS, INTEGER_FORMATS
-from ..files.header import Entry, whole_numbers
+from ..evidence.scale_order import doubt_order
+from ..evidence.unknown_settings import check_declarations
+from ..files.header import ASK_AUTHOR, Entry, whole_numbers
+from ..reading.dialect import INTEGER, Dialect
+from ..reading.grouped import Grouped
+from ..reading.kitchen_formats import INTEGER_FORMATS, KitchenFormat, kitchen_format
 from ..reading.stored import Specs, StoredFile, StoredLayer
 from ..spec import ForeignLayer
 
-# For each format: kitchen's layout, the weights in a byte, and the tensor behind each of the layout's parameters.
-_LAYOUTS: dict[str, tuple[str, int, dict[str, str]]] = {
-    "int8_tensorwise": ("TensorWiseINT8Layout", 1, {"scale": "weight_scale"}),
-    "convrot_w4a4": ("TensorCoreConvRotW4A4Layout", 2, {"scale": "weight_scale"}),
-    "asym_w4a8_int8": ("AsymW4A8Int8Layout", 2, {"scale": "weight_s_rel", "s_channel": "weight_s_channel"}),
-    "float8_e4m3fn": ("TensorCoreFP8Layout", 1, {"scale": "weight_scale"}),
-    "float8_e5m2": ("TensorCoreFP8Layout", 1, {"scale": "weight_scale"}),
-    "mxfp8": ("TensorCoreMXFP8Layout", 1, {"scale": "weight_scale"}),
-    "nvfp4": ("TensorCoreNVFP4Layout", 2, {"scale": "weight_scale_2", "block_scale": "weight_scale"}),
-}
-_SETTINGS: dict[str, dict[str, Any]] = {
-    "int8_tensorwise": {"convrot": False, "convrot_groupsize": 256},
-    "convrot_w4a4": {"convrot_groupsize": 256, "linear_dtype": "int4"},
-    "asym_w4a8_int8": {"group_size": 16, "convrot_groupsize": 256},
-}
-_OPTIONAL = ("weight_codebook", "input_scale")
+_HARMLESS_FIELDS = ("num_experts", "per_row", "per_channel", "quant_group_size", "bits")
+_WIDTHS = (3, 4, 5, 6)  # Those of kitchen's grouped integers, which it tells from the size of a row.
+_UPDATE = "Update ComfyUI and its requirements, which include comfy-kitchen."
 
 
 def claims(layer: StoredLayer) -> bool:
     weight = layer.parts.get("weight")
     if weight is None or not layer.format or weight.is_float:
         return False
-    if layer.format not in FLOAT_FORMATS:
-        return True
+    if layer.declared_kind in ("", INTEGER):
+        return layer.format in INTEGER_FORMATS or layer.format in layer.source.host_formats
     # An FP8 Conv1d has three axes too, and is decoded.
-    is_bank = "num_experts" in layer.declaration or "expert" in layer.name or not layer.format.startswith("float8")
-    return len(weight.shape) == 3 and layer.format in _LAYOUTS and is_bank
+    is_bank = "num_experts" in layer.declaration or "expert" in layer.name or layer.declared_kind != FP8.name
+    return len(weight.shape) == 3 and is_bank and kitchen_format(layer.format) is not None
 
 
-def _settings(layer: StoredLayer) -> dict[str, Any]:
-    nested = layer.declaration.get("params")
-    given = (nested if isinstance(nested, dict) else {}) | layer.declaration
+def _settings(layer: StoredLayer, format: KitchenFormat) -> dict[str, Any]:
     settings = {}
-    for name, default in _SETTINGS.get(layer.format, {}).items():
+    for name, default in format.settings.items():
+        given = layer.fields.get(name, default)
         try:
-            settings[name] = type(default)(given.get(name, default))
+            settings[name] = type(default)(given)
         except (TypeError, ValueError, OverflowError):
-            raise layer.error(f"Its declared {name}, {shortened(str(given[name]))}, is not a number.") from None
+            raise layer.error(f"Its declared {name}, {shortened(str(given))}, is not a number.") from None
     return settings
 
 
@@ -60,56 +52,88 @@ def _stored(layer: StoredLayer, parts: dict[str, Entry]) -> dict[str, torch.Tens
     for name, tensor in tensors.items():
         if name != "weight" and tensor.is_floating_point():
             layer.finite(tensor.float(), shortened(name))
-    if layer.format.startswith("float8") and tensors["weight"].dtype == torch.uint8:
-        tensors["weight"] = tensors["weight"].view(getattr(torch, layer.format, torch.uint8))
+    if layer.declared_kind == FP8.name and tensors["weight"].dtype == torch.uint8:
+        tensors["weight"] = tensors["weight"].view(getattr(torch, layer.format))
     return tensors
 
 
-def _load(layer: StoredLayer, parts: dict[str, Entry], shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
-    from comfy_kitchen.tensor import QuantizedTensor, get_layout_class
+def _layout(layer: StoredLayer, format: KitchenFormat | None, bits: int) -> tuple[KitchenFormat, Any]:
+    import comfy_kitchen.tensor as kitchen
 
-    try:
-        layout, _, keys = _LAYOUTS[layer.format]
-        make_params = partial(get_layout_class(layout).Params, orig_dtype=dtype, orig_shape=shape[-2:])
-    except KeyError:
-        cause = f'Its format, "{shortened(layer.format)}", is not one that this comfy-kitchen can load by itself.'
-        raise layer.error(cause, "Update ComfyUI and comfy-kitchen, and load the model in a native graph.") from None
-    stored, settings = _stored(layer, parts), _settings(layer)
-    scales = {name: stored[key].clone() for name, key in keys.items()}
+    if format is None:
+        cause = f'Its format, "{shortened(layer.format)}", is one that only ComfyUI itself can load.'
+        raise layer.error(cause, "Load the model in a native graph, or update the pack.")
+    layout = getattr(kitchen, format.layout, None)
+    # Before it had `bits`, the layout of grouped integers took every row for 4-bit codes.
+    if layout is None or (bits not in (4, 8) and not hasattr(layout, "bits")):
+        raise layer.error(f"Its format, {layer.format} with {bits} bits, needs a newer comfy-kitchen.", _UPDATE)
+    return format, layout
+
+
+def _load(layer: StoredLayer, parts: dict[str, Entry], shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+    from comfy_kitchen.tensor import QuantizedTensor
+
+    bits = 8 * parts["weight"].nbytes // max(math.prod(shape), 1)
+    format, layout = _layout(layer, kitchen_format(layer.format), bits)
+    stored = _stored(layer, parts)
+    scales = {name: stored[key].clone() for name, key in (format.scales | format.optional).items() if key in stored}
     for name, scale in scales.items():
-        if scale.dtype == torch.uint8:
-            scales[name] = scale.view(torch.float8_e8m0fnu if layer.format == "mxfp8" else torch.float8_e4m3fn)
-    if "weight_codebook" in stored:
-        settings["codebook"] = stored["weight_codebook"].clone()
+        if scale.dtype == torch.uint8 and format.byte_scales is not None:
+            scales[name] = scale.view(format.byte_scales)
     if layer.format == "int8_tensorwise" and len(shape) == 2 and scales["scale"].numel() > 1:
         scales["scale"] = scales["scale"].reshape(-1, 1)
+    make_params = partial(layout.Params, orig_dtype=dtype, orig_shape=shape[-2:], **_settings(layer, format))
     try:
         if len(shape) == 2:
-            return QuantizedTensor(stored["weight"], layout, make_params(**scales, **settings))
+            return QuantizedTensor(stored["weight"], format.layout, make_params(**scales))
         # Kitchen's layouts hold one matrix, so outside ComfyUI a bank is decoded.
         experts = []
         for index, codes in enumerate(stored["weight"]):
             own = {name: scale[index] if scale.dim() else scale for name, scale in scales.items()}
-            experts.append(QuantizedTensor(codes, layout, make_params(**own, **settings)).dequantize())
+            experts.append(QuantizedTensor(codes, format.layout, make_params(**own)).dequantize())
         return torch.stack(experts)
     except (ValueError, TypeError, IndexError, RuntimeError, ArithmeticError) as error:
         raise layer.error(f"comfy-kitchen rejects its {layer.format} tensors ({error}).") from None
 
 
-def _spec(layer: StoredLayer) -> ForeignLayer:
+def _shape(layer: StoredLayer, format: KitchenFormat, weight: Entry, parts: dict[str, Entry]) -> tuple[int, ...]:
+    settings, rows, row_bits = _settings(layer, format), weight.shape[:-1], weight.shape[-1] * 8
+    scale, columns = parts[format.scales["scale"]], row_bits // format.bits
+    if "group_size" in settings:
+        grouped_columns = scale.shape[-1] * settings["group_size"] if scale.shape[:-1] == rows else 0
+        if row_bits not in (bits * grouped_columns for bits in _WIDTHS):
+            raise layer.wrong_shape(scale, (*rows, columns))
+        columns = grouped_columns
+    elif layer.declared_kind == INTEGER and scale.numel != 1:
+        by_row_or_expert = (rows, (*rows, 1), rows[:-1], (*rows[:-1], 1, 1))
+        if scale.shape not in by_row_or_expert:
+            raise layer.wrong_shape(scale, (*rows, columns))
+    if layer.declared_kind == INTEGER and settings.get("convrot", True):
+        size = settings["convrot_groupsize"]
+        if size < 1 or columns % size:
+            raise layer.error(f"Its declared convrot_groupsize, {size}, does not divide its {columns} columns.")
+    return (*rows, columns)
+
+
+def _first_expert(layer: StoredLayer, weight: Entry, scales: Entry) -> Grouped:
+    codes, grid = (
+        replace(each, shape=each.shape[1:], nbytes=each.nbytes // weight.shape[0]) for each in (weight, scales)
+    )
+    unpadded = StoredLayer(layer.source, layer.name)  # A declared shape would be the whole bank's.
+    return Grouped(unpadded, FORMATS[layer.declared_kind], codes, grid)
+
+
+def _spec(layer: StoredLayer, banks: list[Grouped]) -> ForeignLayer:
     weight = layer.need("weight")
-    if layer.format in _LAYOUTS:
-        _, per_byte, keys = _LAYOUTS[layer.format]
-        if len(weight.shape) not in (2, 3) or (layer.format in INTEGER_FORMATS and weight.dtype != torch.int8):
+    if format := kitchen_format(layer.format):
+        is_integer = layer.declared_kind == INTEGER
+        if len(weight.shape) not in (2, 3) or not weight.numel or (is_integer and weight.dtype != torch.int8):
             raise layer.error(f"Its weight, {weight.type_name} of {list(weight.shape)}, is not {layer.format}.")
-        parts = {key: layer.need(key) for key in keys.values()}
-        parts |= {key: layer.parts.pop(key) for key in _OPTIONAL if key in layer.parts}
-        shape = (*weight.shape[:-1], weight.shape[-1] * per_byte)
-        if layer.format in ("int8_tensorwise", "convrot_w4a4"):
-            scale, rows = parts["weight_scale"], shape[:-1]
-            if scale.numel != 1 and scale.shape not in (rows, (*rows, 1), rows[:-1], (*rows[:-1], 1, 1)):
-                raise layer.wrong_shape(scale, shape)
-        _settings(layer)
+        parts = {key: layer.need(key) for key in format.scales.values()}
+        parts |= {key: layer.parts.pop(key) for key in (*format.optional.values(), "input_scale") if key in layer.parts}
+        shape = _shape(layer, format, weight, parts)
+        if not is_integer and format.byte_scales is not None and len(parts["weight_scale"].shape) == 3:
+            banks.append(_first_expert(layer, weight, parts["weight_scale"]))
     else:
         parts = {key: layer.parts.pop(key) for key in list(layer.parts) if key != "bias"}
         declared = layer.declaration.get("orig_shape")
@@ -120,6 +144,21 @@ def _spec(layer: StoredLayer) -> ForeignLayer:
     return ForeignLayer(layer.format, shape, nbytes, layer.declaration, *loaders)
 
 
+def _check_fields(layers: list[StoredLayer], source: StoredFile) -> None:
+    for label in dict.fromkeys(layer.format for layer in layers):
+        if format := kitchen_format(label):  # What any other format declares is for the host to judge.
+            always_rotated = ("convrot",) if "convrot_groupsize" in format.settings else ()
+            known = (*_HARMLESS_FIELDS, *format.settings, *always_rotated)
+            check_declarations(source, [layer for layer in layers if layer.format == label], known)
+
+
 def read(layers: list[StoredLayer], source: StoredFile) -> Specs:
     source.producers["ComfyUI"] += len(layers)
-    return ((layer, _spec(layer)) for layer in layers)
+    banks: list[Grouped] = []
+    for layer in layers:
+        yield layer, _spec(layer, banks)
+    _check_fields(layers, source)
+    doubt_order(banks, source, True, "ComfyUI's markers", ASK_AUTHOR)
+
+
+DIALECT = Dialect(claims, read, scale_keys=("weight_s_rel",), labels=dict.fromkeys(INTEGER_FORMATS, INTEGER))

@@ -5,12 +5,11 @@ Calibration replaces `weight_global_scale` by `alpha`, which is 1 / (weight_glob
 
 import torch
 
-from ...ops.formats import CODE_MAX
-from ..evidence.scale_order import find_order, order_of
-from ..reading.canonical import Grouped
+from ...ops.formats import NVFP4
+from ..evidence.scale_order import order_of, tested_order
+from ..reading.dialect import Dialect
+from ..reading.grouped import Grouped
 from ..reading.stored import Lazy, Specs, StoredFile, StoredLayer
-
-_LARGEST_VALUE = CODE_MAX["e4m3"] * CODE_MAX["e2m1"]
 
 
 def claims(layer: StoredLayer) -> bool:
@@ -34,21 +33,21 @@ def _weight_scale(layer: StoredLayer) -> Lazy:
 def _input_scale(layer: StoredLayer) -> Lazy | None:
     largest = layer.input_scale("input_absmax")
     given = layer.input_scale("input_global_scale", inverted=True)
-    return given if given or not largest else lambda: largest() / _LARGEST_VALUE
+    return given if given or not largest else lambda: largest() / NVFP4.largest_value
+
+
+def _grouped(layer: StoredLayer) -> Grouped:
+    codes, scales = layer.need("weight"), layer.need("weight_scale")
+    return Grouped(layer, NVFP4, codes, scales, _weight_scale(layer), _input_scale(layer))
 
 
 def read(layers: list[StoredLayer], source: StoredFile) -> Specs:
-    items = [
-        Grouped(
-            layer, "nvfp4", layer.need("weight"), layer.need("weight_scale"), _weight_scale(layer), _input_scale(layer)
-        )
-        for layer in layers
-    ]
-    order, why = find_order(items)
+    items = [_grouped(layer) for layer in layers]
     source.producers["LightX2V"] += len(layers)
-    scales = "its scales are swizzled" if order is None else why
-    source.evidence.append(
-        f"A global scale or alpha beside weight is LightX2V's NVFP4: low nibble first, and {scales}."
-    )
+    source.evidence.append("A global scale or alpha beside weight is LightX2V's NVFP4, with the low nibble first.")
+    swizzled = tested_order(items, source, True, "its key names")
     for item in items:
-        yield item.layer, item.spec(swizzled=order_of(item, order is not False), low_first=True)
+        yield item.layer, item.spec(swizzled=order_of(item, swizzled), low_first=True)
+
+
+DIALECT = Dialect(claims, read, scale_keys=("weight_scale", "weight_global_scale"))

@@ -1,4 +1,4 @@
-"""NVFP4 and MXFP8 from ComfyUI, convert_to_quant and ModelOpt, whose names, dtypes and shapes can be identical.
+"""Grouped formats from ComfyUI, convert_to_quant, Lightricks and ModelOpt, which can look identical.
 
 ComfyUI puts the even column in the high nibble and swizzles the scales. ModelOpt puts it in the low nibble, and
 swizzles NVFP4 scales on request without recording that.
@@ -12,19 +12,21 @@ from functools import partial
 import torch
 
 from ...ops.decode import decode
-from ...ops.formats import FORMATS, MXFP8
+from ...ops.formats import CODE_TYPES, FORMATS, MXFP8, Format
 from ...ops.packed import PackedWeight
 from ...ops.swizzle import swizzled_shape
+from ..evidence import modelopt
 from ..evidence.config import MODELOPT
-from ..evidence.declarations import MODELOPT_FORMATS, MXFP8_FORMATS, NVFP4_FORMATS
-from ..evidence.scale_order import LIKELY_LEAD, find_order, order_of
+from ..evidence.scale_order import LIKELY_LEAD, doubt_order, find_order, order_of
 from ..files.shards import has_export_name
-from ..reading.canonical import Grouped, usual_mxfp8, usual_nvfp4
+from ..reading.dialect import Dialect
+from ..reading.grouped import Grouped, codes_per_byte, usual_format, usual_grouped
 from ..reading.stored import Specs, StoredFile, StoredLayer
 from ..spec import Notice
 
 _COMFYUI = "ComfyUI"
-_TRY = "If the output is noise, set dialect to {}."
+_SWAP = "swap_weight_nibbles"
+_NONE = "none"  # As a doubt: no dialect gives the other reading.
 
 
 @dataclass(frozen=True)
@@ -36,37 +38,33 @@ class _Verdict:
     undecided: bool = False
 
 
-def _is_nvfp4(layer: StoredLayer) -> bool:
+def _format(layer: StoredLayer) -> Format | None:
+    held, labelled = usual_format(layer), FORMATS.get(layer.declared_kind)
+    if labelled is None or not labelled.is_grouped or "weight_scale_2" in layer.parts:
+        return held
     # In a header, ModelOpt gives the FP8 layers of a mixed export the same label as the others.
-    label_holds = layer.declared_by == "comfy_quant" or not layer.parts["weight"].is_fp8
-    if "weight_scale_2" in layer.parts or (layer.format in NVFP4_FORMATS and label_holds):
-        return True
-    scales = layer.parts.get("weight_scale")
-    return layer.parts["weight"].dtype == torch.uint8 and scales is not None and scales.is_fp8
+    if codes_per_byte(labelled) > 1 and layer.declared_by == "header" and layer.parts["weight"].is_fp8:
+        return held
+    return labelled
 
 
 def claims(layer: StoredLayer) -> bool:
-    weight, scales = layer.parts.get("weight"), layer.parts.get("weight_scale")
-    if weight is None or (weight.is_float and scales is None):
+    weight = layer.parts.get("weight")
+    if weight is None or (weight.is_float and "weight_scale" not in layer.parts):
         return False
-    if _is_nvfp4(layer) or layer.format in MXFP8_FORMATS:
-        return True
-    if scales is None or scales.dtype != torch.uint8 or len(scales.shape) != 2 or len(weight.shape) != 2:
-        return False
-    # Fewer e8m0 scales than this are tiles.
-    return scales.shape[0] >= weight.shape[0] and scales.shape[1] * MXFP8.group >= weight.shape[1]
+    return _format(layer) is not None
 
 
 def _unlike_comfyui(item: Grouped) -> bool:
     """ComfyUI pads the codes to whole groups on both axes, and the scales no further than the swizzle needs."""
-    padded = all(length % FORMATS[item.layout].group == 0 for length in item.stored_shape)
+    padded = all(length % item.format.group == 0 for length in item.stored_shape)
     return not padded or item.grid != swizzled_shape(item.stored_shape[0], item.groups)
 
 
 def _modelopt_trace(source: StoredFile, first: Grouped) -> str:
     """Where the file names ModelOpt, if that can be about layers like this one."""
     declared_by, metadata = first.layer.declared_by, source.checkpoint.metadata
-    if first.layer.format in MODELOPT_FORMATS:
+    if first.layer.format in modelopt.LABELS:
         return "the header"
     config = source.sidecar.config if declared_by else source.sidecar.needed()
     if config is None or config.producer != MODELOPT:
@@ -80,7 +78,7 @@ def _modelopt_trace(source: StoredFile, first: Grouped) -> str:
     else:
         # ModelOpt marks each of its files as "pt", which ComfyUI's tools have no reason to.
         exported = metadata.get("format") == "pt" and has_export_name(source.checkpoint.files[0])
-        own = config.covers({4 if first.layout == "nvfp4" else 8}) and (config.in_header or exported)
+        own = config.covers({CODE_TYPES[first.format.codes].bits}) and (config.in_header or exported)
     return config.place if own else ""
 
 
@@ -92,40 +90,66 @@ def _declared(items: list[Grouped], source: StoredFile, order: bool | None, why:
             return _Verdict(_COMFYUI, True, f"{reason}, but {why}", '"modelopt"')
     elif order is False:  # ModelOpt can write the header's table too.
         return _Verdict(MODELOPT, False, f"the header declares them as ComfyUI does, but {why}", '"comfyui"')
-    elif items[0].layout == "nvfp4" and has_export_name(source.checkpoint.files[0]):
+    elif items[0].has_nibbles and has_export_name(source.checkpoint.files[0]):
         config = source.sidecar.config
-        if config and config.producer == MODELOPT and config.covers({4}):
+        if config and config.producer == MODELOPT and config.covers({CODE_TYPES[items[0].format.codes].bits}):
             reason = f"the header declares them as ComfyUI does, but {config.place} names ModelOpt"
             return _Verdict(_COMFYUI, True, reason, '"modelopt-swizzled"')
     return _Verdict(_COMFYUI, True, reason)
 
 
-def _decide(items: list[Grouped], source: StoredFile) -> _Verdict:
-    declared_by, nvfp4 = items[0].layer.declared_by, items[0].layout == "nvfp4"
-    if source.dialect != "auto":
-        chosen = _COMFYUI if source.dialect == "comfyui" else MODELOPT
-        swizzled = chosen == _COMFYUI or (nvfp4 and source.dialect == "modelopt-swizzled")
-        return _Verdict(chosen, swizzled, f'dialect is set to "{source.dialect}"')
+def _chosen(items: list[Grouped], source: StoredFile) -> _Verdict:
+    chosen = _COMFYUI if source.dialect == "comfyui" else MODELOPT
+    swizzled = chosen == _COMFYUI or (items[0].has_nibbles and source.dialect == "modelopt-swizzled")
+    doubt_order(items, source, swizzled, "the dialect option", 'If the output is noise, set dialect to "auto".')
+    return _Verdict(chosen, swizzled, f'dialect is set to "{source.dialect}"')
 
+
+def _from_modelopt(items: list[Grouped], source: StoredFile, place: str, order: bool | None, why: str) -> _Verdict:
+    declared_by, has_nibbles, doubt = items[0].layer.declared_by, items[0].has_nibbles, ""
+    if order is None:
+        order = source.sidecar.declared_order()
+    if has_nibbles and order is None and place == "the header":
+        # Only the post-processing that can swizzle puts the config there, so a weak sample is the best guide left.
+        order = find_order(items, LIKELY_LEAD)[0]
+        doubt = '"modelopt"' if order else '"modelopt-swizzled"'
+    if has_nibbles and order is not False and (declared_by == "comfy_quant" or (order and place != "the header")):
+        doubt = '"comfyui"'
+    swizzled = declared_by == "comfy_quant" if order is None else order
+    if has_nibbles and source.sidecar.heed(_SWAP):
+        # SGLang's way to say "high nibble first". Some builders set it without changing a byte.
+        if swizzled:
+            return _Verdict(_COMFYUI, True, f"{place} sets {_SWAP}, and {why}", '"modelopt-swizzled"')
+        return _Verdict(
+            MODELOPT, False, f"{place} sets {_SWAP}, but {why}, which goes with the low nibble first", _NONE
+        )
+    return _Verdict(MODELOPT, swizzled, f"{place} names ModelOpt, and {why}", doubt)
+
+
+def _is_from_lightricks(source: StoredFile) -> bool:
+    """They publish LTX for ComfyUI, under its prefix and with the model's config in the header, but with no marker."""
+    has_config = '"transformer"' in source.checkpoint.metadata.get("config", "")
+    return has_config and "model.diffusion_model.transformer_blocks.0.scale_shift_table" in source.checkpoint.entries
+
+
+def _decide(items: list[Grouped], source: StoredFile) -> _Verdict:
+    source.sidecar.declared_order()  # Heeded, if only where the data does not show the order.
+    if source.dialect != "auto":
+        source.sidecar.heed(_SWAP)
+        return _chosen(items, source)
     order, why = find_order(items)
     if place := _modelopt_trace(source, items[0]):
-        doubt = ""
-        if nvfp4 and order is None and place == "the header":
-            # Only the post-processing that can swizzle puts the config there, so a weak sample is the best guide left.
-            order = find_order(items, LIKELY_LEAD)[0]
-            doubt = '"modelopt"' if order else '"modelopt-swizzled"'
-        if nvfp4 and order is not False and (declared_by == "comfy_quant" or (order and place != "the header")):
-            doubt = '"comfyui"'
-        swizzled = declared_by == "comfy_quant" if order is None else order
-        return _Verdict(MODELOPT, swizzled, f"{place} names ModelOpt, and {why}", doubt)
-    if declared_by and (order is not False or all(item.fits(swizzled=True) for item in items)):
+        return _from_modelopt(items, source, place, order, why)
+    if items[0].layer.declared_by and (order is not False or all(item.fits(swizzled=True) for item in items)):
         return _declared(items, source, order, why)
     if order is False:
         return _Verdict(MODELOPT, False, why)
-    if not nvfp4:
+    if not items[0].has_nibbles:
         return _Verdict(_COMFYUI, True, why) if order else _Verdict(MODELOPT, False, why, undecided=True)
     if order and any(map(_unlike_comfyui, items)):
         return _Verdict(MODELOPT, True, f"{why}, and the padding is not ComfyUI's")
+    if _is_from_lightricks(source):
+        return _Verdict(_COMFYUI, True, f"it is laid out as Lightricks publish LTX, and {why}")
     return _Verdict(_COMFYUI, True, f"no marker or config names their producer, and {why}", undecided=True)
 
 
@@ -143,23 +167,24 @@ def _load_if_all_agree(item: Grouped, refusal: Notice) -> PackedWeight:
 
 
 def _read_alike(items: list[Grouped], source: StoredFile) -> Specs:
-    verdict, name = _decide(items, source), items[0].layout.upper()
+    verdict, name = _decide(items, source), items[0].format.name.upper()
     low_first = verdict.producer == MODELOPT
     if verdict.undecided:
         # The report can still describe the file, so the refusal waits until a weight is loaded.
-        others = '"modelopt-swizzled", then "modelopt"' if name == "NVFP4" else '"modelopt"'
+        others = '"modelopt-swizzled", then "modelopt"' if items[0].has_nibbles else '"modelopt"'
         refusal = Notice(
             f"The byte order of the {name} layers is ambiguous: {verdict.reason}.",
             f'Set dialect to "comfyui"; if the output is noise, try {others}.',
         )
         source.warnings.append(refusal)
     else:
-        nibbles = f"{'low' if low_first else 'high'} nibble first, " * (name == "NVFP4")
+        nibbles = f"{'low' if low_first else 'high'} nibble first, " if items[0].has_nibbles else ""
         order = f"{nibbles}{'swizzled' if verdict.swizzled else 'linear'} scales"
         source.evidence.append(f"{name} layers are read as {verdict.producer}'s ({order}): {verdict.reason}.")
     if verdict.doubt:
         message = f"The evidence on the byte order of the {name} layers is not conclusive: {verdict.reason}."
-        source.warnings.append(Notice(message, _TRY.format(verdict.doubt)))
+        way_out = "use another version of the model" if verdict.doubt == _NONE else f"set dialect to {verdict.doubt}"
+        source.warnings.append(Notice(message, f"If the output is noise, {way_out}."))
 
     for item in items:
         swizzled = order_of(item, verdict.swizzled) if source.dialect == "auto" and low_first else verdict.swizzled
@@ -176,9 +201,20 @@ def _read_alike(items: list[Grouped], source: StoredFile) -> Specs:
 def read(layers: list[StoredLayer], source: StoredFile) -> Specs:
     kinds: dict[tuple[str, str], list[Grouped]] = {}
     for layer in layers:
-        item = usual_nvfp4(layer) if _is_nvfp4(layer) else usual_mxfp8(layer)
-        kinds.setdefault((item.layout, layer.declared_by), []).append(item)
+        format = _format(layer)
+        assert format is not None
+        kinds.setdefault((format.name, layer.declared_by), []).append(usual_grouped(layer, format))
     if [layer for layer in layers if layer.format == "hybrid_mxfp8" and layer.take("weight_scalar")]:
         source.evidence.append("weight_scalar only approximates the MXFP8 block scales, which are used in its place.")
     for items in kinds.values():
         yield from _read_alike(items, source)
+
+
+DIALECT = Dialect(
+    claims,
+    read,
+    scale_keys=("weight_scale", "weight_scale_2"),
+    labels={"hybrid_mxfp8": MXFP8.name, **modelopt.GROUPED_LABELS},
+    methods=modelopt.METHODS,
+    settings=modelopt.SETTINGS,
+)

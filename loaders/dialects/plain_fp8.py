@@ -10,6 +10,7 @@ import torch
 from ..errors import list_briefly
 from ..files.header import Entry
 from ..reading.canonical import decoded_spec, fp8_spec
+from ..reading.dialect import Dialect
 from ..reading.stored import CODES, Specs, StoredFile, StoredLayer
 from ..spec import LayerSpec, Notice, TensorSpec
 
@@ -93,3 +94,6 @@ def read(layers: list[StoredLayer], source: StoredFile) -> Specs:
         source.warnings.append(Notice(message, _LOST))
     source.producers["plain FP8"] += len(layers)
     return ((layer, _spec(layer, layer in suspects)) for layer in layers)
+
+
+DIALECT = Dialect(claims, read)

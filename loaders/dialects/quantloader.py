@@ -1,9 +1,13 @@
 """This pack's own declaration, which `serialize.py` writes for layers that ComfyUI's formats cannot hold."""
 
-from ...ops.formats import PER_CHANNEL, PER_TENSOR
+from ...ops.formats import FORMATS, PER_CHANNEL, PER_TENSOR, Format
 from ...ops.scheme import Scheme
 from ..errors import shortened
-from ..reading.canonical import fp8_spec, matrix_shape, usual_mxfp8, usual_nvfp4
+from ..evidence.scale_order import doubt_order
+from ..files.header import ASK_AUTHOR
+from ..reading.canonical import fp8_spec, matrix_shape
+from ..reading.dialect import ANY_FORMAT, Dialect
+from ..reading.grouped import usual_grouped
 from ..reading.stored import Specs, StoredFile, StoredLayer
 from ..serialize import OWN_FORMAT, OWN_FORMAT_VERSION
 from ..spec import LayerSpec
@@ -13,28 +17,40 @@ def claims(layer: StoredLayer) -> bool:
     return layer.format == OWN_FORMAT
 
 
-def _spec(layer: StoredLayer) -> LayerSpec:
-    version, layout = layer.declaration.get("version"), layer.declaration.get("layout")
+def _declared(layer: StoredLayer) -> tuple[Format, tuple[int, int]]:
+    version = layer.declaration.get("version")
     if type(version) is int and version > OWN_FORMAT_VERSION:
         cause = f"A newer quantloader wrote it (format version {version}; this one reads {OWN_FORMAT_VERSION})."
         raise layer.error(cause, "Please update the pack.")
-    block = layer.sizes("block")
-    if version == OWN_FORMAT_VERSION and block is not None:
-        if layout == "fp8":
-            # The converter's fp8-block files keep Musubi's key and its trailing axis.
-            codes, scale = layer.need("weight"), layer.need("weight_scale", "scale_weight")
-            shape = matrix_shape(layer, codes)
-            grid = Scheme("fp8", "e4m3", shape, block).grid
-            if (scale.shape or (1, 1)) not in (grid, (*grid, 1)):
-                raise layer.wrong_shape(scale, shape)
-            return fp8_spec(layer, codes, layer.floats(scale), block, layer.input_scale())
-        if layout == "nvfp4" and block in (PER_TENSOR, PER_CHANNEL):
-            return usual_nvfp4(layer).spec(swizzled=True)
-        if layout == "mxfp8" and block == PER_TENSOR:
-            return usual_mxfp8(layer).spec(swizzled=True)
+    format, block = FORMATS.get(str(layer.declaration.get("layout"))), layer.sizes("block")
+    if version == OWN_FORMAT_VERSION and format is not None and block is not None:
+        grouped_blocks = (PER_TENSOR, PER_CHANNEL) if format.stores_float_scale else (PER_TENSOR,)
+        if not format.is_grouped or block in grouped_blocks:
+            return format, block
     raise layer.error(f"Its declaration is damaged: {shortened(str(layer.declaration))}.")
+
+
+def _fp8(layer: StoredLayer, format: Format, block: tuple[int, int]) -> LayerSpec:
+    # The converter's fp8-block files keep Musubi's key and its trailing axis.
+    codes, scale = layer.need("weight"), layer.need("weight_scale", "scale_weight")
+    shape = matrix_shape(layer, codes)
+    grid = Scheme(format.name, format.codes, shape, block).grid
+    if (scale.shape or (1, 1)) not in (grid, (*grid, 1)):
+        raise layer.wrong_shape(scale, shape)
+    return fp8_spec(layer, codes, layer.floats(scale), block, layer.input_scale())
 
 
 def read(layers: list[StoredLayer], source: StoredFile) -> Specs:
     source.producers["quantloader"] += len(layers)
-    return ((layer, _spec(layer)) for layer in layers)
+    grouped = []
+    for layer in layers:
+        format, block = _declared(layer)
+        if format.is_grouped:
+            grouped.append(usual_grouped(layer, format))
+            yield layer, grouped[-1].spec(swizzled=True)
+        else:
+            yield layer, _fp8(layer, format, block)
+    doubt_order(grouped, source, True, "this pack's declaration", ASK_AUTHOR)
+
+
+DIALECT = Dialect(claims, read, labels={OWN_FORMAT: ANY_FORMAT}, fields=("version", "layout", "block"))

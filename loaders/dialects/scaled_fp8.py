@@ -6,20 +6,28 @@ import math
 
 import torch
 
-from ...ops.formats import FP8_DTYPES, PER_CHANNEL, PER_TENSOR
+from ...ops.formats import FP8, FP8_DTYPES, PER_CHANNEL, PER_TENSOR
 from ..errors import list_briefly
 from ..evidence.config import COMPRESSED_TENSORS, DEEPSEEK, MODELOPT
+from ..evidence.modelopt import FP8_LABELS
 from ..evidence.tiles import Scaled, find_tiles
 from ..files.header import E8M0, Entry
 from ..reading.canonical import decoded_spec, fp8_codes, fp8_spec, matrix_shape
+from ..reading.dialect import Dialect
 from ..reading.stored import CODES, Lazy, Specs, StoredFile, StoredLayer, suffix
 from ..spec import Notice, TensorSpec
 
-SCALE_KEYS = ("weight_scale", "scale_weight", "weight_scale_inv")  # All three multiply.
+_SCALE_KEYS = ("weight_scale", "scale_weight", "weight_scale_inv")  # All three multiply.
+# convert_to_quant appends the scales' granularity to ComfyUI's labels.
+_LABELS = [f"{label}_{kind}" for label in FP8.comfy_labels.values() for kind in ("rowwise", "blockwise", "block3d")]
+_SETTINGS = """
+    activation_scheme activation_scale_ub dequantize expert_dtype fmt ignored_layers modules_to_convert
+    modules_to_not_convert scale_fmt weight_block_size
+"""
 
 
 def _scale_key(layer: StoredLayer) -> str | None:
-    key = next((key for key in SCALE_KEYS if key in layer.parts), None)
+    key = next((key for key in _SCALE_KEYS if key in layer.parts), None)
     # DeepSeek's own inference code calls its tile grid `scale`, as many models call a parameter of their own.
     if key is None and layer.parts["weight"].is_fp8 and (scale := layer.parts.get("scale")):
         return "scale" if len(scale.shape) == 2 == len(layer.parts["weight"].shape) and not scale.is_fp8 else None
@@ -137,3 +145,14 @@ def read(layers: list[StoredLayer], source: StoredFile) -> Specs:
         )
         source.warnings.append(Notice(message, "If the output is noise, use another version of the model."))
     return fp8_specs(items, source)
+
+
+DIALECT = Dialect(
+    claims,
+    read,
+    scale_keys=_SCALE_KEYS,
+    labels=dict.fromkeys((*_LABELS, *FP8_LABELS), FP8.name),
+    fields=("group_size", "orig_dtype"),
+    methods=("fp8", "fbgemm_fp8"),
+    settings=tuple(_SETTINGS.split()),
+)

@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-from typing import Any, Literal
+from typing import Any
 
 import torch
 
-from ...ops.formats import FORMATS
-from ...ops.swizzle import swizzled_shape
 from ..errors import shortened
-from ..evidence.scale_order import find_order
+from ..evidence.scale_order import order_of, tested_order
 from ..evidence.tiles import Scaled
 from ..files.header import Entry, parse_json, whole_numbers
-from ..reading.canonical import Grouped, matrix_shape
+from ..reading.canonical import matrix_shape, one
+from ..reading.dialect import Dialect
+from ..reading.grouped import Grouped, codes_per_byte, formats_held
 from ..reading.stored import Specs, StoredFile, StoredLayer
-from ..spec import LayerSpec
 from .scaled_fp8 import fp8_specs
 
 _TYPES = ("Float8Tensor", "MXTensor", "NVFP4Tensor")
@@ -50,40 +48,51 @@ def _attributes(layer: StoredLayer) -> dict[str, Any]:
     return entry["_data"]
 
 
-def _grouped(layer: StoredLayer, codes: Entry, scales: Entry, swizzled: Any) -> LayerSpec:
-    nvfp4 = codes.dtype == torch.uint8
-    if nvfp4 and not scales.is_fp8:
+def _grouped(layer: StoredLayer, codes: Entry, scales: Entry) -> Grouped:
+    matrix_shape(layer, codes)
+    outer = layer.take("_weight_per_tensor_scale")
+    # Here bytes always hold several codes, and byte scales are always exponents.
+    formats = [
+        format
+        for format in formats_held(codes, scales, outer is not None)
+        if (codes_per_byte(format) > 1) == (codes.dtype == torch.uint8) and format.stores_float_scale == scales.is_fp8
+    ]
+    if not formats:
         raise layer.error("It is in one of torchao's MXFP4, MXFP6 or integer formats.", _OTHER_VERSION)
-    rows, width = matrix_shape(layer, codes)
-    layout: Literal["mxfp8", "nvfp4"] = "nvfp4" if nvfp4 else "mxfp8"
-    linear = rows, -(-width * (1 + nvfp4) // FORMATS[layout].group)
-    padded = swizzled_shape(*linear)
-    # torchao gives swizzled scales the shape of their 32 by 16 byte tiles, or leaves them flat.
-    tiled = scales.shape in ((padded[0] // 4, padded[1] * 4), (padded[0] * padded[1],))
-    item = Grouped(layer, layout, codes, scales, grid=padded if tiled else ())
-    if outer := layer.take("_weight_per_tensor_scale"):
-        if not nvfp4:
-            raise layer.error("It has a per-tensor scale, which MXFP8 does not use.")
-        item = replace(item, scale=layer.scalar(outer))
-    item = replace(item, input_scale=layer.input_scale("_weight_act_per_tensor_scale"))
-    if not isinstance(swizzled, bool):
-        swizzled = tiled or bool(find_order([item])[0])
-    return item.spec(swizzled=swizzled, low_first=True)
+    scale = layer.scalar(outer) if outer else one
+    return Grouped(layer, formats[0], codes, scales, scale, layer.input_scale("_weight_act_per_tensor_scale"))
 
 
 def read(layers: list[StoredLayer], source: StoredFile) -> Specs:
     source.producers["torchao"] += len(layers)
     source.evidence.append("_weight_qdata is torchao's export, which records each layer's block size and scale order.")
     scaled = []
+    by_order: dict[bool, list[Grouped]] = {}
     for layer in layers:
         attributes = _attributes(layer)
         codes, scales = layer.need("_weight_qdata"), layer.need("_weight_scale")
         if not codes.is_fp8 and codes.dtype != torch.uint8:
             raise layer.error("It is in one of torchao's integer formats.", _OTHER_VERSION)
         if codes.dtype == torch.uint8 or scales.dtype == torch.uint8:
-            yield layer, _grouped(layer, codes, scales, attributes.get("is_swizzled_scales"))
+            item, declared = _grouped(layer, codes, scales), attributes.get("is_swizzled_scales")
+            by_order.setdefault(declared if isinstance(declared, bool) else item.is_tiled, []).append(item)
         else:
             size = attributes.get("block_size")
             tile = (size[0], size[1]) if whole_numbers(size, 1) and len(size) == 2 else None
             scaled.append(Scaled(layer, codes, scales, tile))
     yield from fp8_specs(scaled, source)
+    for expected, items in by_order.items():
+        swizzled = tested_order(items, source, expected, "torchao's export")
+        for item in items:
+            yield item.layer, item.spec(swizzled=order_of(item, swizzled), low_first=True)
+
+
+DIALECT = Dialect(
+    claims,
+    read,
+    code_keys=("_weight_qdata",),
+    scale_keys=("_weight_scale", "_weight_per_tensor_scale"),
+    methods=("torchao",),
+    settings=("quant_type", "quant_type_kwargs", "include_input_output_embeddings", "untie_embedding_weights"),
+    header_keys=header_keys,
+)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -14,12 +15,15 @@ from ..files.header import ASK_AUTHOR, parse_json
 from ..files.shards import owns_folder, read_text_file
 
 CONFIG_KEY = "quantization_config"
+LAYER_TABLE_KEY = "_quantization_metadata"
 MODELOPT = "NVIDIA ModelOpt"
 COMPRESSED_TENSORS = "compressed-tensors"
 DEEPSEEK = "DeepSeek or transformers"
 
 _SIZE = re.compile(r"([1-9][0-9]{0,8})(\.0)?")
 _SIDECARS = ("config.json", "hf_quant_config.json")
+_ORDER_SETTINGS = ("scale_layout", "checkpoint_weight_scale_layout")  # FastVideo's and SGLang's.
+_ORDERS = {"128x4": True, "swizzled": True, "linear": False}
 _METHODS = {"compressed-tensors": COMPRESSED_TENSORS, "compressed_tensors": COMPRESSED_TENSORS, "fp8": DEEPSEEK}
 
 
@@ -44,12 +48,23 @@ class QuantizationConfig:
     def in_header(self) -> bool:
         return self.place not in _SIDECARS
 
+    @property
+    def method(self) -> str:
+        return str(self.fields.get("quant_method") or "").lower()
+
+    @property
+    def settings(self) -> Iterator[tuple[str, Any]]:
+        """Its own, and those that its groups have for the weights."""
+        yield from self.fields.items()
+        for group in self._groups:
+            yield from group.items()
+            yield from _table(group.get("weights")).items()
+
     @cached_property
     def producer(self) -> str:
-        method = str(self.fields.get("quant_method")).lower()
-        if method.startswith("modelopt") or _table(self.fields.get("producer")).get("name") == "modelopt":
+        if self.method.startswith("modelopt") or _table(self.fields.get("producer")).get("name") == "modelopt":
             return MODELOPT
-        return _METHODS.get(method, "")
+        return _METHODS.get(self.method, "")
 
     @cached_property
     def _groups(self) -> list[dict[str, Any]]:
@@ -94,13 +109,23 @@ class Sidecar:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.bits: set[int] = set()
         self.remark = ""  # Why a sidecar that is there was not used.
+        self.heeded: set[str] = set()  # The settings that a dialect has acted on.
+        self.model_config: dict[str, Any] = {}  # All of a config.json, once `nearby` has read it.
         self._checkpoint = checkpoint
         self._fault: CheckpointError | None = None
+
+    def _from_layer_table(self) -> QuantizationConfig | None:
+        """SGLang puts a config where ComfyUI has its table of layers."""
+        text = self._checkpoint.metadata.get(LAYER_TABLE_KEY, "")
+        if '"quant_method"' not in text:
+            return None
+        fields = _table(parse_json(text, self._checkpoint.path, f"The header's {LAYER_TABLE_KEY}"))
+        return QuantizationConfig(fields, "the header") if "quant_method" in fields and "layers" not in fields else None
 
     def _from_header(self) -> QuantizationConfig | None:
         path, text = self._checkpoint.path, self._checkpoint.metadata.get(CONFIG_KEY)
         if text is None:
-            return None
+            return self._from_layer_table()
         fields = parse_json(text, path, f"The header's {CONFIG_KEY}")
         if not isinstance(fields, dict):
             raise CheckpointError(path, f"The header's {CONFIG_KEY} is not a JSON object.", ASK_AUTHOR)
@@ -119,6 +144,7 @@ class Sidecar:
                 self._fault = CheckpointError(path, error.cause, "Download it again, or remove it from the folder.")
                 self.remark = f"{name} is not used, since it cannot be read."
                 return None
+            self.model_config = self.model_config or content
             if "quantization" in content and "producer" in content:
                 return QuantizationConfig(_table(content["quantization"]) | {"producer": content["producer"]}, name)
             if fields := _table(content.get(CONFIG_KEY) or content.get("compression_config")):
@@ -147,3 +173,19 @@ class Sidecar:
 
     def names(self, producer: str) -> bool:
         return self.config is not None and self.config.producer == producer
+
+    @property
+    def method(self) -> str:
+        return "" if self.config is None else self.config.method
+
+    def heed(self, setting: str) -> Any:
+        """A setting's value, for a dialect that will act on it."""
+        self.heeded.add(setting)
+        return None if self.config is None else self.config.fields.get(setting)
+
+    def declared_order(self) -> bool | None:
+        """Whether the config says that block scales are swizzled. An order of another name stays unheeded."""
+        for setting in _ORDER_SETTINGS:
+            if self.config is not None and str(self.config.fields.get(setting)) in _ORDERS:
+                return _ORDERS[self.heed(setting)]
+        return None

@@ -6,47 +6,66 @@ from typing import Any
 
 import torch
 
+from ...ops.formats import FP8
 from ..errors import CheckpointError, list_briefly, shortened
-from ..files.header import ASK_AUTHOR, parse_json
+from ..files.header import ASK_AUTHOR, DOWNLOAD_AGAIN, parse_json
+from ..reading.dialect import ANY_FORMAT, INTEGER
+from ..reading.grouped import usual_format
 from ..reading.stored import StoredFile, StoredLayer
 from ..serialize import OWN_FORMAT
+from .config import LAYER_TABLE_KEY
 
-LAYER_TABLE_KEY = "_quantization_metadata"
 MAX_DECLARATION_BYTES = 1 << 16
 
-INTEGER_FORMATS = ("int8_tensorwise", "convrot_w4a4", "asym_w4a8_int8")
-_MODELOPT_FP8 = ("fp8", "fp8_per_channel_per_token", "fp8_pc_pt", "fp8_pb_wo", "fp8_pb_real")
-_MODELOPT_NVFP4 = ("nvfp4_awq", "w4a16_nvfp4")
-MODELOPT_FORMATS = (*_MODELOPT_FP8, *_MODELOPT_NVFP4, "mixed_precision")  # Labels that no one else writes.
-FP8_FORMATS = (
-    *(f"float8_{codes}{kind}" for codes in ("e4m3fn", "e5m2") for kind in ("", "_rowwise", "_blockwise", "_block3d")),
-    *_MODELOPT_FP8,
-)
-MXFP8_FORMATS = ("mxfp8", "hybrid_mxfp8")
-NVFP4_FORMATS = ("nvfp4", *_MODELOPT_NVFP4)
-FLOAT_FORMATS = {*FP8_FORMATS, *MXFP8_FORMATS, *NVFP4_FORMATS, *MODELOPT_FORMATS, OWN_FORMAT}
+_PREFIXES = ("model.diffusion_model.", "diffusion_model.", "model.model.", "model.", "net.", "transformer.")
+_INT8_FAST_FIELDS = {"convrot", "convrot_groupsize", "per_row"}
 
-_PREFIXES = ("model.diffusion_model.", "diffusion_model.", "model.model.", "model.", "net.")
+
+def _is_float(layer: StoredLayer) -> bool:
+    """Such a layer reads the same whatever its marker says."""
+    return layer.codes is not None and layer.codes.is_float and layer.scale is None
 
 
 def _declaration(layer: StoredLayer, value: Any) -> dict[str, Any]:
     declaration = {"format": value} if isinstance(value, str) else value
-    if not isinstance(declaration, dict) or not isinstance(declaration.get("format"), str) or not declaration["format"]:
-        raise layer.error(f"Its declaration, {shortened(str(value))}, names no format.")
-    return declaration
+    if isinstance(declaration, dict):
+        if isinstance(declaration.get("format"), str) and declaration["format"]:
+            return declaration
+        # ComfyUI-INT8-Fast saves what ComfyUI calls int8_tensorwise, and leaves out only the name.
+        is_int8 = layer.codes is not None and layer.codes.dtype == torch.int8
+        if is_int8 and "convrot" in declaration and declaration.keys() <= _INT8_FAST_FIELDS:
+            return {"format": "int8_tensorwise"} | declaration
+    if _is_float(layer):
+        return {}
+    raise layer.error(f"Its declaration, {shortened(str(value))}, names no format.")
+
+
+def _marker_value(layer: StoredLayer) -> Any:
+    checkpoint, entry = layer.source.checkpoint, layer.parts.pop("comfy_quant")
+    if entry.dtype != torch.uint8 or entry.nbytes > MAX_DECLARATION_BYTES:
+        if _is_float(layer):
+            return None
+        raise layer.error(f"Its comfy_quant is not text of at most {MAX_DECLARATION_BYTES >> 10} KiB.")
+    text = checkpoint.read_bytes(entry, MAX_DECLARATION_BYTES)
+    try:
+        return parse_json(text.rstrip(b"\0"), checkpoint.path, "Its comfy_quant", layer.name)
+    except CheckpointError:
+        if b"\0" in text:
+            cause = "The download is unfinished or damaged: this layer's comfy_quant holds zeros in place of text."
+            raise layer.error(cause, DOWNLOAD_AGAIN) from None
+        if _is_float(layer):
+            return None
+        raise
 
 
 def _read_tensors(source: StoredFile, layers: dict[str, StoredLayer]) -> None:
-    marked = [(layer, layer.parts.pop("comfy_quant")) for layer in layers.values() if "comfy_quant" in layer.parts]
-    for layer, entry in marked:
-        if entry.dtype != torch.uint8 or entry.nbytes > MAX_DECLARATION_BYTES:
-            raise layer.error(f"Its comfy_quant is not text of at most {MAX_DECLARATION_BYTES >> 10} KiB.")
-    texts = source.checkpoint.read_bytes([entry for _, entry in marked], MAX_DECLARATION_BYTES)
-    for (layer, _), text in zip(marked, texts, strict=True):
-        value = parse_json(text, source.checkpoint.path, "Its comfy_quant", layer.name)
-        layer.declaration, layer.declared_by = _declaration(layer, value), "comfy_quant"
-    if marked:
-        source.evidence.append(f"comfy_quant tensors declare {len(marked)} of its layers.")
+    declared = 0
+    for layer in layers.values():
+        if "comfy_quant" in layer.parts and (declaration := _declaration(layer, _marker_value(layer))):
+            layer.declaration, layer.declared_by = declaration, "comfy_quant"
+            declared += 1
+    if declared:
+        source.evidence.append(f"comfy_quant tensors declare {declared} of its layers.")
 
 
 def _header_table(source: StoredFile) -> dict[str, Any]:
@@ -55,44 +74,69 @@ def _header_table(source: StoredFile) -> dict[str, Any]:
         shard[LAYER_TABLE_KEY] for shard in source.checkpoint.shard_metadata if LAYER_TABLE_KEY in shard
     ):
         content = parse_json(text, path, f"The header's {LAYER_TABLE_KEY}")
-        if not isinstance(content, dict) or not isinstance(content.get("layers"), dict):
+        if not isinstance(content, dict) or not isinstance(content.get("layers", {}), dict):
             raise CheckpointError(path, f"The header's {LAYER_TABLE_KEY} has no table of layers.", ASK_AUTHOR)
-        table.update(content["layers"])
+        table.update(content.get("layers", {}))
     return table
 
 
-def _contradicts(format: str, layer: StoredLayer) -> bool:
-    """Whether a known format is not what the layer's tensors hold."""
-    weight, scale = layer.parts["weight"], layer.parts.get("weight_scale")
-    if format in INTEGER_FORMATS:
-        return weight.dtype != torch.int8
-    held: tuple[str, ...] = FP8_FORMATS
-    if weight.dtype == torch.int8:
-        held = INTEGER_FORMATS
-    elif "weight_scale_2" in layer.parts:
-        held = NVFP4_FORMATS
-    elif scale is not None and scale.dtype == torch.uint8:
-        held = MXFP8_FORMATS
-    return format in FLOAT_FORMATS and format not in held
+def _tails(name: str) -> list[str]:
+    """The name, then without its first part, and so on."""
+    parts = name.split(".", 8)
+    return [".".join(parts[start:]) for start in range(len(parts))]
+
+
+def _matches(names: list[str], layers: dict[str, StoredLayer]) -> dict[str, list[StoredLayer]]:
+    """The layers that each name of the header's table stands for. Tools add and strip prefixes, and leave the table."""
+    weighted = {name: layer for name, layer in layers.items() if layer.codes is not None}
+    found = {}
+    for name in names:
+        usual = [name, *(prefix + name for prefix in _PREFIXES), *(name.removeprefix(prefix) for prefix in _PREFIXES)]
+        found[name] = [weighted[each] for each in usual if each in weighted][:1]
+    # Under any other prefix, only a scale shows that a layer is meant.
+    taken = {layer.name for each in found.values() for layer in each}
+    scaled = {name: layer for name, layer in weighted.items() if name not in taken and layer.scale is not None}
+    by_tail: dict[str, list[StoredLayer]] = {}
+    for name, layer in scaled.items():
+        for tail in _tails(name):
+            by_tail.setdefault(tail, []).append(layer)
+    for name in names:
+        if not found[name]:
+            bare = next((name.removeprefix(prefix) for prefix in _PREFIXES if name.startswith(prefix)), name)
+            found[name] = by_tail.get(bare) or [scaled[tail] for tail in _tails(name) if tail in scaled][:1]
+    return found
+
+
+def _contradicts(label: str, layer: StoredLayer) -> bool:
+    """Whether a known label is not what the layer's tensors hold."""
+    said = layer.source.vocabulary.labels.get(label, ANY_FORMAT)
+    if layer.codes is not None and layer.codes.dtype == torch.int8:
+        return said not in (ANY_FORMAT, INTEGER)
+    return said not in (ANY_FORMAT, (usual_format(layer) or FP8).name)
+
+
+def _declare(layer: StoredLayer, declaration: dict[str, Any]) -> bool:
+    """The header outranks a comfy_quant tensor, as in ComfyUI. But converters copy their source's header."""
+    if not declaration or layer.format == OWN_FORMAT:
+        return False
+    if layer.declaration and _contradicts(declaration["format"], layer):
+        return False
+    kept = layer.declaration if layer.format == declaration["format"] else {}
+    layer.declaration = {key: kept[key] for key in ("orig_shape", "group_size") if key in kept} | declaration
+    layer.declared_by = layer.declared_by or "header"
+    return True
 
 
 def _read_header(source: StoredFile, layers: dict[str, StoredLayer]) -> None:
+    if all(_is_float(layer) for layer in layers.values() if layer.codes is not None):
+        return  # Whatever a table says, or however broken it is, it came from the file that this one was made from.
+    table = _header_table(source)
     declared, stale = 0, []
-    for name, value in _header_table(source).items():
-        names = [name, *(prefix + name for prefix in _PREFIXES), *(name.removeprefix(prefix) for prefix in _PREFIXES)]
-        layer = next((layers[each] for each in names if each in layers and "weight" in layers[each].parts), None)
-        if layer is None:
+    for name, matching in _matches(list(table), layers).items():
+        count = sum(_declare(layer, _declaration(layer, table[name])) for layer in matching)
+        declared += count
+        if not count:
             stale.append(name)
-            continue
-        declaration = _declaration(layer, value)
-        # The header outranks a comfy_quant tensor, as in ComfyUI. But converters copy their source's header.
-        if layer.format == OWN_FORMAT or (layer.declaration and _contradicts(declaration["format"], layer)):
-            stale.append(name)
-            continue
-        kept = layer.declaration if layer.format == declaration["format"] else {}
-        layer.declaration = {key: kept[key] for key in ("orig_shape", "group_size") if key in kept} | declaration
-        layer.declared_by = layer.declared_by or "header"
-        declared += 1
     if declared:
         source.evidence.append(f"The header's {LAYER_TABLE_KEY} declares {declared} of its layers.")
     if stale:
@@ -110,7 +154,7 @@ def _read_legacy_markers(source: StoredFile, layers: dict[str, StoredLayer]) -> 
             prefix = prefix.rpartition(".")[0]
         layer.marker = markers.get(prefix)
     for marker in list(markers.values())[:8]:
-        request = ", and its two elements ask for unquantized activations" * (marker.numel == 2)
+        request = ", and its two elements ask for unquantized activations" if marker.numel == 2 else ""
         source.evidence.append(f"It has the marker {shortened(marker.key)}{request}.")
 
 
@@ -119,11 +163,7 @@ def read_declarations(source: StoredFile, layers: dict[str, StoredLayer]) -> Non
     _read_tensors(source, layers)
     _read_header(source, layers)
     _read_legacy_markers(source, layers)
-    known = {"", *FLOAT_FORMATS, *INTEGER_FORMATS, *source.host_formats}
     for layer in layers.values():
-        if layer.format not in known:
+        if layer.format and not layer.declared_kind and layer.format not in source.host_formats:
             remedy = "Update the pack and ComfyUI, or use an FP8 or NVFP4 version of the model."
             raise layer.error(f'Its format, "{shortened(layer.format)}", is unknown.', remedy)
-        if layer.format in FLOAT_FORMATS and layer.declaration.get("convrot"):
-            cause = "Its weights were rotated (convrot), which can be undone only for ComfyUI's integer formats."
-            raise layer.error(cause, "Use a version that was quantized without rotation.")

@@ -9,9 +9,10 @@ from itertools import islice
 import torch
 
 from ...ops.decode import code_table
-from ...ops.formats import FORMATS
 from ...ops.swizzle import TILE_ROWS, unswizzle
-from ..reading.canonical import Grouped, fp8_codes
+from ..reading.grouped import Grouped
+from ..reading.stored import StoredFile
+from ..spec import Notice
 
 _MOST_SAMPLES = 96  # Each is 128 rows of one layer.
 _MOST_BYTES = 4 << 20
@@ -41,18 +42,18 @@ def _correlation(scales: torch.Tensor, magnitudes: torch.Tensor) -> float | None
 
 def _sample(item: Grouped, row: int) -> tuple[float, float, int]:
     """The correlation in row order, that in swizzled order, and the number of blocks behind them."""
-    checkpoint, cpu, size = item.layer.source.checkpoint, torch.device("cpu"), FORMATS[item.layout].group
+    checkpoint, cpu, size = item.layer.source.checkpoint, torch.device("cpu"), item.format.group
     groups = min(item.stored_shape[1] // size, _MOST_GROUPS)
     if not groups or item.stored_shape[1] > _WIDEST_ROW:
         return 0.0, 0.0, 0
     codes = checkpoint.sample(item.codes, TILE_ROWS * item.codes.shape[1], row * item.codes.shape[1]).view(
         TILE_ROWS, -1
     )
-    table = code_table("e2m1" if item.layout == "nvfp4" else fp8_codes(item.layer, item.codes), cpu)
+    table = code_table(item.code_name, cpu)
     values = table[codes[:, : groups * size // table[0].numel()].long()]
     magnitudes = values.reshape(TILE_ROWS, groups, size).abs().mean(2)
     stored = checkpoint.sample(item.scales, TILE_ROWS * item.grid[1], row * item.grid[1]).view(TILE_ROWS, -1)
-    table = code_table(FORMATS[item.layout].scale_codes, cpu)
+    table = code_table(item.format.scale_codes, cpu)
     linear, swizzled = (
         _correlation(table[grid[:, :groups].long()], magnitudes) for grid in (stored, unswizzle(stored))
     )
@@ -103,3 +104,28 @@ def find_order(items: list[Grouped], lead: float = CLEAR_LEAD) -> tuple[bool | N
 def order_of(item: Grouped, likely: bool) -> bool:
     """The file's order, unless this layer's own shape rules it out."""
     return likely if item.fits(likely) else not likely
+
+
+def _words(swizzled: bool) -> str:
+    return "swizzled" if swizzled else "in row order"
+
+
+def tested_order(items: list[Grouped], source: StoredFile, expected: bool, witness: str) -> bool:
+    """Whether the scales are swizzled. Names and headers get copied, so shapes and a sample outrank the `witness`."""
+    found, why = find_order(items)
+    if found is None:
+        source.evidence.append(f"Going by {witness}, the scales are {_words(expected)}.")
+        return expected
+    source.evidence.append(f"{why[0].upper()}{why[1:]}.")
+    if found != expected:
+        message = f"Going by {witness} the scales would be {_words(expected)}, but {why}. They are read that way."
+        source.warnings.append(Notice(message, "If the output is noise, use another version of the model."))
+    return found
+
+
+def doubt_order(items: list[Grouped], source: StoredFile, swizzled: bool, witness: str, remedy: str) -> None:
+    """Warns if the data disagrees with a `witness` that is not to be overruled."""
+    found, why = find_order(items)
+    if found is not None and found != swizzled:
+        message = f"The scales are read as {_words(swizzled)}, going by {witness}, but {why}."
+        source.warnings.append(Notice(message, remedy))

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 
 from ...ops.formats import CODE_MAX, FP8_DTYPES
 from ..errors import list_briefly
-from ..files.header import Entry
+from ..files.header import ASK_AUTHOR, Entry
 from ..reading.canonical import fp8_codes
 from ..reading.stored import StoredFile, StoredLayer, suffix
 from ..spec import Notice
@@ -24,7 +24,7 @@ _LARGEST_SAMPLE = 1 << 22
 _MOST_SIZES = 16
 _UNUSUAL_SIZES = range(16, 513, 16)
 _ADD_CONFIG = "If the output is noise, put the model in a folder of its own with its config.json."
-_OWN_FOLDER = "Put the model in a folder of its own with its config.json, or download it again."
+_OWN_FOLDER = "Put the model in a folder of its own with its config.json, or use another version of it."
 
 
 @dataclass(frozen=True)
@@ -182,7 +182,7 @@ def _from_config(items: list[Scaled], source: StoredFile) -> dict[StoredLayer, T
     config = source.sidecar.needed() if items else None
     if config is not None and config.has_damaged_tiles:
         cause = f"A tile size in {config.place} is not a pair of whole numbers."
-        raise items[0].layer.error(cause, "Download the model's files again.")
+        raise items[0].layer.error(cause, ASK_AUTHOR)
     if config is None or not config.tiles:
         return {}
     # Only DeepSeek's kind of config goes with weight_scale_inv.
@@ -201,7 +201,7 @@ def _from_config(items: list[Scaled], source: StoredFile) -> dict[StoredLayer, T
         cause = (
             f"Its scale grid {list(item.grid)} does not fit {declared} tiles on a weight of {list(item.codes.shape)}."
         )
-        raise item.layer.error(cause, f"Download it again, and check that {config.place} belongs to this model.")
+        raise item.layer.error(cause, f"Check that {config.place} belongs to this model.")
     found = {}
     for item in items:
         fitting = options[item.layer]

@@ -1,30 +1,34 @@
-"""A model's files as one table of tensors. Nothing is mapped until a tensor is asked for."""
+"""A model's files as one table of tensors. They stay open, and nothing is mapped until a tensor is asked for."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
-from contextlib import ExitStack, suppress
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
 from safetensors import SafetensorError, safe_open
 
-from ..errors import CheckpointError
-from .header import ASK_AUTHOR, DOWNLOAD_AGAIN, E8M0, F4, Entry, unreadable
+from ..errors import CheckpointError, shortened
+from ..spec import Notice
+from .header import ASK_AUTHOR, E8M0, F4, Entry
+from .held import HeldFile, unreadable
+from .mapping import tensor_by_itself
 from .shards import MODEL_SUFFIXES, read_headers
 
 OpenFile = Callable[[Path], dict[str, torch.Tensor]]
-
-_CHANGED = "The file changed while it was being read."
-_WAIT = "Wait for its download to finish, then load it again."
+_Mapping = Callable[[str], torch.Tensor]
 
 
 class Checkpoint:
-    def __init__(self, path: Path, open_file: OpenFile | None = None) -> None:
+    """`open_file` is a host's own way to map a file. With `streams`, no file is mapped whole."""
+
+    def __init__(self, path: Path, open_file: OpenFile | None = None, *, streams: bool = False) -> None:
         headers = read_headers(path)
         self.path = path
         self.files = list(headers)
-        self.file_bytes = sum(header.file_bytes for header in headers.values())
+        self.held = {file: header.file for file, header in headers.items()}
+        self.stamps = tuple(file.stamp for file in self.held.values())
+        self.file_bytes = sum(stamp.size for stamp in self.stamps)
         self.shard_metadata = [header.metadata for header in headers.values()]
         self.metadata = {key: value for metadata in reversed(self.shard_metadata) for key, value in metadata.items()}
         self.entries: dict[str, Entry] = {}
@@ -36,27 +40,50 @@ class Checkpoint:
                     raise CheckpointError(path, cause, "Download all shards from the same version of the model.", key)
         if not self.entries:
             raise CheckpointError(path, "It holds no tensors.", ASK_AUTHOR)
+        self.warnings: list[Notice] = []  # They arise only as tensors load.
         self._open_file = open_file
-        self._mapped: dict[Path, Callable[[str], torch.Tensor]] = {}
+        self._mappings: dict[Path, _Mapping | None] = dict.fromkeys(self.files) if streams else {}
 
-    def _map(self, file: Path) -> Callable[[str], torch.Tensor]:
+    def close(self) -> None:
+        for file in self.held.values():
+            file.close()
+
+    def _map_with_host(self, path: Path) -> _Mapping | None:
         # A host would take a file with any other suffix for a pickle.
-        if self._open_file is not None and file.suffix.lower() in MODEL_SUFFIXES:
-            # A host's reader knows fewer dtypes than safetensors does, and has no error type of its own to say so.
-            with suppress(Exception):
-                return self._open_file(file).__getitem__
-        return safe_open(file, framework="pt", device="cpu").get_tensor
+        if self._open_file is None or path.suffix.lower() not in MODEL_SUFFIXES:
+            return None
+        try:
+            return self._open_file(path).__getitem__
+        except Exception as error:  # It has no error type of its own, not even for a dtype that it does not know.
+            failure = shortened(f"{type(error).__name__}: {error}")
+            message = f"ComfyUI's own reader failed on {path.name} ({failure}), so the pack opened the file itself."
+            remedy = "The result is right, but the model may take more RAM. If it does, update ComfyUI."
+            self.warnings.append(Notice(message, remedy))
+            return None
+
+    def _map(self, file: HeldFile) -> _Mapping | None:
+        """Libraries open a file by its name, so what they map counts only while that name leads to our file."""
+        if not file.still_has_its_name():
+            return None
+        try:
+            mapping = self._map_with_host(file.path) or safe_open(file.path, framework="pt", device="cpu").get_tensor
+        except (SafetensorError, UnicodeError, FileNotFoundError):
+            return None  # Its header has passed our own checks, so this version lacks a dtype or cannot take the name.
+        return mapping if file.still_has_its_name() else None
 
     def tensor(self, entry: Entry) -> torch.Tensor:
         """A view of the mapped file, which must never be written to."""
+        file = self.held[entry.file]
+        file.check_unchanged()
         try:
-            if entry.file not in self._mapped:
-                self._mapped[entry.file] = self._map(entry.file)
-            tensor = self._mapped[entry.file](entry.key)
+            if entry.file not in self._mappings:
+                self._mappings[entry.file] = self._map(file)
+            mapping = self._mappings[entry.file]
+            tensor = tensor_by_itself(file, entry) if mapping is None else mapping(entry.key)
         except OSError as error:
             raise unreadable(entry.file, error) from None
-        except (SafetensorError, KeyError, UnicodeError) as error:
-            raise CheckpointError(entry.file, f"It cannot be read ({error}).", DOWNLOAD_AGAIN, entry.key) from None
+        except (SafetensorError, KeyError, UnicodeError):
+            tensor = tensor_by_itself(file, entry)  # Likewise, for this tensor's dtype or name.
         except (RuntimeError, MemoryError) as error:  # torch's way to say that a file cannot be mapped.
             cause = f"It cannot be mapped into memory, which usually means that it is too large ({error})."
             remedy = "Close other programs, enlarge the page file or swap, or use a smaller version of the model."
@@ -64,27 +91,13 @@ class Checkpoint:
         if entry.type_name in (E8M0, F4):
             tensor = tensor.view(torch.uint8)
         if tensor.dtype != entry.dtype or tensor.shape != entry.shape:
-            raise CheckpointError(entry.file, _CHANGED, _WAIT, entry.key)
+            raise file.changed()
         return tensor
 
-    def read_bytes(self, entries: Iterable[Entry], limit: int, skip: int = 0) -> list[bytes]:
-        """Up to `limit` bytes of each tensor, without mapping the file, which Windows charges in full."""
-        contents = []
-        with ExitStack() as stack:
-            files = {}
-            for entry in entries:
-                wanted = max(0, min(limit, entry.nbytes - skip))
-                try:
-                    if entry.file not in files:
-                        files[entry.file] = stack.enter_context(open(entry.file, "rb"))
-                    files[entry.file].seek(entry.offset + skip)
-                    contents.append(files[entry.file].read(wanted))
-                except OSError as error:
-                    raise unreadable(entry.file, error) from None
-                if len(contents[-1]) != wanted:
-                    raise CheckpointError(entry.file, _CHANGED, _WAIT, entry.key)
-        return contents
+    def read_bytes(self, entry: Entry, limit: int, skip: int = 0) -> bytearray:
+        """Up to `limit` bytes of a tensor, without mapping the file, which Windows charges in full."""
+        return self.held[entry.file].read(entry.offset + skip, max(0, min(limit, entry.nbytes - skip)))
 
     def sample(self, entry: Entry, limit: int, skip: int = 0) -> torch.Tensor:
-        """`read_bytes` of one tensor that is not empty, as flat uint8."""
-        return torch.frombuffer(bytearray(self.read_bytes([entry], limit, skip)[0]), dtype=torch.uint8)
+        """`read_bytes` of a tensor that is not empty, as flat uint8."""
+        return torch.frombuffer(self.read_bytes(entry, limit, skip), dtype=torch.uint8)

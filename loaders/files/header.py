@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import math
-import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeGuard
@@ -12,14 +11,16 @@ from typing import Any, TypeGuard
 import torch
 
 from ..errors import CheckpointError, shortened
+from .held import HeldFile
 
 MAX_JSON_BYTES = 32 << 20  # A header, an index or a sidecar. Wan 14B's header takes 0.3 MB.
 MAX_TENSORS = 200_000
 MAX_NESTING = 64
 MAX_AXES = 16
 
+# A download can cut a file short, lengthen it or leave zeros in it. Any other fault was there when it was written.
 DOWNLOAD_AGAIN = "Download the file again."
-ASK_AUTHOR = "Download it again; if it still fails, use another version of the model or tell its author."
+ASK_AUTHOR = "Use another version of the model, or tell its author."
 
 E8M0 = "F8_E8M0"
 F4 = "F4"
@@ -95,32 +96,30 @@ class Entry:
 class Header:
     entries: dict[str, Entry]
     metadata: dict[str, str]
-    file_bytes: int
+    file: HeldFile
 
 
-def unreadable(path: Path, error: Exception) -> CheckpointError:
-    if isinstance(error, FileNotFoundError):
-        return CheckpointError(path, "There is no such file.", "Check the name, or refresh the list of models.")
-    reason = getattr(error, "strerror", None) or error
-    return CheckpointError(path, f"It cannot be read ({reason}).", "Check that it is a file that you may open.")
+def parse_json(
+    text: str | bytes | bytearray, path: Path, what: str, layer: str | None = None, remedy: str = ASK_AUTHOR
+) -> Any:
+    """Bytes may be UTF-8, with or without a byte order mark, or UTF-16, as Windows tools save them.
 
-
-def parse_json(text: str | bytes, path: Path, what: str, layer: str | None = None) -> Any:
-    """Bytes may be UTF-8, with or without a byte order mark, or UTF-16, as Windows tools save them."""
-    too_deep = CheckpointError(path, f"{what} is nested more than {MAX_NESTING} levels deep.", ASK_AUTHOR, layer)
+    `remedy` is for text that is not JSON at all.
+    """
+    too_deep = f"{what} is nested more than {MAX_NESTING} levels deep."
     try:
         value = json.loads(text)
     except RecursionError:
-        raise too_deep from None
-    except ValueError as error:
-        raise CheckpointError(path, f"{what} is not valid JSON ({error}).", ASK_AUTHOR, layer) from None
+        raise CheckpointError(path, too_deep, ASK_AUTHOR, layer) from None
+    except ValueError:
+        raise CheckpointError(path, f"{what} is not valid JSON.", remedy, layer) from None
     level = [value]
     for _ in range(MAX_NESTING + 1):
         level = [item for item in level if isinstance(item, (dict, list))]
         if not level:
             return value
         level = [child for item in level for child in (item.values() if isinstance(item, dict) else item)]
-    raise too_deep
+    raise CheckpointError(path, too_deep, ASK_AUTHOR, layer)
 
 
 def whole_numbers(value: Any, least: int = 0) -> TypeGuard[list[int]]:
@@ -149,7 +148,10 @@ def _header_length(path: Path, start: bytes, size: int) -> int:
     if size <= 8:
         raise _cut_short(path, size, 10)
     if not start[8:].lstrip().startswith(b"{"):
-        raise CheckpointError(path, "It is not a safetensors file.", f"Check that it is the model. {DOWNLOAD_AGAIN}")
+        if not any(start):
+            cause = "It is not a safetensors file: it starts with zeros, as an unfinished download does."
+            raise CheckpointError(path, cause, DOWNLOAD_AGAIN)
+        raise CheckpointError(path, "It is not a safetensors file.", "Check that it is the model's own file.")
     if length > MAX_JSON_BYTES:
         cause = f"Its header claims {length:,} bytes, and the limit is {MAX_JSON_BYTES >> 20} MiB."
         raise CheckpointError(path, cause, ASK_AUTHOR)
@@ -179,21 +181,22 @@ def _entry(path: Path, key: str, fields: Any, data_start: int) -> Entry:
 
 
 def read_header(path: Path) -> Header:
+    """The file stays open for as long as the header is kept."""
+    file = HeldFile(path)
     try:
-        if path.exists() and not path.is_file():  # Opening a pipe would wait for ever.
-            raise OSError("it is not a regular file")
-        with open(path, "rb") as file:
-            size = os.fstat(file.fileno()).st_size
-            length = _header_length(path, file.read(256), size)
-            file.seek(8)
-            text = file.read(length)
+        return _read_header(file)
     except CheckpointError:
+        file.close()  # The error's traceback would hold it, and Windows could not then replace it.
         raise
-    except (OSError, ValueError) as error:
-        raise unreadable(path, error) from None
+
+
+def _read_header(file: HeldFile) -> Header:
+    path, size = file.path, file.stamp.size
+    length = _header_length(path, bytes(file.read(0, min(size, 256))), size)
+    text = file.read(8, length)
     if text.count(b'"data_offsets"') > MAX_TENSORS:
         raise too_many_tensors(path)
-    fields = parse_json(text, path, "Its header")
+    fields = parse_json(text, path, "Its header", remedy=DOWNLOAD_AGAIN)
     metadata = fields.pop("__metadata__", None) or {}
     if not isinstance(metadata, dict) or not all(isinstance(value, str) for value in metadata.values()):
         raise CheckpointError(path, "Its header's metadata is not a table of text.", ASK_AUTHOR)
@@ -208,4 +211,4 @@ def read_header(path: Path) -> Header:
         raise _cut_short(path, size, end)
     if end < size:
         raise CheckpointError(path, f"It has {size - end:,} stray bytes after its last tensor.", DOWNLOAD_AGAIN)
-    return Header(entries, metadata, size)
+    return Header(entries, metadata, file)

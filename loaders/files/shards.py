@@ -2,28 +2,31 @@
 
 from __future__ import annotations
 
+import hashlib
 import os
 import re
+from contextlib import suppress
 from pathlib import Path, PureWindowsPath
 
 from ..errors import CheckpointError, shortened
 from .header import (
     ASK_AUTHOR,
+    DOWNLOAD_AGAIN,
     MAX_JSON_BYTES,
     MAX_TENSORS,
     Header,
     parse_json,
     read_header,
     too_many_tensors,
-    unreadable,
 )
+from .held import unreadable
+from .shard_names import ShardName, model_name
+from .stamps import FileStamp
 
 MODEL_SUFFIXES = (".safetensors", ".sft")
 
-_NUMBERED = re.compile(r"(.*[-_])(\d{3,6})(-of-)(\d{3,6})((?:\..*)?)")
 _EXPORT_NAME = re.compile(r"(model|diffusion_pytorch_model)(\.\w+)?\.safetensors")
-_MOST_SHARDS = 9999
-_GET_SHARDS = "Download every shard of the model into the same folder, and keep their names."
+_GET_SHARDS = "Put every shard of the model in a folder of their own, under the names that they were published with."
 
 
 def read_text_file(path: Path) -> bytes:
@@ -57,7 +60,7 @@ def _indexes_in(folder: Path) -> list[Path]:
 
 
 def has_export_name(file: Path) -> bool:
-    return bool(_EXPORT_NAME.fullmatch(_NUMBERED.sub(lambda match: match[1][:-1] + match[5], file.name)))
+    return bool(_EXPORT_NAME.fullmatch(model_name(file.name)))
 
 
 def owns_folder(files: list[Path]) -> bool:
@@ -66,11 +69,11 @@ def owns_folder(files: list[Path]) -> bool:
 
 
 def _weight_map(index: Path, text: bytes) -> dict[str, str]:
-    content = parse_json(text, index, "The shard index")
+    content = parse_json(text, index, "The shard index", remedy=DOWNLOAD_AGAIN)
     weight_map = content.get("weight_map") if isinstance(content, dict) else None
     if not isinstance(weight_map, dict) or not weight_map or not all(isinstance(v, str) for v in weight_map.values()):
         cause = "It is not a shard index: it has no weight_map from tensor names to file names."
-        raise CheckpointError(index, cause, "Pick the .safetensors file, or download the index again.")
+        raise CheckpointError(index, cause, "Pick the .safetensors file.")
     if len(weight_map) > MAX_TENSORS:
         raise too_many_tensors(index)
     return weight_map
@@ -85,7 +88,7 @@ def _shard_path(index: Path, name: str) -> Path:
         if any(Path(os.path.realpath(shard)).is_relative_to(home) for home in homes):
             return shard
     cause = f"It names a shard outside its own folder: {shortened(name)}."
-    raise CheckpointError(index, cause, "Put the shards beside the index, or download the index again.")
+    raise CheckpointError(index, cause, "Put the shards beside the index, and list them there by name alone.")
 
 
 def _read_shards(picked: Path, shards: list[Path]) -> dict[Path, Header]:
@@ -114,6 +117,7 @@ def _read_indexed(index: Path, weight_map: dict[str, str]) -> dict[Path, Header]
 
 def _read_file(path: Path) -> dict[Path, Header]:
     header = read_header(path)
+    indexes = {}
     for index in _indexes_in(path.parent):
         text = b""
         try:
@@ -125,12 +129,28 @@ def _read_file(path: Path) -> dict[Path, Header]:
             continue  # Another model's.
         if any(PureWindowsPath(weight_map[key]).parts == (path.name,) for key in header.entries if key in weight_map):
             return _read_indexed(index, weight_map)
-    if (match := _NUMBERED.fullmatch(path.name)) and 1 < int(match[4]) <= _MOST_SHARDS:
-        stem, number, of, total, suffix = match.groups()
-        shards = [path.with_name(f"{stem}{n:0{len(number)}}{of}{total}{suffix}") for n in range(int(total) + 1)]
-        from_zero = os.path.isfile(shards[0])  # Some writers count from 0, up to the total or to one below it.
-        return _read_shards(path, shards[not from_zero : -1 if from_zero and not shards[-1].exists() else None])
+        indexes[index] = weight_map
+    name = ShardName.parse(path.name)
+    shards = name.all_shards(path.parent) if name else []
+    if len(shards) > 1 and not _has_twin(header, shards):
+        return _read_shards(path, shards)
+    for index, weight_map in indexes.items():
+        _refuse_renamed_shard(header, index, weight_map)
     return {path: header}
+
+
+def _has_twin(header: Header, shards: list[Path]) -> bool:
+    """Names such as "epoch-1-of-3" number whole models, which all hold the same tensors."""
+    other = next((shard for shard in shards if shard != header.file.path and os.path.isfile(shard)), None)
+    return other is not None and read_header(other).entries.keys() == header.entries.keys()
+
+
+def _refuse_renamed_shard(header: Header, index: Path, weight_map: dict[str, str]) -> None:
+    name = weight_map.get(next(iter(header.entries), ""))
+    keys = {key for key, shard in weight_map.items() if shard == name}
+    if keys and keys == header.entries.keys() and len(keys) < len(weight_map):
+        cause = f"The model is split into several files, and {index.name} lists this one as {shortened(str(name))}."
+        raise CheckpointError(header.file.path, cause, _GET_SHARDS)
 
 
 def _lists_a_file(index: Path) -> bool:
@@ -144,7 +164,7 @@ def _lists_a_file(index: Path) -> bool:
 
 def _pick_in(folder: Path) -> Path:
     models = _models_in(folder)
-    first_shards = {_NUMBERED.sub(r"\1\5", model.name): model for model in reversed(models)}
+    first_shards = {model_name(model.name): model for model in reversed(models)}
     exported = [model for model in models if _EXPORT_NAME.fullmatch(model.name)]
     indexes = _indexes_in(folder)
     choices = list(filter(_lists_a_file, indexes)) or exported or sorted(first_shards.values()) or indexes
@@ -162,3 +182,16 @@ def read_headers(path: Path) -> dict[Path, Header]:
     if path.suffix.lower() == ".json":
         return _read_indexed(path, _weight_map(path, read_text_file(path)))
     return _read_file(path)
+
+
+def fingerprint(path: str | os.PathLike[str]) -> str:
+    """Changes whenever one of the model's files is written to or replaced."""
+    picked = Path(path)
+    name = ShardName.parse(picked.name)
+    files = [picked, *(name.all_shards(picked.parent) if name else [])]
+    for index in _indexes_in(picked.parent):
+        with suppress(CheckpointError):  # Loading reports it, if it is this model's.
+            names = set(_weight_map(index, read_text_file(index)).values())
+            if picked.name in names or index == picked:
+                files += [_shard_path(index, shard) for shard in sorted(names)]
+    return hashlib.sha256(repr([FileStamp.at(file) for file in files]).encode()).hexdigest()

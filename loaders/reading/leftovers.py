@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Collection
 from functools import partial
 
 import torch
@@ -16,10 +17,11 @@ from .stored import StoredFile, StoredLayer
 # Names that only a quantizer gives, names that only a model gives, and names that are suspect beside codes.
 _QUANTIZER_KEY = re.compile(
     r"\w*weight_(scale|scalar|global_scale|zero_point|g_idx|s_rel|s_channel|codebook|qdata|per_tensor_scale)\w*"
-    r"|scale_weight|scale_input|input_(scale|scale_inv|global_scale|absmax|zero_point)|_?pre_quant_scale"
+    r"|scale_weight|scale_input|input_(scale|scale_inv|global_scale|absmax|zero_point)|_?pre_quant_scale|svdquant_lora_[ab]"
 )
 _MODEL_KEY = re.compile(r"^scale$|(layer|logit|embed)_scale|scale_shift")
 _SCALE_LIKE = re.compile(r"scal(e|ing)|zero|a(bs)?max|smooth|^weight_|^_weight_")
+_TRANSFORM_LIKE = re.compile(r"hadamard|(^|_)rot(at|_|$)|svd|lora|perm|g_idx|codebook|bitmask|proj_(up|down)|(^|_)lut$")
 _SCALE_OF = re.compile(r"(.+?)[._]_?scales?(_inv|_2)?")
 # These say how to quantize activations or a cache, so leaving them out only makes the result more exact.
 _INPUT_KEYS = ("input_scale", "scale_input")
@@ -33,13 +35,13 @@ def _is_codes(entry: Entry | None) -> bool:
 
 
 def _is_unknown_scale(name: str, entry: Entry, beside_codes: bool, entries: dict[str, Entry]) -> bool:
-    if _QUANTIZER_KEY.fullmatch(name):
-        return True
     # A file that was simply cast to FP8 has its own small parameters in FP8 too. No quantizer's scale vector is.
     if _MODEL_KEY.search(name) or (entry.is_fp8 and len(entry.shape) < 2):
         return False
     owner = _SCALE_OF.fullmatch(entry.key)
-    return bool(beside_codes and _SCALE_LIKE.search(name)) or bool(owner and _is_codes(entries.get(owner[1])))
+    return bool(beside_codes and (_SCALE_LIKE.search(name) or _TRANSFORM_LIKE.search(name))) or bool(
+        owner and _is_codes(entries.get(owner[1]))
+    )
 
 
 def _ordinary(layer: StoredLayer, entry: Entry) -> TensorSpec:
@@ -63,40 +65,69 @@ def _check_unread(layer: StoredLayer) -> None:
         raise layer.error(f"Its weight holds {weight.type_name} codes, but their weight_scale is missing.")
 
 
+def _is_quantizer_key(name: str, source: StoredFile) -> bool:
+    return name in source.vocabulary.scale_keys or bool(_QUANTIZER_KEY.fullmatch(name))
+
+
+def _under_codes(name: str, quantized: Collection[str]) -> bool:
+    """Whether this is a part of a quantized layer, such as `<layer>.rotation`. A linear layer has none of its own."""
+    while name := name.rpartition(".")[0]:
+        if name in quantized:
+            return True
+    return False
+
+
+def _is_strange(name: str, entry: Entry, layer: StoredLayer, quantized: Collection[str]) -> bool:
+    if _under_codes(layer.name, quantized):
+        return not name.endswith("amax")  # What a calibration saw.
+    if layer.name not in quantized or not layer.name or name == "bias":
+        return False
+    # A file that was simply cast to FP8 has its own small parameters in FP8 too.
+    return not entry.is_fp8 and (name == "scale" or not _MODEL_KEY.search(name))
+
+
+def _report(source: StoredFile, unused: list[str], strange: list[str], unquantized: list[str]) -> None:
+    if unused:
+        source.warnings.append(Notice(f"{list_briefly(unused)}: not used, since those activations stay unquantized."))
+    if strange:
+        message = f"{list_briefly(strange)}: beside quantized codes, but taken for the model's own parameter."
+        source.warnings.append(Notice(message, "If the output is noise, use another version of the model."))
+    if unquantized:
+        source.evidence.append(
+            f"{list_briefly(unquantized)}: declared as quantized, but stored and read as plain floats."
+        )
+
+
 def read_leftovers(
     source: StoredFile, layers: dict[str, StoredLayer], quantized: dict[str, tuple[tuple[int, ...], int]]
 ) -> dict[str, TensorSpec]:
     """`quantized` gives each layer that a dialect read its shape, and how many of its columns may be padding."""
-    tensors, unused, unquantized = {}, [], []
+    tensors, unused, strange, unquantized = {}, [], [], []
     for layer in layers.values():
         weight, was_read = layer.parts.get("weight"), layer.name in quantized
+        owned = was_read or weight is not None
         if not was_read:
             _check_unread(layer)
-            unquantized += [layer.name] * bool(layer.declaration)
+            if layer.declaration:
+                unquantized.append(layer.name)
         for name, entry in layer.parts.items():
-            owned = was_read or weight is not None
+            is_quantizers = _is_quantizer_key(name, source)
             if name == "pre_quant_scale" and owned:
                 shape, slack = quantized[layer.name] if weight is None else (weight.shape, 0)
                 tensors[entry.key] = _pre_quant_scale(layer, entry, shape, slack)
             elif (name in _INPUT_KEYS and owned) or (name in _OUTPUT_KEYS and was_read):
                 unused.append(entry.key)
             elif name in _ZERO_POINTS and was_read and entry.nbytes <= _LARGEST_ZERO_POINT:
-                if any(source.checkpoint.read_bytes([entry], entry.nbytes)[0]):
+                if any(source.checkpoint.read_bytes(entry, entry.nbytes)):
                     raise layer.error(f"Its {name} is not zero, which no FP8 or NVFP4 format allows.")
-            elif _QUANTIZER_KEY.fullmatch(name) and not owned:
+            elif is_quantizers and not owned:
                 raise layer.error(f"It has a {shortened(name)} but no weight: the scale is orphaned.")
-            elif _is_unknown_scale(name, entry, was_read, source.checkpoint.entries):
+            elif is_quantizers or _is_unknown_scale(name, entry, was_read, source.checkpoint.entries):
                 cause = f"Its {shortened(name)} belongs to no format that this pack knows, and cannot be left out."
                 raise layer.error(cause, "Update the pack, or use another version of the model.")
             else:
                 tensors[entry.key] = _ordinary(layer, entry)
-                if name == "scale" and was_read and not entry.is_fp8:
-                    message = f"{shortened(entry.key)} is taken for the model's own parameter, not the weight's scale."
-                    source.warnings.append(Notice(message, "If the output is noise, use another version of the model."))
-    if unused:
-        source.warnings.append(Notice(f"{list_briefly(unused)}: not used, since those activations stay unquantized."))
-    if unquantized:
-        source.evidence.append(
-            f"{list_briefly(unquantized)}: declared as quantized, but stored and read as plain floats."
-        )
+                if _is_strange(name, entry, layer, quantized):
+                    strange.append(entry.key)
+    _report(source, unused, strange, unquantized)
     return tensors

@@ -19,15 +19,13 @@ _BITSANDBYTES = (
     'Load it with "CheckpointLoaderNF4" from ComfyUI_bitsandbytes_NF4, or use an FP8 or NVFP4 version.',
 )
 _GPTQ = ("It is a GPTQ or AWQ model.", "Load it with transformers, or use an FP8 or NVFP4 version.")
-_QUANTO = ("It is an optimum-quanto model.", "Load it with optimum-quanto, or use an FP8 or NVFP4 version.")
-_SVDQUANT = (
-    "It is a ModelOpt SVDQuant model, whose low-rank branches this pack does not run.",
-    "Load it with TensorRT-LLM, or use a plain FP8 or NVFP4 version.",
+_QUANTO = (
+    "It is in one of optimum-quanto's packed integer formats.",
+    "Load it with optimum-quanto, or use an FP8 or NVFP4 version.",
 )
 _KIND_BY_SUFFIX = {
     **dict.fromkeys(("wscales", "wcscales", "wtscale", "wzeros", "smooth_factor"), _NUNCHAKU),
     **dict.fromkeys(("bitsandbytes__nf4", "bitsandbytes__fp4", "quant_map", "SCB"), _BITSANDBYTES),
-    "svdquant_lora_a": _SVDQUANT,
     "qzeros": _GPTQ,
     "qweight": _GPTQ,
     "_data": _QUANTO,

@@ -9,25 +9,28 @@ from pathlib import Path
 
 import torch
 
-from ..dialects import DIALECTS, torchao
-from ..dialects.scaled_fp8 import SCALE_KEYS
+from ...ops.formats import CODE_TYPES
+from ..dialects import DIALECTS
 from ..errors import CheckpointError
-from ..evidence import config, declarations
+from ..evidence import config, declarations, unknown_settings
 from ..files.checkpoint import Checkpoint, OpenFile
 from ..options import Options
 from ..spec import ForeignLayer, LayerSpec, Notice, Reading, TensorSpec
 from .canonical import float_values
+from .dialect import Vocabulary
+from .grouped import formats_held
 from .leftovers import read_leftovers
+from .low_rank import take_low_rank
 from .other_kinds import refuse_other_kinds
 from .stored import StoredFile, StoredLayer
+
+_Spec = LayerSpec | ForeignLayer | TensorSpec
 
 
 def _group(source: StoredFile) -> dict[str, StoredLayer]:
     layers: dict[str, StoredLayer] = {}
     for key, entry in source.checkpoint.entries.items():
-        name, _, suffix = key.rpartition(".")
-        if not name and key != suffix:  # A leading dot must not make it the same as the key without one.
-            suffix = f".{key}"
+        name, suffix = source.vocabulary.split(key)
         if name not in layers:
             layers[name] = StoredLayer(source, name)
         layers[name].parts[suffix] = entry
@@ -37,29 +40,23 @@ def _group(source: StoredFile) -> dict[str, StoredLayer]:
 def _survey(source: StoredFile, layers: dict[str, StoredLayer]) -> None:
     """What the whole file holds, which tells whether a sidecar can be its own and whether a scale is missing."""
     for layer in layers.values():
-        scale = next((layer.parts[key] for key in (*SCALE_KEYS, "_weight_scale") if key in layer.parts), None)
-        codes = layer.parts.get("weight") or layer.parts.get("weight_packed")
+        codes, scale = layer.codes, layer.scale
         if scale is not None and codes is not None:
-            source.sidecar.bits.add(4 if codes.dtype == torch.uint8 and not scale.is_float else 8)
+            scale_count = sum(key in layer.parts for key in source.vocabulary.scale_keys)
+            held = formats_held(codes, scale, has_float_scale=scale_count > 1)
+            source.sidecar.bits.add(CODE_TYPES[held[0].codes].bits if held else 8)
         has_input_scale = "input_scale" in layer.parts or "scale_input" in layer.parts
         if scale is not None or layer.marker is not None or has_input_scale:
             source.scaled_models.add(layer.model)
 
 
-def _refuse_transforms(source: StoredFile) -> None:
-    found = source.sidecar.config
-    if found and found.fields.get("transform_config") and config.COMPRESSED_TENSORS in source.producers:
-        cause = f"Its weights were rotated ({found.place} has a transform_config), and this pack cannot undo that."
-        raise CheckpointError(source.checkpoint.path, cause, "Use a version that was quantized without transforms.")
-
-
 def _model_metadata(metadata: dict[str, str]) -> dict[str, str]:
     """Without what describes the stored bytes, which would be wrong for any file written from this reading."""
-    spent = {config.CONFIG_KEY, declarations.LAYER_TABLE_KEY, *torchao.header_keys(metadata)}
+    spent = {config.CONFIG_KEY, config.LAYER_TABLE_KEY}.union(*(each.header_keys(metadata) for each in DIALECTS))
     return {key: value for key, value in metadata.items() if key not in spent}
 
 
-def _unpacked(spec: LayerSpec | ForeignLayer | TensorSpec, source: StoredFile) -> TensorSpec:
+def _unpacked(spec: _Spec, source: StoredFile) -> TensorSpec:
     """The weight of a module that was saved by itself has no layer name to keep it packed under."""
     if isinstance(spec, TensorSpec):
         return spec
@@ -69,49 +66,37 @@ def _unpacked(spec: LayerSpec | ForeignLayer | TensorSpec, source: StoredFile) -
     return TensorSpec(shape, torch.float32, spec.nbytes, partial(float_values, spec), decoded=True)
 
 
-def read_checkpoint(
-    path: str | os.PathLike[str],
-    dialect: str = "auto",
-    *,
-    open_file: OpenFile | None = None,
-    host_formats: Collection[str] = (),
-) -> Reading:
-    """Understands a safetensors file, any one of its shards, a shard index or a folder, without loading weights.
-
-    `open_file` lets a host map each shard its own way. `host_formats` are further `comfy_quant` formats that the host
-    can load: layers in those become `ForeignLayer`s.
-    """
-    Options(dialect=dialect)  # Raises for a name that is not a dialect.
-    checkpoint = Checkpoint(Path(path), open_file)
-    source = StoredFile(checkpoint, config.Sidecar(checkpoint), dialect, host_formats)
-    if len(checkpoint.files) > 1:
-        source.evidence.append(f"Its {len(checkpoint.files)} shards are read as one model.")
-    layers = _group(source)
-    declarations.read_declarations(source, layers)
-    refuse_other_kinds(source, layers)
-    _survey(source, layers)
-
-    metadata = _model_metadata(checkpoint.metadata)
-    reading = Reading(
-        checkpoint.path, checkpoint.file_bytes, metadata, "", {}, {}, {}, source.evidence, source.warnings
-    )
-    specs = {}
-    for reader in DIALECTS:
-        claimed = [layer for name, layer in layers.items() if name not in specs and reader.claims(layer)]
+def _run_dialects(source: StoredFile, layers: dict[str, StoredLayer]) -> dict[str, _Spec]:
+    specs: dict[str, _Spec] = {}
+    for dialect in DIALECTS:
+        claimed = [layer for name, layer in layers.items() if name not in specs and dialect.claims(layer)]
         if claimed:
-            specs.update({layer.name: spec for layer, spec in reader.read(claimed, source)})
+            specs.update({layer.name: spec for layer, spec in dialect.read(claimed, source)})
+    return {name: specs[name] for name in layers if name in specs}  # In the file's order, which reads fastest.
+
+
+def _check_settings(source: StoredFile, layers: dict[str, StoredLayer], specs: dict[str, _Spec]) -> None:
+    ours = [layers[name] for name, spec in specs.items() if not isinstance(spec, ForeignLayer)]
+    unknown_settings.check_declarations(source, ours)
+    # Beside layers that comfy_quant declares, a config is another model's, or that of the file's source.
+    if any(layer.declared_by != "comfy_quant" for layer in ours):
+        has_groups = any(isinstance(spec, LayerSpec) and spec.scheme.traits.is_grouped for spec in specs.values())
+        unknown_settings.check_config(source, has_groups)
+
+
+def _fill(reading: Reading, source: StoredFile, layers: dict[str, StoredLayer], specs: dict[str, _Spec]) -> None:
     quantized: dict[str, tuple[tuple[int, ...], int]] = {}
-    for name, layer in layers.items():  # In the file's order, which reads fastest.
-        if (spec := specs.get(name)) is None:
-            continue
-        if "weight" in layer.parts:
-            raise layer.error("It has a weight in two formats at once.")
+    for name, spec in specs.items():
+        if "weight" in layers[name].parts:
+            raise layers[name].error("It has a weight in two formats at once.")
         if not name:
             reading.tensors["weight"] = unpacked = _unpacked(spec, source)
             quantized[name] = unpacked.shape, 0
         elif isinstance(spec, LayerSpec):
             reading.layers[name] = spec
             quantized[name] = spec.scheme.shape, 2 * spec.scheme.traits.group if spec.scheme.traits.is_grouped else 0
+            if term := take_low_rank(layers[name], spec):
+                reading.low_rank[name] = term
         elif isinstance(spec, ForeignLayer):
             reading.foreign[name] = spec
             quantized[name] = spec.shape, 0
@@ -120,9 +105,58 @@ def read_checkpoint(
             quantized[name] = spec.shape, 0
     reading.tensors.update(read_leftovers(source, layers, quantized))
 
-    if source.scaled_models:
-        _refuse_transforms(source)
+
+def _understand(source: StoredFile) -> Reading:
+    checkpoint = source.checkpoint
+    if len(checkpoint.files) > 1:
+        source.evidence.append(f"Its {len(checkpoint.files)} shards are read as one model.")
+    layers = _group(source)
+    declarations.read_declarations(source, layers)
+    refuse_other_kinds(source, layers)
+    _survey(source, layers)
+    specs = _run_dialects(source, layers)
+    _check_settings(source, layers, specs)
+
+    reading = Reading(
+        checkpoint.path,
+        checkpoint.file_bytes,
+        _model_metadata(checkpoint.metadata),
+        ", ".join(name for name, _ in source.producers.most_common()) or "unquantized",
+        layers={},
+        foreign={},
+        tensors={},
+        evidence=source.evidence,
+        warnings=source.warnings,
+        load_warnings=checkpoint.warnings,
+        stamps=checkpoint.stamps,
+    )
+    _fill(reading, source, layers, specs)
+    if reading.low_rank:
+        source.evidence.append(f"SVDQuant keeps a low-rank term beside {len(reading.low_rank)} of its layers.")
     if source.sidecar.remark:
         source.evidence.append(source.sidecar.remark)
-    reading.producer = ", ".join(name for name, _ in source.producers.most_common()) or "unquantized"
     return reading
+
+
+def read_checkpoint(
+    path: str | os.PathLike[str],
+    dialect: str = "auto",
+    *,
+    open_file: OpenFile | None = None,
+    streams: bool = False,
+    host_formats: Collection[str] = (),
+) -> Reading:
+    """Understands a safetensors file, any one of its shards, a shard index or a folder, without loading weights.
+
+    `open_file` lets a host map each shard its own way, and `streams` maps none whole. `host_formats` are further
+    `comfy_quant` formats that the host can load: layers in those become `ForeignLayer`s.
+    """
+    Options(dialect=dialect)  # Raises for a name that is not a dialect.
+    checkpoint = Checkpoint(Path(path), open_file, streams=streams)
+    try:
+        return _understand(
+            StoredFile(checkpoint, config.Sidecar(checkpoint), Vocabulary(DIALECTS), dialect, host_formats)
+        )
+    except CheckpointError:
+        checkpoint.close()  # The error's traceback would hold the files, and Windows could not then replace them.
+        raise

@@ -18,6 +18,7 @@ from ..evidence.config import Sidecar
 from ..files.checkpoint import Checkpoint
 from ..files.header import ASK_AUTHOR, Entry, whole_numbers
 from ..spec import ForeignLayer, LayerSpec, Notice, TensorSpec
+from .dialect import Vocabulary
 
 CODES: dict[torch.dtype, str] = {dtype: name for name, dtype in FP8_DTYPES.items()}
 
@@ -32,6 +33,7 @@ class StoredFile:
 
     checkpoint: Checkpoint
     sidecar: Sidecar
+    vocabulary: Vocabulary
     dialect: str
     host_formats: Collection[str]
     producers: Counter[str] = field(default_factory=Counter)
@@ -54,6 +56,30 @@ class StoredLayer:
     @property
     def format(self) -> str:
         return self.declaration.get("format", "")
+
+    @property
+    def fields(self) -> dict[str, Any]:
+        """Its declaration's fields, with those that some writers nest under `params`."""
+        nested = self.declaration.get("params")
+        return (nested if isinstance(nested, dict) else {}) | self.declaration
+
+    @property
+    def declared_kind(self) -> str:
+        """What its label says that it holds: a format's name, `INTEGER` or `ANY_FORMAT`. Nothing for no known label."""
+        return self.source.vocabulary.labels.get(self.format, "")
+
+    @property
+    def codes(self) -> Entry | None:
+        """Its weight, under any dialect's key."""
+        return self._first(self.source.vocabulary.code_keys)
+
+    @property
+    def scale(self) -> Entry | None:
+        """A scale of its weight, under any dialect's key."""
+        return self._first(self.source.vocabulary.scale_keys)
+
+    def _first(self, suffixes: tuple[str, ...]) -> Entry | None:
+        return next((self.parts[name] for name in suffixes if name in self.parts), None)
 
     @property
     def model(self) -> str:

@@ -1,0 +1,73 @@
+"""FP8 from SDNQ, whose scale is called `scale`, as many models call a parameter of their own.
+
+A weight is [N, K] with scales [N, 1], or [N, groups, width] with [N, groups, 1]. For SDNQ's own FP8 matmul it is
+transposed, to [K, N] with [1, N]. Only the config says whether the weights were rotated.
+"""
+
+from dataclasses import replace
+
+from ...ops.formats import PER_CHANNEL
+from ..files.header import Entry
+from ..reading.canonical import fp8_spec
+from ..reading.dialect import Dialect
+from ..reading.stored import CODES, Specs, StoredFile, StoredLayer
+from ..spec import LayerSpec, Notice
+
+_METHOD = "sdnq"
+# Those that matter leave a tensor of their own, such as svd_up or zero_point, which is refused. use_hadamard does not.
+_SETTINGS = """
+    add_skip_keys codebook_steps dequantize_fp32 dynamic_loss_average_error_weight dynamic_loss_max_error_weight
+    dynamic_loss_max_row_error_weight dynamic_loss_threshold hadamard_group_size is_integer is_training is_unsigned
+    minimum_allowed_channel_size minimum_allowed_numel modules_dtype_dict modules_to_not_use_matmul non_blocking
+    quant_conv quant_embedding quantization_device quantized_matmul_dtype return_device sdnq_version svd_rank svd_steps
+    use_dynamic_quantization use_grad_ckpt use_quantized_matmul use_quantized_matmul_conv use_static_quantization
+    use_stochastic_rounding use_svd weights_dtype weights_dtype_order modules_to_not_convert
+"""
+
+
+def _by_rows(codes: Entry, scale: Entry) -> bool:
+    return len(codes.shape) in (2, 3) and codes.shape[-1] > 1 and scale.shape == (*codes.shape[:-1], 1)
+
+
+def _transposed(codes: Entry, scale: Entry) -> bool:
+    return len(codes.shape) == 2 and codes.shape[1] > 1 and scale.shape == (1, codes.shape[1])
+
+
+def claims(layer: StoredLayer) -> bool:
+    codes, scale = layer.parts.get("weight"), layer.parts.get("scale")
+    if codes is None or scale is None or codes.is_float or not scale.is_float or layer.format:
+        return False
+    if layer.source.sidecar.method == _METHOD:
+        return True
+    return layer.scale is None and (_by_rows(codes, scale) or _transposed(codes, scale))
+
+
+def _spec(layer: StoredLayer) -> LayerSpec:
+    codes, scale = layer.need("weight"), layer.need("scale")
+    if codes.dtype not in CODES:
+        cause = "It is in one of SDNQ's integer or packed formats."
+        raise layer.error(cause, "Load it with SDNQ, or use an FP8 or NVFP4 version of the model.")
+    if _by_rows(codes, scale):
+        rows, *row = codes.shape
+        matrix = replace(codes, shape=(rows, codes.numel // max(rows, 1)))
+        return fp8_spec(layer, matrix, layer.floats(scale), (1, row[-1]), stored=lambda: layer.tensor(codes).flatten(1))
+    if not _transposed(codes, scale):
+        raise layer.wrong_shape(scale, codes.shape, "Load it with SDNQ, or use another version of the model.")
+    matrix = replace(codes, shape=codes.shape[::-1])
+    return fp8_spec(
+        layer, matrix, layer.floats(scale), PER_CHANNEL, stored=lambda: layer.tensor(codes).t().contiguous()
+    )
+
+
+def read(layers: list[StoredLayer], source: StoredFile) -> Specs:
+    source.producers["SDNQ"] += len(layers)
+    source.evidence.append("FP8 beside a scale for each row or group is SDNQ's.")
+    if source.sidecar.method != _METHOD:
+        message = (
+            "Without its config.json, nothing tells whether SDNQ rotated these weights. They are read as they are."
+        )
+        source.warnings.append(Notice(message, "Put the model in a folder of its own with its config.json."))
+    return ((layer, _spec(layer)) for layer in layers)
+
+
+DIALECT = Dialect(claims, read, methods=(_METHOD,), settings=tuple(_SETTINGS.split()))
