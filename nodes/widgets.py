@@ -33,3 +33,19 @@ def option_inputs(**defaults: str) -> list[Any]:
         )
         for name, tooltip in _TOOLTIPS.items()
     ]
+
+
+def precise_steps_input() -> Any:
+    """For loaders of diffusion models, after all their other widgets."""
+    return io.Float.Input(
+        "precise_steps",
+        default=Options().precise_steps,
+        min=0.0,
+        max=1.0,
+        step=0.05,
+        round=0.01,
+        optional=True,
+        advanced=True,
+        tooltip="For NVFP4 on RTX 50 cards: the share of the first steps that run slower and more precisely, since "
+        "they decide the picture. It is rounded down to whole steps. 0 is fastest, and 1 is the most faithful.",
+    )

@@ -1,24 +1,27 @@
-"""How a packed linear layer runs in a host: smoothing, the kernel, and its LoRAs."""
+"""How a quantized linear layer runs in a host: smoothing, the kernel, and its LoRAs."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from typing import Protocol
 
 import torch
 import torch.nn.functional as F
 from comfy_kitchen.tensor import QuantizedTensor
 
-from ...ops.adapters.side_branch import SideBranch
+from ...ops.adapters.adapter import Adapter
+from ...ops.adapters.forms import Factors
+from ...ops.adapters.side_branch import LowRank, SideBranch
+from ...ops.adapters.stack import Stack
 from ...ops.layer_call import layer_linear
 
 
-@dataclass(frozen=True)
-class Rewrite:
-    """Patches that have no low-rank form. They are applied to the dequantized weight on every call."""
+class Rewrite(Protocol):
+    """Patches that cannot run beside the kernel. They are applied to the dequantized weight on every call."""
 
-    apply: Callable[[torch.Tensor], torch.Tensor]
     nbytes: int  # What they keep on the device.
+    step: int  # For scheduled strengths.
+
+    def __call__(self, weight: torch.Tensor) -> torch.Tensor: ...
 
 
 def float_weight(weight: torch.Tensor, pre_quant_scale: torch.Tensor | None, dtype: torch.dtype) -> torch.Tensor:
@@ -30,30 +33,85 @@ def float_weight(weight: torch.Tensor, pre_quant_scale: torch.Tensor | None, dty
 
 
 class PackedLayer:
-    """A mixin for a host's linear module whose weight is a `QuantizedTensor`.
+    """A mixin for a host's linear module whose weight is a `QuantizedTensor`, in our layouts or kitchen's.
 
     The LoRA attributes are not buffers, so offloading and block swap leave them on the device.
     """
 
     pre_quant_scale: torch.Tensor | None
-    side_branch: SideBranch | None = None
+    low_rank: Adapter | None = None  # The part of the weight that an SVDQuant file keeps out of its codes.
+    stack: Stack | None = None
+    side_branch: SideBranch | None = None  # The stack's.
     rewrite: Rewrite | None = None
     lora_note: str = ""  # For the report. It outlives the LoRA's tensors, which an unload frees.
     left_kernel: bool = False  # Likewise: the last run patched a dequantized weight.
+    _resting_branch: SideBranch | None = None  # `low_rank` alone, for as long as no stack holds it.
+
+    def keep_low_rank(self, down: torch.Tensor, up: torch.Tensor) -> None:
+        """Adds `up @ down` to the weight for good. Like a LoRA, it acts on the input before smoothing."""
+        self.low_rank = Adapter(Factors((up, down)))
+        self._resting_branch = SideBranch([LowRank(down, up)], self.low_rank.form.shape, down.device, down.dtype)
+        self._resting_branch.set_strengths([[1.0]])
+
+    def _low_rank_like(self, values: torch.Tensor) -> torch.Tensor | None:
+        return None if self.low_rank is None else self.low_rank.form.to(values.device, values.dtype).dense()
+
+    def values(self, weight: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+        """The whole float weight that `weight` stands for in this layer, before any patch."""
+        values = float_weight(weight, self.pre_quant_scale, dtype)
+        low_rank = self._low_rank_like(values)
+        return values if low_rank is None else low_rank.add_(values)
+
+    def without_low_rank(self, values: torch.Tensor) -> torch.Tensor:
+        """The part of a whole weight that the codes have to hold."""
+        low_rank = self._low_rank_like(values)
+        return values if low_rank is None else values - low_rank
 
     def run(
         self, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, step: torch.Tensor | None = None
     ) -> torch.Tensor:
         """`weight` and `bias` are this layer's, brought to `x`'s device by the host."""
-        smoothing = self.pre_quant_scale
         if self.rewrite is not None:
-            patched = self.rewrite.apply(float_weight(weight, smoothing, torch.float32))
+            patched = self.rewrite(self.values(weight, torch.float32))
             return F.linear(x, patched.to(x.dtype), None if bias is None else bias.to(x.dtype))
-        return layer_linear(x, weight, bias, smoothing=smoothing, branch=self.side_branch, step=step)
+        if self.stack is None or self.stack.is_branch_alone:
+            branch = self._resting_branch if self.side_branch is None else self.side_branch
+            return self.multiply(x, weight, bias, self.pre_quant_scale, branch, step)
+
+        def multiply(
+            x: torch.Tensor, bias: torch.Tensor | None, gain: torch.Tensor | None, branch: SideBranch | None
+        ) -> torch.Tensor:
+            smoothing = self.pre_quant_scale
+            if gain is not None:
+                smoothing = gain if smoothing is None else gain * smoothing.to(gain.device)
+            return self.multiply(x, weight, bias, smoothing, branch, step)
+
+        return self.stack.around(multiply, x, bias, step)
+
+    def multiply(
+        self,
+        x: torch.Tensor,
+        weight: torch.Tensor,
+        bias: torch.Tensor | None,
+        smoothing: torch.Tensor | None,
+        branch: SideBranch | None,
+        step: torch.Tensor | None,
+    ) -> torch.Tensor:
+        return layer_linear(x, weight, bias, smoothing=smoothing, branch=branch, step=step)
+
+    def go_to_step(self, step: int) -> None:
+        """For hosts with scheduled strengths, outside compiled code. A stack follows the `step` given to `run`."""
+        if self.rewrite is not None:
+            self.rewrite.step = step
+
+    @property
+    def is_more_than_its_weight(self) -> bool:
+        """Whether code that multiplies by `weight` itself would get a wrong result."""
+        return any(part is not None for part in (self.pre_quant_scale, self.low_rank, self.stack, self.rewrite))
 
     @property
     def lora_bytes(self) -> int:
-        return sum(part.nbytes for part in (self.side_branch, self.rewrite) if part is not None)
+        return sum(part.nbytes for part in (self.stack, self.rewrite) if part is not None)
 
     def free_lora(self) -> None:
-        self.side_branch = self.rewrite = None
+        self.stack = self.side_branch = self.rewrite = None

@@ -21,12 +21,23 @@ class Delivery:
     name: str
     weight: PackedWeight
     pre_quant_scale: torch.Tensor | None
+    low_rank: tuple[torch.Tensor, torch.Tensor] | None = None  # `down` and `up` of a term outside the codes.
     arrived: bool = False  # It reached the model, packed or not.
     unpacked: bool = False  # The host computed with it, so the model holds it as floats.
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether the codes are the whole weight."""
+        return self.pre_quant_scale is None and self.low_rank is None
+
     def values(self, dtype: torch.dtype = torch.float32) -> torch.Tensor:
         values = routes.dequantize(self.weight, dtype if dtype.itemsize > 1 else torch.bfloat16)
-        return values if self.pre_quant_scale is None else values.mul_(self.pre_quant_scale)
+        if self.pre_quant_scale is not None:
+            values.mul_(self.pre_quant_scale)
+        if self.low_rank is not None:
+            down, up = self.low_rank
+            values[: up.shape[0], : down.shape[1]].add_(up @ down)  # The codes may be padded.
+        return values
 
     def unpack(self) -> torch.Tensor:
         self.arrived = self.unpacked = True

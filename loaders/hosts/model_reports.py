@@ -16,26 +16,38 @@ from ..options import Options
 from ..report import LayerReport, Report, float_layer, foreign_layer, packed_layer
 from ..spec import Notice
 
-_LEFT_KERNEL = routes.Choice(
-    "patched",
-    "dequantize, patch, then matmul",
-    "a patch on it cannot run as a side branch, so it left its fast kernel",
-    fallback=True,
-    remedy="Use a plain LoRA with lora_mode=side-branch, or merge the patch into a 16-bit model and convert that.",
+_BY_HAND_REASON = "the model multiplies by this weight itself, so its LoRAs and corrections have to go into it"
+_PATCH_REASON = "a patch on it cannot run as a side branch, so it left its fast kernel"
+_PATCH_REMEDY = (
+    "Use a LoRA, LoKr or DoRA with lora_mode=side-branch, or merge the patch into a 16-bit model and convert that."
 )
 
 _loaded: weakref.WeakKeyDictionary[torch.nn.Module, tuple[Report, Options]] = weakref.WeakKeyDictionary()
 
 
+def _off_kernel(layer: LayerReport, reason: str, remedy: str) -> LayerReport:
+    kernel = "dequantize, patch, then matmul"
+    return replace(layer, route="patched", kernel=kernel, reason=reason, fallback=True, remedy=remedy)
+
+
 def _layer_report(name: str, module: torch.nn.Module, weight: torch.Tensor, device: torch.device) -> LayerReport:
+    if not isinstance(weight, QuantizedTensor):
+        return float_layer(name, tuple(weight.shape), weight.nbytes)
     if is_packed(weight):
         packed = unwrap(weight)
-        choice = _LEFT_KERNEL if getattr(module, "left_kernel", False) else routes.describe(packed.scheme, device)
-        return packed_layer(name, packed.scheme, packed.nbytes, choice)
-    if isinstance(weight, QuantizedTensor):
+        layer = packed_layer(name, packed.scheme, packed.nbytes, routes.describe(packed.scheme, device))
+    else:
         format = getattr(module, "quant_format", None) or weight._layout_cls
-        return foreign_layer(name, format, tuple(weight.shape), weight.nbytes)
-    return float_layer(name, tuple(weight.shape), weight.nbytes)
+        layer = foreign_layer(name, format, tuple(weight.shape), weight.nbytes)
+    if getattr(module, "left_kernel", False):
+        return _off_kernel(
+            layer, "a patch on it cannot run as a side branch, so it left its fast kernel", _PATCH_REMEDY
+        )
+    if getattr(module, "multiplied_by_hand", False):
+        return _off_kernel(
+            layer, "the model multiplies this weight itself, so LoRAs and smoothing have to go into it", ""
+        )
+    return layer
 
 
 def model_report(model: torch.nn.Module, loaded: Report) -> Report:
@@ -55,17 +67,25 @@ def remember(model: torch.nn.Module, loaded: Report, options: Options) -> None:
     _loaded[model] = loaded, options
 
 
-def warn(model: torch.nn.Module, notice: Notice) -> None:
-    """Logs a warning, and adds it to the report of the model or of any part of it."""
+def warn(model: torch.nn.Module, notice: Notice, once: bool = False) -> None:
+    """Logs a warning, and adds it to the report of the model, of any part of it, or of what it is a part of.
+
+    `once`: for warnings that come again at every step.
+    """
+    if once and notice in vars(model).setdefault("quantloader_warned", set()):
+        return
+    if once:
+        vars(model)["quantloader_warned"].add(notice)
     logging.warning("quantloader: %s", printable(f"{notice.message} {notice.remedy}"))
-    for module in model.modules():
-        if module in _loaded and notice not in _loaded[module][0].warnings:
-            _loaded[module][0].warnings.append(notice)
+    parts = set(model.modules())
+    for module, (report, _) in list(_loaded.items()):
+        if (module in parts or model in module.children()) and notice not in report.warnings:
+            report.warnings.append(notice)
 
 
 def log_left_kernel(layers: int, how: str) -> None:
     message = "quantloader: %d layers left their fast kernel to be %s. %s"
-    logging.warning(message, layers, how, _LEFT_KERNEL.remedy)
+    logging.warning(message, layers, how, _PATCH_REMEDY)
 
 
 def latest_report(path: str, options: Options) -> Report | None:

@@ -6,7 +6,7 @@ import comfy.sd
 import pytest
 import torch
 
-from quantloader.loaders.hosts.comfyui.patcher import packed_layers
+from quantloader.loaders.hosts.comfyui.linear import packed_layers
 from support import dynamic_vram, models, reference
 from support.dynamic_vram import AddressSpace
 from support.native import STEPS, effect_error, load, load_pair, sample, with_lora

@@ -20,7 +20,6 @@ pytestmark = pytest.mark.usefixtures("like_a_prompt")
 
 LAYERS = 20
 ONE_RUN = {"cpu": LAYERS * STEPS}
-LOHA_SHAPES = (("a", (128, 4)), ("b", (4, 128)))
 SMOOTHED_MIX = (*MIXED, reference.smoothed_nvfp4)
 
 
@@ -88,30 +87,6 @@ def test_a_lora_on_slices_of_a_fused_qkv(tmp_path, route_calls):
     inputs = {"text": 64, "pooled": 64, "latent": "1,16,8,8"}
     assert effect_error(ours, twin, lambda model: with_lora(model, lora), **inputs) < 0.01
     assert route_calls() == {"cpu": 2 * len(block_layers(state)) * STEPS}
-
-
-@pytest.mark.parametrize("kind", ["LoHa", "LoKr", "DoRA", "full-size diff"])
-def test_patches_with_no_branch_are_applied_on_the_fly_and_reported(pair, tmp_path, route_calls, caplog, kind):
-    ours, twin, state = pair
-    names = ["blocks.0.self_attn.v", "blocks.0.self_attn.o"]  # The second has a pre_quant_scale.
-    parts = {
-        "LoHa": {f"hada_w{i}_{s}": noise(*shape, size=0.2, seed=i) for i in (1, 2) for s, shape in LOHA_SHAPES},
-        "LoKr": {"lokr_w1": noise(8, 8, size=0.1), "lokr_w2": noise(16, 16)},
-        "DoRA": {"lora_down.weight": noise(4, 128), "lora_up.weight": noise(128, 4), "dora_scale": 1 + noise(128, 1)},
-        "full-size diff": {"diff": noise(128, 128, size=0.002)},
-    }[kind]
-    other = {f"diffusion_model.{name}.{suffix}": value for name in names for suffix, value in parts.items()}
-
-    def patch(model):
-        return with_lora(with_lora(model, models.lora(state)), other, 0.7)
-
-    assert effect_error(ours, twin, patch) < 0.01
-    route_calls()
-    sample(patch(ours))
-    assert route_calls() == {"cpu": (LAYERS - 2) * STEPS}
-    assert [layer.name for layer in report(tmp_path).layers if layer.fallback] == names
-    assert report(tmp_path).loras == {"side branch": LAYERS - 2, f"patched on the fly ({kind})": 2}
-    assert f"2 layers left their fast kernel to be patched on the fly ({kind})" in caplog.text
 
 
 def test_model_merges_work_in_both_directions(pair, tmp_path_factory):

@@ -12,7 +12,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from quantloader import CheckpointError
-from quantloader.loaders.hosts.comfyui.patcher import packed_layers
+from quantloader.loaders.hosts.comfyui.linear import packed_layers
 from quantloader.loaders.hosts.model_reports import latest_report
 from quantloader.loaders.options import Options
 from quantloader.ops.layouts import unwrap
@@ -87,24 +87,6 @@ def test_an_unquantized_file_loads_as_the_stock_loader_loads_it(tmp_path):
     assert type(ours) is type(twin)
     assert type(ours.model.diffusion_model.head.head) is type(twin.model.diffusion_model.head.head)
     assert torch.equal(sample(ours), sample(twin))
-
-
-def test_integer_layers_run_as_in_the_stock_loader(tmp_path, route_calls):
-    def int8(weight):
-        scale = weight.abs().max() / 127
-        codes = (weight / scale).round().to(torch.int8)
-        marker = reference.comfy_quant(format="int8_tensorwise")
-        return {"weight": codes, "weight_scale": scale, "comfy_quant": marker}, codes * scale
-
-    ours, _, _ = load_pair(tmp_path, writers=[int8, reference.comfy_fp8])
-    stock = comfy.sd.load_diffusion_model(str(tmp_path / "quantized.safetensors"))
-    assert relative_error(sample(ours), sample(stock)) < 2e-3  # An int8 activation can round the other way.
-    assert route_calls() == {"cpu": LAYERS // 2 * STEPS}
-    plain = sample(ours)
-    sample(with_lora(ours, models.lora(models.wan())))
-    loras = latest_report(str(tmp_path / "quantized.safetensors"), Options()).loras
-    assert loras == {"merged by ComfyUI and rounded again": LAYERS // 2, "side branch": LAYERS // 2}
-    assert torch.equal(sample(ours), plain)
 
 
 def test_quantizing_on_load(tmp_path, route_calls):

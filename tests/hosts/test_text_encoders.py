@@ -11,8 +11,8 @@ from comfy_extras.nodes_model_merging import CLIPSave
 from safetensors.torch import save_file
 
 from quantloader import CheckpointError
+from quantloader.loaders.hosts.comfyui.linear import packed_layers
 from quantloader.loaders.hosts.comfyui.loading import load_checkpoint, load_text_encoder
-from quantloader.loaders.hosts.comfyui.patcher import packed_layers
 from quantloader.loaders.options import Options
 from support import models, reference
 from support.native import sample

@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 import comfy.model_detection
+import comfy.model_management
 import comfy.sd
 import folder_paths
 import torch
@@ -18,8 +19,9 @@ from ...options import Options
 from ...report import Report, describe
 from ...serialize import declaration_tensor
 from ...spec import Notice
-from .. import model_reports
+from .. import bypass, model_reports
 from ..lazy_weights import Delivery, Pending, unpack_leftovers
+from . import internals
 from .files import load_file
 from .operations import marker, operations
 from .patcher import adopt
@@ -29,6 +31,7 @@ class _File:
     """A checkpoint as the state dict that ComfyUI's loading functions take."""
 
     def __init__(self, path: str, options: Options) -> None:
+        internals.check_host()
         self.path, self.options = path, options
         self.reading, self.state = load_file(path, options, torch.float32, foreign=False)
         # ComfyUI would apply the header's declarations a second time.
@@ -36,7 +39,8 @@ class _File:
         self.deliveries = []
         for name in self.reading.layers:
             smoothing = self.state.pop(f"{name}.pre_quant_scale", None)
-            self.deliveries.append(Delivery(path, name, unwrap(self.state[f"{name}.weight"]), smoothing))
+            low_rank = self.reading.low_rank[name].load() if name in self.reading.low_rank else None
+            self.deliveries.append(Delivery(path, name, unwrap(self.state[f"{name}.weight"]), smoothing, low_rank))
             self.state |= {f"{name}.weight": Pending(self.deliveries[-1]), f"{name}.comfy_quant": marker()}
         for name, layer in self.reading.foreign.items():
             self.state |= {f"{name}.{suffix}": tensor for suffix, tensor in layer.stored().items()}
@@ -58,8 +62,17 @@ class _File:
         return report
 
 
-def _model_options(files: Sequence[_File], options: Options) -> dict[str, Any]:
-    return {"custom_operations": operations(options)} if any(file.is_quantized for file in files) else {}
+def _model_options(files: Sequence[_File], options: Options, device: torch.device | None = None) -> dict[str, Any]:
+    if not any(file.is_quantized for file in files):
+        return {}
+    return {"custom_operations": operations(options, device or comfy.model_management.get_torch_device())}
+
+
+def _take_over(patcher: Any, files: Sequence[_File]) -> None:
+    adopt(patcher, [stamp for file in files for stamp in file.reading.stamps])
+    # The parts that ComfyUI calls: a diffusion model, or each encoder of a CLIP.
+    for part in patcher.model.children():
+        bypass.watch(part)
 
 
 def _finish(files: Sequence[_File], patchers: Sequence[Any]) -> None:
@@ -70,8 +83,8 @@ def _finish(files: Sequence[_File], patchers: Sequence[Any]) -> None:
     for other in rest:
         report = report.joined(other)
     for patcher in patchers:
-        if any(file.reading.layers for file in files):
-            adopt(patcher)
+        if any(file.is_quantized for file in files):
+            _take_over(patcher, files)
         model_reports.remember(getattr(patcher.model, "diffusion_model", patcher.model), report, files[0].options)
     logging.info("quantloader: %s", model_reports.latest_report(report.path, files[0].options))
 
@@ -98,9 +111,10 @@ def load_text_encoder(
     paths: Sequence[str], family: str, on_cpu: bool, options: Options, disable_dynamic: bool = False
 ) -> Any:
     files = [_File(path, options) for path in paths]
-    model_options = _model_options(files, options)
+    device = torch.device("cpu") if on_cpu else comfy.model_management.text_encoder_device()
+    model_options = _model_options(files, options, device)
     if on_cpu:
-        model_options["load_device"] = model_options["offload_device"] = torch.device("cpu")
+        model_options["load_device"] = model_options["offload_device"] = device
     clip = comfy.sd.load_text_encoder_state_dicts(
         [file.state for file in files],
         embedding_directory=folder_paths.get_folder_paths("embeddings"),

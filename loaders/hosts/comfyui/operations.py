@@ -1,194 +1,21 @@
-"""The `operations` that ComfyUI builds a model from: its mixed-precision ones, with our linear layer."""
+"""The `operations` that ComfyUI builds a model from: its mixed-precision ones, with our layers."""
 
 from __future__ import annotations
 
-import logging
-import weakref
-from collections.abc import Callable
 from functools import cache
 from typing import Any
 
 import comfy.ops
 import torch
+import torch.nn.functional as F
 from comfy_kitchen.tensor import QuantizedTensor
 
-from ....ops.adapters.merging import merged
-from ....ops.layouts import as_parameter, is_packed, unwrap, wrap
+from ....ops.layouts import as_parameter, wrap
 from ...options import Options
-from ...serialize import layer_tensors
-from ..layer import PackedLayer, float_weight
 from ..lazy_weights import Delivery, Pending
-
-# A model's `current_weight_patches_uuid` while our patcher has it loaded. Any other patcher replaces it.
-LOADED_BY_US = "quantloader"
-
-
-def _parameter(tensor: torch.Tensor) -> torch.Tensor:
-    """A parameter that suits the current side of `inference_mode`. Unload Models runs outside it, prompts inside."""
-    if isinstance(tensor, QuantizedTensor):
-        return as_parameter(tensor._copy_with(clone_params=False))
-    if tensor.is_inference() and not torch.is_inference_mode_enabled():
-        # Training cannot use an inference tensor. This is an ordinary one over the same memory.
-        storage = tensor.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride()
-        tensor = torch.empty(0, dtype=tensor.dtype, device=tensor.device).set_(*storage)
-    return torch.nn.Parameter(tensor, requires_grad=False)
-
-
-class PackedLinear(PackedLayer):
-    """What a linear layer turns into when its weight arrives packed."""
-
-    weight: Any
-    bias: Any
-    weight_function: list[Any]
-    lora_mode: str
-    in_features: int
-    out_features: int
-    attached_in: weakref.ref[torch.nn.Module] | None = None  # The model, while this layer has a LoRA of ours.
-
-    def forward(self, input: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
-        comfy.ops.run_every_op()
-        if not torch.compiler.is_compiling() and self.attached_in is not None:
-            _drop_loras_if_taken_over(self.attached_in())
-        # Dynamic VRAM and offloading both work through this call. Any dtype but the weight's own would dequantize.
-        weight, bias, stream = comfy.ops.cast_bias_weight(
-            self,
-            dtype=self.weight.dtype,
-            device=input.device,
-            bias_dtype=input.dtype,
-            offloadable=True,
-            compute_dtype=input.dtype,
-            want_requant=True,
-        )
-        try:
-            return self.run(input, weight if isinstance(weight, QuantizedTensor) else weight.to(input.dtype), bias)
-        finally:
-            comfy.ops.uncast_bias_weight(self, weight, bias, stream)
-
-    def state_dict(self, *args: Any, destination: Any = None, prefix: str = "", **kwargs: Any) -> Any:
-        """The tensors as a file stores them. ComfyUI also adds them up for the layer's size."""
-        state = {} if destination is None else destination
-        if is_packed(self.weight):
-            state.update(layer_tensors(prefix, unwrap(self.weight), self.pre_quant_scale))
-        else:
-            state[f"{prefix}weight"] = self.weight
-        if self.bias is not None:
-            state[f"{prefix}bias"] = self.bias
-        return state
-
-    def convert_weight(self, weight: torch.Tensor, **_: Any) -> torch.Tensor:
-        """ComfyUI's first step in merging a patch into this layer, or this layer into another model."""
-        return float_weight(weight, self.pre_quant_scale, weight.dtype)
-
-    def set_weight(
-        self, weight: torch.Tensor, inplace_update: bool = False, return_weight: bool = False, **_: Any
-    ) -> Any:
-        moved = self.weight.to(weight.device)
-        if weight.shape != (self.out_features, self.in_features):  # A control LoRA has widened the layer.
-            moved = weight.to(moved.dtype)
-        # Dynamic VRAM moves small layers by converting and setting them, with no patch between.
-        elif not torch.equal(weight, float_weight(moved, self.pre_quant_scale, weight.dtype)):
-            moved = wrap(merged(weight, unwrap(moved), self.pre_quant_scale), moved.dtype)
-        if return_weight:
-            return moved
-        self.weight = _parameter(moved)
-        return None
-
-    def rewrap(self) -> None:
-        """ComfyUI's `nn.Parameter(weight)` raises for a weight that was made outside `inference_mode`."""
-        if self.weight.is_inference() != torch.is_inference_mode_enabled():
-            self.weight = _parameter(self.weight)
-
-
-def _drop_loras_if_taken_over(model: Any) -> None:
-    """A patcher that another pack built knows nothing of side branches, and applies its own patches."""
-    if model is None or model.current_weight_patches_uuid == LOADED_BY_US:
-        return
-    logging.warning("quantloader: Another pack's patcher has taken over the model. It will merge any LoRAs, with loss.")
-    for layer in model.modules():
-        if isinstance(layer, PackedLinear):
-            layer.free_lora()
-            layer.attached_in, layer.lora_note, layer.left_kernel = None, "", False
-
-
-@cache
-def operations(options: Options) -> type:
-    # ComfyUI's integer formats stay on its own code, which this class inherits.
-    stock: Any = comfy.ops.mixed_precision_ops({}, torch.bfloat16, full_precision_mm=options.matmul == "exact")
-
-    class Linear(stock.Linear):
-        is_missing = False
-
-        def __init__(
-            self, in_features: int, out_features: int, bias: bool = True, device: Any = None, dtype: Any = None
-        ) -> None:
-            super().__init__(in_features, out_features, False, device, dtype)
-            # Stock fixes one dtype for the whole model beforehand. Ours is the one that the model asks for.
-            dtype = dtype or torch.float32
-            self.factory_kwargs["dtype"] = dtype if dtype.itemsize > 1 else torch.bfloat16
-            if bias:
-                self.bias = torch.nn.Parameter(torch.zeros(out_features, **self.factory_kwargs), requires_grad=False)
-
-        def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
-            _drop_marker(state_dict, prefix)
-            weight = state_dict.get(f"{prefix}weight")
-            if weight is None:
-                # Stock would set None, and crash. CLIP-L files usually lack their projection, which still runs.
-                if "weight" not in self._parameters:
-                    zeros = torch.zeros(self.out_features, self.in_features, **self.factory_kwargs)
-                    self.weight, self.is_missing = _parameter(zeros), True
-                torch.nn.Module._load_from_state_dict(self, state_dict, prefix, *args)
-            elif isinstance(weight, Pending) and weight.kept is None:
-                del state_dict[f"{prefix}weight"]
-                state_dict.pop(f"{prefix}comfy_quant", None)
-                self._parameters.pop("weight", None)
-                torch.nn.Module._load_from_state_dict(self, state_dict, prefix, *args)  # The bias.
-                self._pack(weight.delivery)
-            else:
-                if isinstance(weight, Pending):
-                    state_dict[f"{prefix}weight"] = weight.unpack()
-                super()._load_from_state_dict(state_dict, prefix, *args)
-
-        def set_weight(self, weight: torch.Tensor, inplace_update: bool = False, **kwargs: Any) -> Any:
-            # Hooks ask for an update in place, which stock refuses even for an unquantized layer.
-            if not inplace_update or isinstance(self.weight, QuantizedTensor):
-                return super().set_weight(weight, inplace_update, **kwargs)
-            if self.weight.is_pinned():  # It must stay at its address.
-                return self.weight.data.copy_(weight)
-            # The old one may be mapped read-only from the file, and the caller keeps the new one in a cache.
-            return super().set_weight(weight.clone(), **kwargs)
-
-        def _pack(self, delivery: Delivery) -> None:
-            delivery.fit((self.out_features, self.in_features))
-            weight = delivery.weight.with_policy(options.matmul, options.activations)
-            smoothing = delivery.pre_quant_scale
-            self.__class__ = Packed
-            self.weight = as_parameter(wrap(weight, self.factory_kwargs["dtype"]))
-            self.register_parameter("pre_quant_scale", None if smoothing is None else _parameter(smoothing))
-
-        def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
-            # Stock detaches every parameter here, which copies the scales, and crashes after Unload Models.
-            for name, parameter in list(self._parameters.items()):
-                if parameter is None:
-                    continue
-                moved = fn(parameter)
-                if moved is not parameter or parameter.is_inference() > torch.is_inference_mode_enabled():
-                    self._parameters[name] = _parameter(moved)
-            return self
-
-    class Packed(PackedLinear, Linear):
-        lora_mode = options.lora_mode
-
-    class Embedding(stock.Embedding):
-        def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
-            _drop_marker(state_dict, prefix)
-            weight = state_dict.get(f"{prefix}weight")
-            # Models index embeddings directly, and a look-up has no kernel to lose.
-            if isinstance(weight, Pending) and weight.kept is None:
-                weight.delivery.fit(tuple(self.weight.shape))
-                state_dict[f"{prefix}weight"] = weight.delivery.values(self.weight.dtype)
-            super()._load_from_state_dict(state_dict, prefix, *args)
-
-    return type("Operations", (stock,), {"Linear": Linear, "Embedding": Embedding})
+from . import internals
+from .linear import KitchenLinear, QuantizedLinear
+from .storage import MovesParameters, QuantizedModule, parameter
 
 
 def marker() -> torch.Tensor:
@@ -200,3 +27,175 @@ def _drop_marker(state_dict: dict[str, Any], prefix: str) -> None:
     key = f"{prefix}comfy_quant"
     if key in state_dict and not state_dict[key].numel():
         del state_dict[key]
+
+
+def _compute_dtype(asked: torch.dtype | None) -> torch.dtype:
+    """Stock fixes one dtype for the whole model beforehand. Ours is the one that the model asks for."""
+    dtype = asked or torch.float32
+    return dtype if dtype.itemsize > 1 else torch.bfloat16
+
+
+@cache
+def _quantized_class(built: type, base: type, mixin: type) -> type:
+    """`built` with `mixin` just above `base`, so that a model's own subclass of `base` keeps its methods."""
+    quantized = type(mixin.__name__, (mixin, base), {})
+    return quantized if built is base else type(built.__name__, (built, quantized), {})
+
+
+def _take_packed(module: Any, state_dict: dict[str, Any], prefix: str, *args: Any) -> Delivery:
+    """Loads all but the module's weight, which is `Pending`."""
+    delivery: Delivery = state_dict.pop(f"{prefix}weight").delivery
+    state_dict.pop(f"{prefix}comfy_quant", None)
+    module._parameters.pop("weight", None)
+    torch.nn.Module._load_from_state_dict(module, state_dict, prefix, *args)
+    delivery.fit(module.built_shape)
+    return delivery
+
+
+def _exact_because(layer: Any, options: Options, disabled: frozenset[str]) -> str:
+    if internals.host_format(layer) in disabled:
+        return "this device has no kernel for it"
+    if options.matmul == "exact":
+        return "matmul is exact"
+    if internals.file_asks_full_precision(layer) and options.matmul != "fast":
+        return "the file asks for full precision"
+    return ""
+
+
+def _linear_class(stock: type, options: Options, disabled: frozenset[str]) -> type:
+    class Linear(MovesParameters, stock):  # type: ignore[valid-type,misc]
+        is_missing = False
+
+        def __init__(
+            self, in_features: int, out_features: int, bias: bool = True, device: Any = None, dtype: Any = None
+        ) -> None:
+            super().__init__(in_features, out_features, False, device, dtype)
+            self.built_shape, self.options = (out_features, in_features), options
+            self.factory_kwargs["dtype"] = _compute_dtype(dtype)
+            if bias:
+                self.bias = torch.nn.Parameter(torch.zeros(out_features, **self.factory_kwargs), requires_grad=False)
+
+        def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+            _drop_marker(state_dict, prefix)
+            weight = state_dict.get(f"{prefix}weight")
+            if weight is None:
+                # Stock would set None, and crash. CLIP-L files usually lack their projection, which still runs.
+                if "weight" not in self._parameters:
+                    zeros = torch.zeros(self.built_shape, **self.factory_kwargs)
+                    self.weight, self.is_missing = parameter(zeros), True
+                torch.nn.Module._load_from_state_dict(self, state_dict, prefix, *args)
+            elif isinstance(weight, Pending) and weight.kept is None:
+                self._pack(_take_packed(self, state_dict, prefix, *args))
+            else:
+                if isinstance(weight, Pending):
+                    state_dict[f"{prefix}weight"] = weight.unpack()
+                self._load_as_stock(state_dict, prefix, *args)
+
+        def _load_as_stock(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+            # Stock loads this for NVFP4 alone.
+            is_quantized = f"{prefix}comfy_quant" in state_dict
+            smoothing = state_dict.pop(f"{prefix}pre_quant_scale", None) if is_quantized else None
+            super()._load_from_state_dict(state_dict, prefix, *args)
+            if isinstance(self.weight, QuantizedTensor):
+                self.exact_because = _exact_because(self, options, disabled)
+                internals.set_full_precision(self, bool(self.exact_because))
+                self._become(KitchenLinear, smoothing)
+                self.guard_weight()
+
+        def _pack(self, delivery: Delivery) -> None:
+            weight = delivery.weight.with_policy(options.matmul, options.activations)
+            self.weight = as_parameter(wrap(weight, self.factory_kwargs["dtype"]))
+            self._become(QuantizedLinear, delivery.pre_quant_scale)
+            if delivery.low_rank is not None:
+                self.keep_low_rank(*delivery.low_rank)
+            self.guard_weight()
+
+        def _become(self, mixin: type, smoothing: torch.Tensor | None) -> None:
+            if not isinstance(self, mixin):
+                self.__class__ = _quantized_class(type(self), Linear, mixin)
+            self.register_parameter("pre_quant_scale", None if smoothing is None else parameter(smoothing))
+
+        def set_weight(self, weight: torch.Tensor, inplace_update: bool = False, **kwargs: Any) -> Any:
+            # Hooks ask for an update in place, which stock refuses even for an unquantized layer.
+            if not inplace_update:
+                return super().set_weight(weight, inplace_update, **kwargs)
+            if self.weight.is_pinned():  # It must stay at its address.
+                return self.weight.data.copy_(weight)
+            # The old one may be mapped read-only from the file, and the caller keeps the new one in a cache.
+            return super().set_weight(weight.clone(), **kwargs)
+
+    return Linear
+
+
+class PackedEmbedding(MovesParameters, QuantizedModule):
+    """Decodes only the rows that are looked up."""
+
+    pre_quant_scale = None
+    quant_format = None  # Newer hosts ask it of any quantized embedding.
+
+    def forward_comfy_cast_weights(self, input: torch.Tensor, out_dtype: torch.dtype | None = None) -> torch.Tensor:
+        dtype = out_dtype or self.weight.dtype
+        weight, bias, stream = internals.fetch_weights(self, input, dtype)
+        try:
+            table = weight.to(dtype) if isinstance(weight, QuantizedTensor) else weight
+            return F.embedding(input, table).to(dtype)
+        finally:
+            internals.release_weights(self, weight, bias, stream)
+
+    def set_weight(self, weight: torch.Tensor, *args: Any, return_weight: bool = False, **kwargs: Any) -> Any:
+        """It has no side branch, so a patched embedding is held as floats: rounding would bury the patch."""
+        moved = self.weight.to(weight.device)
+        if not torch.equal(weight, self.values(moved, weight.dtype)):
+            moved = weight.to(moved.dtype)
+        if return_weight:
+            return moved
+        self.weight = parameter(moved)
+        return None
+
+
+def _embedding_class(stock: type) -> type:
+    class Embedding(stock):  # type: ignore[valid-type,misc]
+        def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+            _drop_marker(state_dict, prefix)
+            weight, dtype = state_dict.get(f"{prefix}weight"), _compute_dtype(self.weight.dtype)
+            if isinstance(weight, Pending) and weight.kept is None:
+                self.built_shape = self.num_embeddings, self.embedding_dim
+                if weight.delivery.is_plain and self.max_norm is None:
+                    delivery = _take_packed(self, state_dict, prefix, *args)
+                    self.weight = as_parameter(wrap(delivery.weight, dtype))
+                    self.__class__ = _quantized_class(type(self), Embedding, PackedEmbedding)
+                    return
+                weight.delivery.fit(self.built_shape)
+                state_dict[f"{prefix}weight"] = weight.unpack()
+            super()._load_from_state_dict(state_dict, prefix, *args)
+            if isinstance(self.weight, QuantizedTensor):
+                self.weight = parameter(self.weight.to(dtype))
+
+    return Embedding
+
+
+def _experts_class(stock: type) -> type:
+    class MoEExperts(MovesParameters, stock):  # type: ignore[valid-type,misc]
+        def __init__(self, *args: Any, dtype: Any = None, **kwargs: Any) -> None:
+            super().__init__(*args, dtype=dtype, **kwargs)
+            # In another dtype than its input's, ComfyUI would dequantize the whole bank as if it were one matrix.
+            self.factory_kwargs["dtype"] = _compute_dtype(dtype)
+            if self.bias is not None:
+                self.bias = parameter(self.bias.to(self.factory_kwargs["dtype"]))
+
+    return MoEExperts
+
+
+@cache
+def _operations(options: Options, disabled: frozenset[str]) -> type:
+    # ComfyUI's integer formats are loaded by its own code, which these classes inherit.
+    exact = options.matmul == "exact"
+    stock: Any = comfy.ops.mixed_precision_ops({}, torch.bfloat16, full_precision_mm=exact, disabled=disabled)
+    classes = {"Linear": _linear_class(stock.Linear, options, disabled), "Embedding": _embedding_class(stock.Embedding)}
+    if hasattr(stock, "MoEExperts"):
+        classes["MoEExperts"] = _experts_class(stock.MoEExperts)
+    return type("Operations", (stock,), classes)
+
+
+def operations(options: Options, device: torch.device) -> type:
+    return _operations(options, internals.disabled_formats(device))

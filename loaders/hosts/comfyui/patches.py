@@ -1,4 +1,4 @@
-"""ComfyUI's weight patches, which the wrapper uses too, turned into a layer's side branch or rewrite."""
+"""ComfyUI's weight patches, which the wrapper uses too, attached to a layer as a stack or as a rewrite."""
 
 from __future__ import annotations
 
@@ -9,78 +9,35 @@ from typing import Any
 import comfy.lora
 import torch
 
-from ....ops.adapters.side_branch import LowRank, SideBranch
-from ..layer import PackedLayer, Rewrite
+from ....ops.adapters.adapter import Adapter
+from ....ops.adapters.stack import Stack, can_stack, stack_bytes
+from ..layer import PackedLayer, float_weight
+from .adapters import Patch, as_adapter, fitting_adapter, has_effect, is_tagged, kind, schedule
 
-# (strength, value, strength_model, offset, function). The wrapper's strength may be a list, one value a step.
-Patch = tuple[Any, ...]
-
-_KIND_NAMES = {"lora": "LoRA", "loha": "LoHa", "lokr": "LoKr", "glora": "GLoRA", "oft": "OFT", "boft": "BOFT"}
-
-
-def _schedule(patch: Patch) -> list[float]:
-    return [float(value) for value in (patch[0] if isinstance(patch[0], list) else [patch[0]])]
+__all__ = ["Patch", "attach", "device_bytes", "has_effect", "is_plain_lora", "patched"]
 
 
-def _is_tagged(patch: Patch, tag: str) -> bool:
-    return isinstance(patch[1], tuple) and isinstance(patch[1][0], str) and patch[1][0] == tag
+def is_plain_lora(key: str, patch: Patch, shape: tuple[int, int]) -> bool:
+    """Raises for an adapter that does not fit."""
+    return fitting_adapter(key, patch, shape) is not None and kind(patch) == "LoRA"
 
 
-def has_effect(patch: Patch) -> bool:
-    return any(_schedule(patch)) or patch[2] != 1.0 or _is_tagged(patch, "set")
-
-
-def low_rank(key: str, patch: Patch, shape: tuple[int, int]) -> tuple[LowRank, float] | None:
-    """A plain LoRA's factors and its alpha over rank. None for any other patch."""
-    _, value, strength_model, offset, function = patch[:5]
-    if getattr(value, "name", None) != "lora" or strength_model != 1.0 or function is not None:
-        return None
-    up, down, alpha, *extras = value.weights
-    if any(extra is not None for extra in extras) or up.dim() != 2 or down.dim() != 2:
-        return None
-    start, size = [0, 0], list(shape)
-    if offset is not None:
-        axis, start[offset[0]], size[offset[0]] = offset
-        if start[axis] + size[axis] > shape[axis]:
-            return None
-    if [up.shape[0], down.shape[1]] != size or up.shape[1] != down.shape[0]:
-        # ComfyUI would log a line and sample without the LoRA.
-        raise ValueError(
-            f"A LoRA does not fit layer {key}: it is {up.shape[0]}x{down.shape[1]}, and the layer is "
-            f"{size[0]}x{size[1]}. It was made for another model or model size; remove it or pick the matching one."
-        )
-    return LowRank(down, up, *start), 1.0 if alpha is None else float(alpha) / down.shape[0]
-
-
-def _kind(patch: Patch) -> str:
-    value = patch[1]
-    if isinstance(value, list):
-        return "model merge"
-    if not hasattr(value, "weights"):
-        return "full-size diff"
-    if value.name == "lora" and value.weights[4] is not None:
-        return "DoRA"
-    return _KIND_NAMES.get(value.name, value.name)
+low_rank = is_plain_lora
 
 
 def _adapter_tensors(patch: Patch) -> list[torch.Tensor]:
     return [part for part in getattr(patch[1], "weights", ()) if isinstance(part, torch.Tensor)]
 
 
-def device_bytes(patches: Sequence[Patch], shape: tuple[int, int], dtype: torch.dtype) -> int:
-    """What `attach` keeps on the device for these patches, before it has run."""
-    total = 0
-    for patch in patches:
-        tensors = _adapter_tensors(patch)
-        if getattr(patch[1], "name", None) == "lora" and len(tensors) == 2:
-            total += tensors[1].shape[0] * sum(shape) * dtype.itemsize
-        else:
-            total += sum(tensor.nbytes for tensor in tensors)
-    return total
+def patched(key: str, patches: Sequence[Patch], weight: torch.Tensor) -> torch.Tensor:
+    """ComfyUI's own arithmetic, which overwrites `weight`."""
+    needs_original = any(is_tagged(patch, "model_as_lora") for patch in patches)
+    original = {key: [(weight.clone(), None)]} if needs_original else None
+    return comfy.lora.calculate_weight(patches, weight, key, weight.dtype, original)
 
 
 class PatchedOnTheFly:
-    """Applies patches with ComfyUI's own arithmetic.
+    """A layer's `Rewrite`.
 
     Adapters move to the device once. Full-size diffs and merged models stay where they are: together they are as
     large as the unquantized model.
@@ -90,7 +47,7 @@ class PatchedOnTheFly:
 
     def __init__(self, key: str, patches: Sequence[Patch], device: torch.device, earlier: object = None) -> None:
         self.key = key
-        self.step = 0  # A host with scheduled strengths advances this.
+        self.step = 0
         known = earlier.moved if isinstance(earlier, PatchedOnTheFly) and earlier.device == device else {}
         self.device = device
         # By id; holding the source keeps its id from being reused.
@@ -99,7 +56,12 @@ class PatchedOnTheFly:
             for patch in patches
             for tensor in _adapter_tensors(patch)
         }
-        self.patches = [(_schedule(patch), self._on_device(patch[1]), *patch[2:]) for patch in patches]
+        self.nbytes = sum(moved.nbytes for _, moved in self.moved.values())
+        self.patches = [(schedule(patch), self._on_device(patch[1]), *patch[2:]) for patch in patches]
+
+    @property
+    def apply(self) -> PatchedOnTheFly:
+        return self
 
     def _on_device(self, value: Any) -> Any:
         if not hasattr(value, "weights"):
@@ -109,10 +71,41 @@ class PatchedOnTheFly:
         return adapter
 
     def __call__(self, weight: torch.Tensor) -> torch.Tensor:
-        patches = [(schedule[min(self.step, len(schedule) - 1)], *rest) for schedule, *rest in self.patches]
-        needs_original = any(_is_tagged(patch, "model_as_lora") for patch in patches)
-        original = {self.key: [(weight.clone(), None)]} if needs_original else None
-        return comfy.lora.calculate_weight(patches, weight, self.key, original_weights=original)
+        patches = [(strengths[min(self.step, len(strengths) - 1)], *rest) for strengths, *rest in self.patches]
+        return patched(self.key, patches, weight)
+
+
+def _sorted_out(layer: PackedLayer, patches: Sequence[Patch], shape: tuple[int, int]) -> tuple[list[Adapter], set[str]]:
+    """The adapters for the layer's stack, and the kinds of patch that keep it from having one."""
+    adapters = [] if layer.low_rank is None else [layer.low_rank]
+    obstacles = set()
+    for patch in patches:
+        adapter = as_adapter(patch)
+        if adapter is not None and (adapter.rows.stop > shape[0] or adapter.columns.stop > shape[1]):
+            adapter = None
+        if not has_effect(patch):
+            # It keeps its place, so that a hook can switch it on mid-run and move nothing.
+            if adapter is not None and adapter.form.is_cheap and adapter.magnitude is None:
+                adapters.append(adapter)
+        elif adapter is None:
+            obstacles.add(kind(patch))
+        elif not adapter.form.is_cheap:
+            obstacles.add(f"{kind(patch)} of high rank")
+        elif not can_stack([adapter], shape) and len(set(adapter.strengths)) == 1:
+            obstacles.add("DoRA across part of a fused layer")
+        else:
+            adapters.append(adapter)
+    if not can_stack(adapters, shape):
+        obstacles.add("DoRA with scheduled strengths")
+    return adapters, obstacles
+
+
+def device_bytes(layer: PackedLayer, patches: Sequence[Patch], shape: tuple[int, int], dtype: torch.dtype) -> int:
+    """What `attach` keeps on the device for these patches, before it has run."""
+    adapters, obstacles = _sorted_out(layer, patches, shape)
+    if obstacles:
+        return sum(tensor.nbytes for patch in filter(has_effect, patches) for tensor in _adapter_tensors(patch))
+    return stack_bytes(adapters, shape, dtype)
 
 
 def attach(
@@ -122,36 +115,33 @@ def attach(
     shape: tuple[int, int],
     device: torch.device,
     dtype: torch.dtype,
+    weight: torch.Tensor | None = None,
 ) -> None:
     """Makes `patches` the layer's only ones, reusing whatever is already on the device.
 
-    A plain LoRA at strength 0 keeps its place in the branch, so that switching it on mid-run moves nothing.
+    `weight` is the layer's, on any device, if the module does not hold it now. Only a DoRA reads it.
     """
-    factors = [low_rank(key, patch, shape) for patch in patches]
-    others = [patch for patch, factor in zip(patches, factors, strict=True) if factor is None and has_effect(patch)]
-    layer.left_kernel = bool(others)
-    if others:
+    for patch in patches:
+        fitting_adapter(key, patch, shape)
+    adapters, obstacles = _sorted_out(layer, patches, shape)
+    layer.left_kernel = bool(obstacles)
+    if obstacles:
         # The order matters to DoRA and to merges, so the plain LoRAs go the same way.
-        apply = PatchedOnTheFly(key, list(filter(has_effect, patches)), device, layer.rewrite and layer.rewrite.apply)
-        kinds = ", ".join(sorted(set(map(_kind, others))))
-        layer.side_branch = None
-        layer.rewrite = Rewrite(apply, sum(moved.nbytes for _, moved in apply.moved.values()))
-        layer.lora_note = f"patched on the fly ({kinds})"
+        rewrite = PatchedOnTheFly(key, list(filter(has_effect, patches)), device, layer.rewrite)
+        layer.free_lora()
+        layer.rewrite, layer.lora_note = rewrite, f"patched on the fly ({', '.join(sorted(obstacles))})"
         return
 
-    terms: list[LowRank] = []
-    strengths: list[list[float]] = []
-    for factor, patch in zip(factors, patches, strict=True):
-        if factor is not None:
-            terms.append(factor[0])
-            strengths.append([strength * factor[1] for strength in _schedule(patch)])
+    def values() -> torch.Tensor:
+        source = layer.get_parameter("weight") if weight is None else weight  # type: ignore[attr-defined]
+        return float_weight(source.to(device), layer.pre_quant_scale, torch.float32).clone()
 
-    layer.rewrite = None
-    layer.lora_note = "side branch" if terms else ""
-    if not terms:
-        layer.side_branch = None
-        return
-    if layer.side_branch is None or not layer.side_branch.holds(terms, device, dtype):
-        layer.side_branch = None  # Free the old one first.
-        layer.side_branch = SideBranch(terms, shape, device, dtype)
-    layer.side_branch.set_strengths(strengths)
+    if layer.stack is None or not layer.stack.follow(adapters, device, dtype):
+        layer.free_lora()  # The old one goes first.
+        if adapters:
+            layer.stack = Stack(adapters, shape, device, dtype, values)
+            layer.side_branch = layer.stack.branch
+    layer.lora_note = ""
+    if any(adapter is not layer.low_rank for adapter in adapters):
+        kinds = sorted({kind(patch) for patch in patches if has_effect(patch)} - {"LoRA"})
+        layer.lora_note = f"side branch ({', '.join(kinds)})" if kinds else "side branch"

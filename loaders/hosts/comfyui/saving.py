@@ -1,4 +1,4 @@
-"""Packed layers for ModelSave and CheckpointSave, with their patches merged in."""
+"""Quantized layers for ModelSave and CheckpointSave, with their patches merged in."""
 
 from __future__ import annotations
 
@@ -11,43 +11,45 @@ import comfy.lora
 import comfy.model_management
 import torch
 
-from ....ops.adapters.merging import merged
-from ....ops.layouts import unwrap, wrap
-from ...serialize import layer_tensors
 from ...spec import Notice
 from .. import model_reports
-from ..layer import float_weight
-from .operations import PackedLinear
+from . import internals
+from .storage import QuantizedModule
 
 _TOLERABLE_NOISE = 0.25  # Rounding error, as a share of the change that the patches make.
 
 
-def unpatched_weight(patcher: Any, key: str, layer: PackedLinear) -> Any:
-    return patcher.backup[key].weight if key in patcher.backup else layer.weight
+def _unpatched_weight(patcher: Any, key: str, module: QuantizedModule) -> Any:
+    return patcher.backup[key].weight if key in patcher.backup else module.weight
 
 
-def _merged_tensors(patcher: Any, layers: dict[str, PackedLinear]) -> dict[str, torch.Tensor]:
+def patched_values(patcher: Any, key: str, module: QuantizedModule) -> torch.Tensor:
+    weight = _unpatched_weight(patcher, key, module).to(patcher.load_device)
+    return comfy.lora.calculate_weight(patcher.patches[key], module.values(weight, torch.float32), key)
+
+
+def without_scales(state: dict[str, torch.Tensor], modules: dict[str, QuantizedModule]) -> dict[str, torch.Tensor]:
+    stored = {name for key, each in modules.items() for name in each.state_dict(prefix=key.removesuffix("weight"))}
+    return {name: value for name, value in state.items() if name not in stored or name.endswith((".weight", ".bias"))}
+
+
+def _merged_tensors(patcher: Any, modules: dict[str, QuantizedModule]) -> dict[str, torch.Tensor]:
     tensors: dict[str, torch.Tensor] = {}
     change = noise = 0.0
-    for key, layer in layers.items():
+    for key, module in modules.items():
         comfy.model_management.throw_exception_if_processing_interrupted()
-        prefix, smoothing = key.removesuffix("weight"), layer.pre_quant_scale
-        weight = unwrap(unpatched_weight(patcher, key, layer))
-        if layer.bias is not None and not getattr(layer, "comfy_patched_weights", False):
+        prefix, weight = key.removesuffix("weight"), _unpatched_weight(patcher, key, module)
+        if module.bias is not None and not internals.is_resident(module):
             tensors[f"{prefix}bias"] = patcher.patch_weight_to_device(f"{prefix}bias", return_weight=True).cpu()
         if key in patcher.patches:
-            weight = weight.to(patcher.load_device)
-            before = float_weight(wrap(weight, torch.float32), smoothing, torch.float32)
-            wanted = comfy.lora.calculate_weight(patcher.patches[key], before.clone(), key)
-            if wanted.shape != before.shape:  # A control LoRA has widened the layer.
-                tensors[key] = wanted.to("cpu", layer.weight.dtype)
-                continue
-            weight = merged(wanted, weight, smoothing)
-            change += (wanted - before).square().sum().item()
-            noise += (
-                (float_weight(wrap(weight, torch.float32), smoothing, torch.float32) - wanted).square().sum().item()
-            )
-        tensors |= layer_tensors(prefix, weight.to("cpu"), None if smoothing is None else smoothing.cpu())
+            weight, wanted = weight.to(patcher.load_device), patched_values(patcher, key, module)
+            if wanted.shape != weight.shape:  # A control LoRA has widened the layer.
+                weight = wanted.to(weight.dtype)
+            else:
+                change += (wanted - module.values(weight, torch.float32)).square().sum().item()
+                weight = module.requantized(wanted, weight)
+                noise += (wanted - module.values(weight, torch.float32)).square().sum().item()
+        tensors |= {name: tensor.cpu() for name, tensor in module.stored_as(prefix, weight.to("cpu")).items()}
 
     if change and (share := math.sqrt(noise / change)) > _TOLERABLE_NOISE:
         message = (
@@ -60,17 +62,17 @@ def _merged_tensors(patcher: Any, layers: dict[str, PackedLinear]) -> dict[str, 
 
 
 @contextmanager
-def saving_packed_layers(patcher: Any, layers: dict[str, PackedLinear]) -> Iterator[dict[str, torch.Tensor]]:
-    """Gives the tensors to save for these layers. Meanwhile, ComfyUI leaves the layers alone.
+def saving_quantized_modules(patcher: Any, modules: dict[str, QuantizedModule]) -> Iterator[dict[str, torch.Tensor]]:
+    """Gives the tensors to save for these modules. Meanwhile, ComfyUI leaves them alone.
 
     It would otherwise make lazy parameters of an offloaded layer's tensors, and that raises for uint8.
     """
-    tensors = _merged_tensors(patcher, layers)
-    offloaded: list[Any] = [layer for layer in layers.values() if not getattr(layer, "comfy_patched_weights", False)]
-    for layer in offloaded:
-        layer.comfy_patched_weights = True
+    tensors = _merged_tensors(patcher, modules)
+    offloaded = [module for module in modules.values() if not internals.is_resident(module)]
+    for module in offloaded:
+        internals.set_resident(module, True)
     try:
         yield tensors
     finally:
-        for layer in offloaded:
-            layer.comfy_patched_weights = False
+        for module in offloaded:
+            internals.set_resident(module, False)

@@ -1,0 +1,175 @@
+"""What a linear layer of a native model turns into when its weight arrives quantized."""
+
+from __future__ import annotations
+
+import logging
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import comfy.ops
+import torch
+import torch.nn.functional as F
+from comfy_kitchen.tensor import QuantizedTensor
+
+from ....ops.adapters.side_branch import SideBranch
+from ...options import Options
+from ...spec import Notice
+from .. import model_reports
+from ..bypass import Watched
+from . import internals
+from .patches import Patch, patched
+from .storage import QuantizedModule, quantized_modules
+
+# A model's mark of its loaded patches while our patcher has it loaded. Any other patcher replaces it.
+LOADED_BY_US = "quantloader"
+
+_EXACT_GENERATION = Notice(
+    "This text encoder is writing text with matmul=exact, which is much slower than ComfyUI's own loader is at that.",
+    "Set matmul to auto on its loader to write text with the fast kernels.",
+)
+
+
+class _WholeWeight:
+    """A weight function. It gives host code that fetches the weight and multiplies by hand all that the layer adds."""
+
+    def __init__(self, layer: QuantizedLinear, key: str, patches: Sequence[Patch]) -> None:
+        self.layer, self.key, self.patches = weakref.ref(layer), key, patches
+
+    def __call__(self, weight: torch.Tensor) -> torch.Tensor:
+        layer = self.layer()
+        if layer is None:
+            return weight
+        if not torch.compiler.is_compiling():
+            layer.note_use_by_hand()
+        values = layer.values(weight, weight.dtype)
+        return patched(self.key, self.patches, values) if self.patches else values
+
+
+class QuantizedLinear(Watched, QuantizedModule):
+    """The part that our layouts and kitchen's have in common."""
+
+    options: Options
+    loaded_in: weakref.ref[torch.nn.Module] | None = None  # The model, once our patcher has loaded it.
+    multiplied_by_hand = False
+    _has_whole_weight = False
+
+    @property
+    def host_reads_codes(self) -> bool:
+        return internals.is_streamed(self)
+
+    @property
+    def has_patches(self) -> bool:
+        return bool(self.lora_note) and (self.stack is not None or self.rewrite is not None)
+
+    @property
+    def needs_forward(self) -> bool:
+        """Whether a fused path of the host, which skips `forward`, would lose something."""
+        return True
+
+    def forward(self, input: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+        comfy.ops.run_every_op()
+        if not torch.compiler.is_compiling() and self.loaded_in is not None and self.has_patches:
+            _drop_loras_if_taken_over(self.loaded_in())
+        weight, bias, stream = self._fetch(input)
+        try:
+            return self.run(input, self._for_input(weight, input.dtype), bias)
+        finally:
+            internals.release_weights(self, weight, bias, stream)
+
+    def _fetch(self, input: torch.Tensor) -> tuple[Any, Any, Any]:
+        if not self._has_whole_weight:
+            return internals.fetch_weights(self, input, input.dtype)
+        # Our own fetch wants the weight as it is stored, and is no bypass.
+        functions = internals.weight_functions(self)
+        sighting = None if torch.compiler.is_compiling() else vars(self).pop("sighting", None)
+        internals.set_weight_functions(self, self.host_functions())
+        try:
+            return internals.fetch_weights(self, input, input.dtype)
+        finally:
+            internals.set_weight_functions(self, functions)
+            if sighting is not None:
+                vars(self)["sighting"] = sighting
+
+    def _for_input(self, weight: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+        return weight if isinstance(weight, QuantizedTensor) else weight.to(dtype)
+
+    def host_functions(self) -> list[internals.WeightFunction]:
+        return [each for each in internals.weight_functions(self) if not isinstance(each, _WholeWeight)]
+
+    def guard_weight(self, key: str = "", patches: Sequence[Patch] = ()) -> None:
+        """Readies the layer for host code that goes round `forward`. `patches` are those that run beside it."""
+        self._has_whole_weight = self.is_more_than_its_weight
+        whole = [_WholeWeight(self, key, patches)] if self._has_whole_weight else []
+        internals.set_weight_functions(self, [*self.host_functions(), *whole])
+        internals.force_forward(self, "layer", self.needs_forward)
+
+    def note_use_by_hand(self) -> None:
+        self.multiplied_by_hand = True
+        if self.sighting is not None:
+            self.sighting.used = False  # The fetch counted as a use, and it loses nothing.
+
+    def drop_patches(self) -> None:
+        self.free_lora()
+        self.guard_weight()
+
+    def can_use_quantized_matmul(self, *args: Any, **kwargs: Any) -> bool:
+        """Newer hosts ask this to turn kernels on while a text encoder writes text. Our `matmul` option decides."""
+        model = None if self.loaded_in is None else self.loaded_in()
+        if self.options.matmul == "exact" and model is not None:
+            model_reports.warn(model, _EXACT_GENERATION, once=True)
+        return False
+
+
+class KitchenLinear(QuantizedLinear):
+    """A layer in one of ComfyUI's own formats, such as INT8. With nothing to add, it runs as the stock one does."""
+
+    exact_because = ""  # Why its activations stay unquantized, if they do.
+
+    @property
+    def needs_forward(self) -> bool:
+        return bool(self.exact_because) or self.is_more_than_its_weight
+
+    def forward(self, input: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+        if self.needs_forward:
+            return super().forward(input)
+        return super(QuantizedLinear, self).forward(input, *args, **kwargs)  # type: ignore[misc]
+
+    def _for_input(self, weight: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+        as_floats = self.exact_because or (weight.dtype != dtype and internals.has_forced_dtype(self))
+        if weight.dtype != dtype:
+            weight = weight.to(dtype)
+        return weight.dequantize() if as_floats and isinstance(weight, QuantizedTensor) else weight
+
+    def multiply(
+        self,
+        x: torch.Tensor,
+        weight: torch.Tensor,
+        bias: torch.Tensor | None,
+        smoothing: torch.Tensor | None,
+        branch: SideBranch | None,
+        step: torch.Tensor | None,
+    ) -> torch.Tensor:
+        if not isinstance(weight, QuantizedTensor) or not internals.quantizes_input(self) or x.requires_grad:
+            return super().multiply(x, weight, bias, smoothing, branch, step)
+        inputs = x if smoothing is None else x * smoothing.to(x.device, x.dtype)
+        scale = getattr(self, "input_scale", None)
+        quantized = QuantizedTensor.from_float(
+            inputs.reshape(-1, x.shape[-1]), weight._layout_cls, scale=None if scale is None else scale.to(x.device)
+        )
+        y = F.linear(quantized, weight, bias).reshape(*x.shape[:-1], -1)
+        return y if branch is None else branch.add_to(y, x, step)
+
+
+def packed_layers(model: torch.nn.Module) -> dict[str, QuantizedLinear]:
+    return quantized_modules(model, QuantizedLinear)
+
+
+def _drop_loras_if_taken_over(model: Any) -> None:
+    """A patcher that another pack built knows nothing of side branches, and applies its own patches."""
+    if model is None or internals.loaded_patches(model) == LOADED_BY_US:
+        return
+    logging.warning("quantloader: Another pack's patcher has taken over the model. It will merge any LoRAs, with loss.")
+    for layer in packed_layers(model).values():
+        layer.drop_patches()
+        layer.lora_note, layer.left_kernel = "", False
