@@ -1,5 +1,6 @@
-"""The loader for WanVideoWrapper graphs. Its inputs are `WanVideoModelLoader`'s, in the same order."""
+"""The nodes for WanVideoWrapper graphs. The loader's inputs are `WanVideoModelLoader`'s, in the same order."""
 
+from dataclasses import replace
 from typing import Any
 
 import folder_paths
@@ -7,8 +8,11 @@ from comfy_api.latest import io
 
 from ..loaders.hosts.wanvideo.internals.loader import PRECISIONS, attention_modes
 from ..loaders.options import CHOICES, Options
+from . import folders
+from .convert import Calibrate
 from .widgets import CATEGORY, option_inputs
 
+_MODEL = io.Custom("WANVIDEOMODEL")
 _LINKS = {
     "compile_args": ("WANCOMPILEARGS", "From WanVideo Torch Compile Settings. The first run takes longer."),
     "block_swap_args": ("BLOCKSWAPARGS", "From WanVideo Block Swap: keeps part of the model in RAM to save VRAM."),
@@ -66,7 +70,7 @@ class WanVideoModelLoader(io.ComfyNode):
                 ),
                 *option_inputs(),
             ],
-            outputs=[io.Custom("WANVIDEOMODEL").Output(display_name="model")],
+            outputs=[_MODEL.Output(display_name="model")],
         )
 
     @classmethod
@@ -78,4 +82,31 @@ class WanVideoModelLoader(io.ComfyNode):
         return io.NodeOutput(load_wan_model(path, options, model=model, **inputs))
 
 
-NODES = [WanVideoModelLoader]
+class WanVideoCalibrate(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        native = Calibrate.define_schema()
+        model, *widgets = native.inputs
+        return replace(
+            native,
+            node_id="QuantLoaderWanVideoCalibrate",
+            display_name="Calibrate FP8/NVFP4 (WanVideoWrapper)",
+            inputs=[_MODEL.Input("model", tooltip=model.tooltip), *widgets],
+            outputs=[_MODEL.Output(display_name="model"), *native.outputs[1:]],
+        )
+
+    @classmethod
+    def execute(cls, model: Any, filename_prefix: str = "calibration/model", rank_layers: bool = True) -> io.NodeOutput:
+        from ..convert import Calibrator, save_calibration
+        from ..loaders.hosts.wanvideo.calibration import calibrating
+
+        name, calibrator = folders.unused_name(filename_prefix), Calibrator()
+
+        def save() -> None:
+            save_calibration(calibrator.statistics(), folders.in_output(name))
+
+        save()  # Takes the name, before another Calibrate node can.
+        return io.NodeOutput(calibrating(model, calibrator, rank_layers, save), name)
+
+
+NODES = [WanVideoModelLoader, WanVideoCalibrate]

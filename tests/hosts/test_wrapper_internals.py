@@ -1,5 +1,7 @@
 """What happens when WanVideoWrapper is absent or has changed, and the moves that a CPU server cannot show."""
 
+import ast
+
 import pytest
 import torch
 
@@ -8,7 +10,7 @@ from quantloader.loaders.hosts.wanvideo.internals.loader import StockLoader
 from quantloader.loaders.hosts.wanvideo.linear import WanLinear
 from quantloader.ops.layouts import wrap
 from quantloader.ops.scheme import Scheme
-from support import wan_variants
+from support import paths, wan_variants
 from support.random_weights import random_weight
 from support.reference import relative_error
 from support.server import PromptFailed, node
@@ -51,6 +53,26 @@ class LoadsWeightsAnotherWay:
 def test_changed_internals_are_named_with_the_supported_version(loader, change):
     with pytest.raises(WrapperError, match=f"version {SUPPORTED_VERSION}.*{change}"):
         StockLoader({"model": "wan.safetensors"}, {"WanVideoModelLoader": loader})
+
+
+def private_reads(source):
+    """Attributes of the wrapper's objects that torch's modules and ComfyUI's patchers do not all have."""
+    from comfy.model_patcher import ModelPatcher
+
+    public = {"transformer": dir(torch.nn.Module), "patcher": [*dir(ModelPatcher), "load_device"]}
+    for found in ast.walk(ast.parse(source)):
+        if isinstance(found, ast.Attribute):
+            owner = ast.unparse(found.value).rpartition(".")[2].lstrip("_")
+            if owner in public and found.attr not in public[owner]:
+                yield f"{owner}.{found.attr}"
+        elif isinstance(found, ast.Subscript) and ast.unparse(found.value).endswith(("kwargs", "inputs")):
+            yield ast.unparse(found)
+
+
+def test_only_the_internals_package_looks_inside_the_wrapper():
+    files = [*(paths.ROOT / "loaders/hosts/wanvideo").glob("*.py"), paths.ROOT / "nodes/wanvideo.py"]
+    assert [read for path in files for read in private_reads(path.read_text("utf-8"))] == []
+    assert len(list(private_reads("self._patcher.model, current.transformer.blocks, current.kwargs['t']"))) == 3
 
 
 @torch.inference_mode()

@@ -92,6 +92,7 @@ def _crop_sizing_weights(tensors: StateDict) -> None:
 def _take_over(patcher: Any, report: Report, stamps: list[FileStamp], options: Options, dtype: torch.dtype) -> Report:
     """Puts our layers into the wrapper's model, and returns the report of the result."""
     transformer = internals.transformer_of(patcher)
+    internals.correct_widths(transformer)
     tensors = dict(internals.state_dict_of(patcher))
     loras = Loras(patcher.load_device, dtype, merge=options.lora_mode == "merge")
     unpacked = []
@@ -99,7 +100,7 @@ def _take_over(patcher: Any, report: Report, stamps: list[FileStamp], options: O
         key = f"{name}.weight"
         if key not in tensors or getattr(module, "weight", None) is None:
             continue
-        weight = tensors[key] = _cropped(tensors[key], internals.weight_shape(module, transformer))
+        weight = tensors[key] = _cropped(tensors[key], internals.weight_shape(module))
         smoothing = tensors.pop(f"{name}.pre_quant_scale", None)
         if internals.is_plain_linear(module):
             smoothing = None if smoothing is None else smoothing.to(patcher.load_device)

@@ -18,8 +18,9 @@ import torch
 @dataclass
 class Pass:
     transformer: torch.nn.Module
+    args: tuple[Any, ...]
     kwargs: dict[str, Any]
-    run: Callable[..., Any]  # The forward pass, given `kwargs`. It may be replaced before it is called.
+    forward: Callable[..., Any]  # It may be replaced before it is called.
 
 
 Around = Callable[[Pass], AbstractContextManager[Any]]
@@ -49,8 +50,8 @@ def surround_passes(transformer: torch.nn.Module, around: Around) -> None:
     @torch.compiler.disable(recursive=False)
     def forward(*args: Any, **kwargs: Any) -> Any:
         model: Any = reference()
-        current = Pass(model, kwargs, partial(earlier or partial(type(model).forward, model), *args))
+        current = Pass(model, args, kwargs, earlier or partial(type(model).forward, model))
         with _Untraced(around, current):
-            return current.run(**kwargs)
+            return current.forward(*args, **kwargs)
 
     vars(transformer)["forward"] = forward

@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import copy
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -28,6 +28,7 @@ _PATCH_PREFIX = "diffusion_model."
 _COMPILED_MARK = "_orig_mod."
 _FUSER = re.compile(r"\bblocks\.(\d+)\.fuser_block\.")
 _BLOCKS_PER_FUSER = 5
+_AUDIO_PROJECTION = re.compile(r"^multitalk_audio_proj\.")
 
 
 def transformer_of(patcher: Any) -> torch.nn.Module:
@@ -40,13 +41,37 @@ def file_prefix(tensors: StateDict) -> str:
 
 
 def _original_name(key: str) -> str:
-    """What Wan Animate itself, and so a LoRA trained on it, calls a tensor that the wrapper renames."""
+    """What Wan Animate or MultiTalk itself, and so a LoRA trained on it, calls a tensor that the wrapper renames."""
+    key = _AUDIO_PROJECTION.sub("audio_proj.", key)
     return _FUSER.sub(lambda found: f"face_adapter.fuser_blocks.{int(found[1]) // _BLOCKS_PER_FUSER}.", key)
 
 
 def names_in_file(key: str) -> list[str]:
     """What a checkpoint or a LoRA may call one of the model's tensors or layers."""
     return list(dict.fromkeys((key, _original_name(key))))
+
+
+class UnderFileNames(torch.nn.Module):
+    """Lists a transformer's layers and parameters as its checkpoint names them."""
+
+    def __init__(self, transformer: torch.nn.Module) -> None:
+        super().__init__()
+        self.transformer = transformer
+
+    def named_modules(self, *_: Any, **__: Any) -> Any:
+        return _renamed(self.transformer.named_modules())
+
+    def named_parameters(self, *_: Any, **__: Any) -> Any:
+        return _renamed(self.transformer.named_parameters())
+
+
+def _renamed(entries: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
+    return ((_original_name(name.replace(_COMPILED_MARK, "")), entry) for name, entry in entries)
+
+
+def unpatched_tensors(patcher: Any) -> StateDict:
+    """By the checkpoint's names. None are left once the wrapper's own loader has merged a LoRA."""
+    return dict(_renamed((state_dict_of(patcher) or {}).items()))
 
 
 def offer_names_to_loras(_: torch.nn.Module, state_dict: StateDict, *__: Any) -> None:
@@ -69,11 +94,17 @@ def is_plain_linear(module: torch.nn.Module) -> bool:
     return getattr(module, "source_cls", type(module)) is torch.nn.Linear
 
 
-def weight_shape(module: Any, transformer: Any) -> tuple[int, ...]:
-    """The shape that the model needs. Cross-attention's k and v are built with a flag in place of their width."""
-    if getattr(module, "in_features", None) is True:
-        return module.out_features, transformer.dim
-    return tuple(module.weight.shape)
+def correct_widths(transformer: Any) -> None:
+    """Cross-attention's k and v are built with a flag in place of their width."""
+    for module in transformer.modules():
+        if getattr(module, "in_features", None) is True:
+            module.in_features = transformer.dim
+
+
+def weight_shape(module: Any) -> tuple[int, ...]:
+    """The shape that the model needs, after `correct_widths`."""
+    is_linear = isinstance(module, torch.nn.Linear)
+    return (module.out_features, module.in_features) if is_linear else tuple(module.weight.shape)
 
 
 def loading_order(transformer: torch.nn.Module) -> list[str]:

@@ -1,14 +1,24 @@
-"""What the wrapper's samplers tell the transformer, and what they keep to themselves."""
+"""What the wrapper's samplers tell the transformer, and what they keep to themselves.
+
+The transformer is told the step of this sampler's own run. It is not told which clone is being sampled, nor where
+this run lies in the whole schedule, and the wrapper has no hooks. So we read those from the sampler's own variables.
+"""
 
 from __future__ import annotations
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
+
+import torch
 
 from .checks import require
 
 _STEP_ARGUMENT = "current_step"
+_MODEL_MODULE = ".wanvideo.modules.model"
+_STEP_CACHES = ("enable_teacache", "enable_magcache", "enable_easycache")
+_CHANGED_IN_PLACE = ("x", "y", "context")
 
 
 def check(transformer: Any) -> None:
@@ -19,3 +29,52 @@ def check(transformer: Any) -> None:
 def step_of(forward_kwargs: Mapping[str, Any]) -> int:
     """The step of this sampler's own run, from the arguments of a call to the transformer."""
     return int(forward_kwargs.get(_STEP_ARGUMENT, 0))
+
+
+def is_past_halfway(forward_kwargs: Mapping[str, Any]) -> bool:
+    """Of this sampler's own run."""
+    return bool(forward_kwargs.get("last_step")) or forward_kwargs.get("current_step_percentage", 1) >= 0.5
+
+
+def _variable(transformer: Any, name: str) -> Any:
+    """From the nearest function of the wrapper that is calling us and has one of this name."""
+    package = type(transformer).__module__.removesuffix(_MODEL_MODULE)
+    frame = inspect.currentframe()
+    while frame is not None:
+        code = frame.f_code
+        has_it = name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars)
+        if has_it and frame.f_globals.get("__name__", "").startswith(package):
+            return frame.f_locals.get(name)
+        frame = frame.f_back
+    return None
+
+
+def patcher_being_sampled(transformer: Any) -> Any:
+    """None if the transformer was called by another pack."""
+    return _variable(transformer, "patcher")
+
+
+@contextmanager
+def without_step_caches(transformer: Any) -> Iterator[None]:
+    """TeaCache and its kin would skip a repeated pass, and count it."""
+    settings = {name: getattr(transformer, name) for name in _STEP_CACHES if hasattr(transformer, name)}
+    vars(transformer).update(dict.fromkeys(settings, False))
+    try:
+        yield
+    finally:
+        vars(transformer).update(settings)
+
+
+def copied_arguments(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """For a pass that is to be repeated. It changes some of its lists of tensors in place."""
+
+    def copied(value: Any) -> Any:
+        return [each.clone() if torch.is_tensor(each) else each for each in value] if isinstance(value, list) else value
+
+    fresh = {name: copied(kwargs[name]) for name in _CHANGED_IN_PLACE if name in kwargs}
+    return tuple(map(copied, args)), {**kwargs, **fresh}
+
+
+def prediction_in(result: Any) -> torch.Tensor:
+    """The noise that a pass predicted, from what it returned."""
+    return torch.cat([video.flatten() for video in result[0]])
