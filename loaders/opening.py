@@ -29,6 +29,7 @@ class Purpose:
     host_formats: Collection[str] = ()  # Further `comfy_quant` formats that the host can load.
     device: torch.device | None = None  # Where to quantize. By default a GPU, if there is one.
     low_rank: bool = False  # It applies `Reading.low_rank`. If not, a file that has such terms is refused.
+    whole: bool = True  # It needs all of a model. If not, missing blocks are only a warning.
 
 
 AS_STORED = Purpose()
@@ -47,7 +48,12 @@ def open_checkpoint(path: str | os.PathLike[str], options: Options, purpose: Pur
     quantizes = options.quantize != "none"
     streams = purpose.streams or quantizes  # A file that needs quantizing can be larger than the memory too.
     reading = read_checkpoint(
-        path, options.dialect, open_file=purpose.open_file, streams=streams, host_formats=purpose.host_formats
+        path,
+        options.dialect,
+        open_file=purpose.open_file,
+        streams=streams,
+        host_formats=purpose.host_formats,
+        whole=purpose.whole,
     )
     if not purpose.low_rank:
         _refuse_low_rank(reading, list(reading.low_rank), "its low-rank terms cannot be applied here", _PLAIN)

@@ -110,7 +110,6 @@ class Sidecar:
         self.bits: set[int] = set()
         self.remark = ""  # Why a sidecar that is there was not used.
         self.heeded: set[str] = set()  # The settings that a dialect has acted on.
-        self.model_config: dict[str, Any] = {}  # All of a config.json, once `nearby` has read it.
         self._checkpoint = checkpoint
         self._fault: CheckpointError | None = None
 
@@ -132,23 +131,36 @@ class Sidecar:
         return QuantizationConfig(fields, "the header")
 
     @cached_property
-    def nearby(self) -> QuantizationConfig | None:
-        """The config in the folder, whosever it is."""
+    def _contents(self) -> dict[str, dict[str, Any]]:
+        """Of the sidecars in the folder, by name, up to the first that cannot be read."""
+        contents = {}
         for name in _SIDECARS:
             path = self._checkpoint.files[0].with_name(name)
             if not os.path.isfile(path):
                 continue
             try:
-                content = _table(parse_json(read_text_file(path), path, "It"))
+                contents[name] = _table(parse_json(read_text_file(path), path, "It"))
             except CheckpointError as error:
                 self._fault = CheckpointError(path, error.cause, "Download it again, or remove it from the folder.")
-                self.remark = f"{name} is not used, since it cannot be read."
-                return None
-            self.model_config = self.model_config or content
+                break
+        return contents
+
+    @property
+    def model_config(self) -> dict[str, Any]:
+        """All of the file's own config.json."""
+        content = self._contents.get("config.json")
+        return content if content and owns_folder(self._checkpoint.files) else {}
+
+    @cached_property
+    def nearby(self) -> QuantizationConfig | None:
+        """The config in the folder, whosever it is."""
+        for name, content in self._contents.items():
             if "quantization" in content and "producer" in content:
                 return QuantizationConfig(_table(content["quantization"]) | {"producer": content["producer"]}, name)
             if fields := _table(content.get(CONFIG_KEY) or content.get("compression_config")):
                 return QuantizationConfig(fields, name)
+        if self._fault is not None:
+            self.remark = f"{os.path.basename(self._fault.path)} is not used, since it cannot be read."
         return None
 
     @cached_property

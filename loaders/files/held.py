@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import threading
 import weakref
+from contextlib import suppress
 from pathlib import Path
 
 from ..errors import CheckpointError
@@ -68,3 +69,14 @@ class HeldFile:
         content = bytearray(count)
         self.read_into(memoryview(content), offset)
         return content
+
+    def holes(self, limit: int) -> list[int]:
+        """Where the first parts begin that were never written. Windows and some file systems do not tell."""
+        starts: list[int] = []
+        if hasattr(os, "SEEK_HOLE"):
+            with self._position_lock, suppress(OSError):  # Raised also when no data follows a hole.
+                position = 0
+                while len(starts) < limit and (hole := self.handle.seek(position, os.SEEK_HOLE)) < self.stamp.size:
+                    starts.append(hole)
+                    position = self.handle.seek(hole, os.SEEK_DATA)
+        return starts

@@ -13,6 +13,8 @@ from ...ops.formats import CODE_TYPES
 from ..dialects import DIALECTS
 from ..errors import CheckpointError
 from ..evidence import config, declarations, unknown_settings
+from ..evidence.blocks import check_blocks
+from ..evidence.unfinished import refuse_unfinished
 from ..files.checkpoint import Checkpoint, OpenFile
 from ..options import Options
 from ..spec import ForeignLayer, LayerSpec, Notice, Reading, TensorSpec
@@ -106,13 +108,15 @@ def _fill(reading: Reading, source: StoredFile, layers: dict[str, StoredLayer], 
     reading.tensors.update(read_leftovers(source, layers, quantized))
 
 
-def _understand(source: StoredFile) -> Reading:
+def _understand(source: StoredFile, whole: bool) -> Reading:
     checkpoint = source.checkpoint
     if len(checkpoint.files) > 1:
         source.evidence.append(f"Its {len(checkpoint.files)} shards are read as one model.")
     layers = _group(source)
+    refuse_unfinished(source, layers.values())
     declarations.read_declarations(source, layers)
     refuse_other_kinds(source, layers)
+    check_blocks(source, layers, refuse=whole)
     _survey(source, layers)
     specs = _run_dialects(source, layers)
     _check_settings(source, layers, specs)
@@ -145,18 +149,19 @@ def read_checkpoint(
     open_file: OpenFile | None = None,
     streams: bool = False,
     host_formats: Collection[str] = (),
+    whole: bool = True,
 ) -> Reading:
     """Understands a safetensors file, any one of its shards, a shard index or a folder, without loading weights.
 
     `open_file` lets a host map each shard its own way, and `streams` maps none whole. `host_formats` are further
-    `comfy_quant` formats that the host can load: layers in those become `ForeignLayer`s.
+    `comfy_quant` formats that the host can load: layers in those become `ForeignLayer`s. Without `whole`, missing
+    blocks are only a warning.
     """
     Options(dialect=dialect)  # Raises for a name that is not a dialect.
     checkpoint = Checkpoint(Path(path), open_file, streams=streams)
+    source = StoredFile(checkpoint, config.Sidecar(checkpoint), Vocabulary(DIALECTS), dialect, host_formats)
     try:
-        return _understand(
-            StoredFile(checkpoint, config.Sidecar(checkpoint), Vocabulary(DIALECTS), dialect, host_formats)
-        )
+        return _understand(source, whole)
     except CheckpointError:
         checkpoint.close()  # The error's traceback would hold the files, and Windows could not then replace them.
         raise

@@ -1,0 +1,96 @@
+"""Whether a file holds all of a transformer's blocks. A part that has lost its name still shows it in its keys.
+
+Hosts count blocks up to the first that is missing, and would run the shorter model.
+"""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+
+from ..errors import CheckpointError, list_briefly, shortened
+from ..reading.stored import StoredFile, StoredLayer
+from ..spec import Notice
+
+_BLOCK = re.compile(r"((?:.*?\.)??(?:\w*blocks?|\w*layers?|h))\.([0-9]{1,4})(?:\.|$)(.*)")
+_ATTENTION = re.compile(r"attn|attention|linear1", re.IGNORECASE)  # Flux's single blocks fuse both in `linear1`.
+_FEED_FORWARD = re.compile(
+    r"ffn|mlp|(^|\.)ff[._]|feed_forward|DenseRelu|linear2|fc1|intermediate|up_proj", re.IGNORECASE
+)
+_TEXT_STREAM = re.compile(r"context|txt|_y\b|add_")  # A last block needs none, since its text goes nowhere.
+_AUTOENCODERS = ("vae", "first_stage_model")
+_UNET = re.compile(r"(input|output|middle|down|up)_blocks?$")  # Only some of its blocks have attention.
+_DEPTH_SETTINGS = ("num_layers", "num_hidden_layers")
+_GET_WHOLE = "If the model comes in several files, put them in one folder under their own names. Or get a whole copy."
+
+_Blocks = dict[int, set[str]]  # The names of each block's weights.
+
+
+def _stacks(layers: dict[str, StoredLayer]) -> dict[str, _Blocks]:
+    """Each list of blocks that is a transformer's own. An add-on has only attention, and may skip blocks."""
+    stacks: dict[str, _Blocks] = {}
+    for name, layer in layers.items():
+        if (match := _BLOCK.fullmatch(name)) and not layer.model.startswith(_AUTOENCODERS):
+            weights = stacks.setdefault(match[1], {}).setdefault(int(match[2]), set())
+            if layer.codes is not None and len(layer.codes.shape) >= 2:
+                weights.add(match[3])
+    return {name: blocks for name, blocks in stacks.items() if _is_transformer(blocks)}
+
+
+def _is_full(weights: set[str]) -> bool:
+    return len(weights) > 1 and all(any(map(kind.search, weights)) for kind in (_ATTENTION, _FEED_FORWARD))
+
+
+def _is_transformer(blocks: _Blocks) -> bool:
+    """A list of unlike modules has gaps where a module has no weights."""
+    full = [weights for weights in blocks.values() if _is_full(weights)]
+    known = set().union(*full)
+    return bool(full) and all(weights <= known for weights in blocks.values())
+
+
+def _lacks(blocks: _Blocks) -> tuple[int, list[str]] | None:
+    """The one block that lacks weights which all the others have, and has none of its own in their place."""
+    counts = Counter(weight for weights in blocks.values() for weight in weights)
+    in_all_but_one = {weight for weight, count in counts.items() if count == len(blocks) - 1}
+    for index, weights in blocks.items():
+        missing = sorted(in_all_but_one - weights)
+        if index == max(blocks):
+            missing = [weight for weight in missing if not _TEXT_STREAM.search(weight)]
+        if missing and all(counts[weight] > 1 for weight in weights):
+            return index, missing
+    return None
+
+
+def _fault(stack: str, blocks: _Blocks, source: StoredFile) -> str:
+    if absent := sorted(set(range(max(blocks))) - blocks.keys()):
+        return f"it has {stack}.{max(blocks)}, but lacks {list_briefly([f'{stack}.{index}' for index in absent])}"
+    if _UNET.search(stack) or not (lack := _lacks(blocks)):
+        return ""
+    index, missing = lack
+    fault = f"{stack}.{index} lacks {list_briefly(missing)}, unlike the other blocks"
+    if not _is_full(blocks[index]):
+        return fault
+    if len(blocks) > 2:  # Of two blocks, either may be the unusual one.
+        source.warnings.append(Notice(f"It may be only a part of a model: {fault}.", _GET_WHOLE))
+    return ""
+
+
+def _check_depth(source: StoredFile, stacks: dict[str, _Blocks]) -> None:
+    if not stacks:
+        return
+    config, held = source.sidecar.model_config, max(map(len, stacks.values()))
+    for setting in _DEPTH_SETTINGS:
+        if type(depth := config.get(setting)) is int and depth > held:
+            message = f"It may be only a part of a model: it has {held} blocks, and its config.json counts {depth}."
+            source.warnings.append(Notice(message, _GET_WHOLE))
+
+
+def check_blocks(source: StoredFile, layers: dict[str, StoredLayer], refuse: bool) -> None:
+    stacks = _stacks(layers)
+    for stack, blocks in stacks.items():
+        if fault := _fault(shortened(stack), blocks, source):
+            cause = f"It is only a part of a model: {fault}."
+            if refuse:
+                raise CheckpointError(source.checkpoint.path, cause, _GET_WHOLE)
+            source.warnings.append(Notice(cause, _GET_WHOLE))
+    _check_depth(source, stacks)

@@ -1,0 +1,154 @@
+"""Tells a download that was given its full size and never filled in from a model whose layers are really zero.
+
+A model's zeros fill whole rows or columns, and its codes are zero wherever its scales are. A download's zeros begin
+and end anywhere.
+"""
+
+from __future__ import annotations
+
+import math
+import re
+from bisect import bisect_right
+from collections.abc import Iterable
+
+from ..errors import CheckpointError, list_briefly
+from ..files.checkpoint import Checkpoint
+from ..files.header import Entry
+from ..files.held import HeldFile
+from ..files.zero_runs import probe_stride, zero_runs
+from ..reading.stored import StoredFile, StoredLayer
+from ..spec import Notice
+
+_UNFINISHED = "The download is unfinished: the file has its full size, but {} holds zeros where data should be."
+_FINISH = "Let the download finish, or delete the file and download it again."
+_SHORTEST_ROW = 16  # A convolution's last axes are shorter, and count as part of one row.
+_LONGEST_ROW_BYTES = 1 << 20
+_SAMPLE = 256
+_CHANCE = 1e-9  # How unlikely zeros must be, given their share in the values nearby, to count as no chance.
+_LEAST_ZERO_SHARE = 1 / 64
+_MOST_SCALE_PADDING = 2048  # In bytes that lie together.
+_ONE_VALUE = re.compile(rb"(.)\1{15}", re.DOTALL)
+
+
+def _row_bytes(entry: Entry) -> int:
+    length = 1
+    for size in reversed(entry.shape[1:]):
+        length *= size
+        if length >= _SHORTEST_ROW:
+            break
+    return length * entry.dtype.itemsize
+
+
+def _zero_share(data: bytearray, itemsize: int) -> float:
+    values = [data[start : start + itemsize] for start in range(0, len(data), itemsize)]
+    return sum(not any(value) for value in values) / len(values)
+
+
+def _is_torn(file: HeldFile, entry: Entry, edge: int, zeros_follow: bool) -> bool:
+    """Whether zeros cut into a row at this position, at columns that the row beside it fills."""
+    row, itemsize = _row_bytes(entry), entry.dtype.itemsize
+    inside = edge - entry.offset
+    if len(entry.shape) < 2 or row > _LONGEST_ROW_BYTES:
+        return False
+    inside += -inside % itemsize if zeros_follow else -(inside % itemsize)
+    edge = entry.offset + inside
+    # Both sides are read away from the edge, so that one case serves for either direction.
+    if zeros_follow:
+        data = file.read(edge - min(row, inside), min(row, inside))[::-1]
+        zeros = file.read(edge, min(2 * row, file.stamp.size - edge))
+        cut = -inside % row
+    else:
+        data = file.read(edge, min(row, entry.nbytes - inside))
+        zeros = file.read(max(0, edge - 2 * row), min(2 * row, edge))
+        cut = inside % row
+    if not cut or any(zeros) or len(data) < _SHORTEST_ROW * itemsize:
+        return False
+    # The same columns of the next row with data. In the first or last row there is none, and its own values serve.
+    neighbours = data[row - cut :][-_SAMPLE * itemsize :] if len(data) == row else data[: _SAMPLE * itemsize]
+    share = max(_zero_share(neighbours, itemsize), _zero_share(data[: _SAMPLE * itemsize], itemsize), _LEAST_ZERO_SHARE)
+    return math.log(share) * min(cut // itemsize, _SAMPLE) < math.log(_CHANCE) and share < 0.75
+
+
+def _overlap(entry: Entry, run: range) -> range:
+    """In bytes from the tensor's start."""
+    return range(max(run.start - entry.offset, 0), min(run.stop - entry.offset, entry.nbytes))
+
+
+def _reads_zero(checkpoint: Checkpoint, entry: Entry, part: range) -> bool:
+    size = min(len(part), _SAMPLE)
+    starts = (part.start, (part.start + part.stop - size) // 2, part.stop - size)
+    return not any(any(checkpoint.read_bytes(entry, size, start)) for start in starts)
+
+
+def _is_lost_scale(checkpoint: Checkpoint, scale: Entry, codes: Entry, part: range) -> bool:
+    """Whether zero scales stand over real codes. Those of a zero weight are all zero, or all the code for 0 / 0."""
+    if len(codes.shape) < 2 or not codes.numel or not _reads_zero(checkpoint, scale, part):
+        return False
+    rows, row_bytes = codes.shape[0], codes.nbytes // codes.shape[0]
+    first, last = 0, rows - 1
+    if len(part) < scale.nbytes:
+        if len(part) <= _MOST_SCALE_PADDING or scale.shape[0] < rows:
+            return False
+        scale_row = scale.nbytes // scale.shape[0]
+        first, last = -(-part.start // scale_row), min(part.stop // scale_row, rows) - 1
+    if first > last:
+        return False
+    for row in (first, (first + last) // 2, last):
+        # Its end may be padding.
+        sample = checkpoint.read_bytes(codes, min(max(row_bytes * 3 // 4, 16), _LONGEST_ROW_BYTES), row * row_bytes)
+        if len(set(sample)) < 8 or _ONE_VALUE.search(sample):
+            return False
+    return True
+
+
+class _Judge:
+    def __init__(self, source: StoredFile, layers: Iterable[StoredLayer]) -> None:
+        self.checkpoint = source.checkpoint
+        self.codes_under: dict[str, Entry] = {}  # By the key of each scale.
+        self.weights: set[str] = set()
+        for layer in layers:
+            if (codes := layer.codes) is not None:
+                self.weights.add(codes.key)
+                scales = (layer.parts.get(key) for key in source.vocabulary.scale_keys)
+                self.codes_under.update({scale.key: codes for scale in scales if scale is not None})
+
+    def proof(self, file: HeldFile, entries: list[Entry], run: range) -> Entry | None:
+        """A tensor that cannot have been written with these zeros."""
+        for entry, edge, zeros_follow in ((entries[0], run.start, True), (entries[-1], run.stop, False)):
+            # Swizzled scales have no rows, and padding among them.
+            if "scale" not in entry.key.rpartition(".")[2] and _is_torn(file, entry, edge, zeros_follow):
+                return entry
+        for entry in entries:
+            codes = self.codes_under.get(entry.key)
+            if codes is not None and _is_lost_scale(self.checkpoint, entry, codes, _overlap(entry, run)):
+                return entry
+        return None
+
+    def suspects(self, file: HeldFile, entries: list[Entry], run: range) -> list[str]:
+        """The weights in a run that proves nothing, if a model is unlikely to have so many zeros together."""
+        parts = {entry: _overlap(entry, run) for entry in entries if entry.key in self.weights and len(entry.shape) > 1}
+        zeroed = [entry for entry, part in parts.items() if 4 * len(part) >= entry.nbytes]
+        zeroed = [entry for entry in zeroed if _reads_zero(self.checkpoint, entry, parts[entry])]
+        is_partial = any(len(parts[entry]) < entry.nbytes for entry in zeroed)
+        signs = len(zeroed) + int(is_partial) + int(run.stop == file.stamp.size)
+        return [entry.key for entry in zeroed] if signs >= 3 else []
+
+
+def refuse_unfinished(source: StoredFile, layers: Iterable[StoredLayer]) -> None:
+    checkpoint, judge = source.checkpoint, _Judge(source, layers)
+    by_file: dict[HeldFile, list[Entry]] = {}
+    for entry in sorted(checkpoint.entries.values(), key=lambda entry: entry.offset):
+        if entry.nbytes:
+            by_file.setdefault(checkpoint.held[entry.file], []).append(entry)
+    suspects = []
+    for file, entries in by_file.items():
+        offsets = [entry.offset for entry in entries]
+        for run in zero_runs(file, offsets[0], probe_stride(checkpoint.file_bytes)):
+            covered = entries[bisect_right(offsets, run.start) - 1 : bisect_right(offsets, run.stop - 1)]
+            if damaged := judge.proof(file, covered, run):
+                name, suffix = source.vocabulary.split(damaged.key)
+                raise CheckpointError(file.path, _UNFINISHED.format(f"this layer's {suffix}"), _FINISH, name or suffix)
+            suspects += judge.suspects(file, covered, run)
+    if suspects:
+        message = f"{list_briefly(suspects)}: long runs of zeros, as in an unfinished download."
+        source.warnings.append(Notice(message, "If the result is wrong, delete the file and download it again."))
