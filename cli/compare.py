@@ -3,8 +3,8 @@ import json
 
 from ..convert import compare, save_plot
 from ..convert.plot import new_figure
+from ..convert.progress import terminal_progress
 from ..loaders.options import DIALECT_CHOICES
-from .progress import progress_line
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,7 +28,7 @@ def run(args: argparse.Namespace) -> None:
         raise ValueError(f"--top must not be negative, but is {args.top}.")
     if args.plot:
         new_figure(args.plot)
-    with progress_line("Comparing") as progress:
+    with terminal_progress("Comparing") as progress:
         comparison = compare(args.reference, args.other, dialects=(args.dialect_a, args.dialect_b), progress=progress)
     print(json.dumps(comparison.to_dict(), indent=2) if args.json else comparison.text(args.top))
     if args.plot:

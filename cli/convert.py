@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from ..convert import convert
-from ..convert.recipe import FORMATS
+from ..convert.progress import terminal_progress
+from ..convert.recipe import FORMATS, MIXED_WITH, parse_layer_formats
 from ..loaders.options import DIALECT_CHOICES
-from .progress import progress_line
 
 
 def _lora(text: str) -> tuple[str, float]:
@@ -26,13 +26,23 @@ def _lora(text: str) -> tuple[str, float]:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("source", metavar="SRC", help="a safetensors file, a shard index or a folder, in any format")
-    add("destination", metavar="DST", help="the .safetensors file to write")
+    add("destination", metavar="DST", help="the .safetensors file to write; a dry run needs none").required = False
     add("--format", required=True, choices=FORMATS, help="bf16 dequantizes; same keeps each layer's format")
     add("--target-size", metavar="SIZE", help="for mixed: the largest file size, such as 12GB or 11GiB")
+    add("--mixed-with", choices=MIXED_WITH, default=MIXED_WITH[0], help="for mixed: the better layers' format")
     add("--calibration", metavar="FILE", help="statistics from the Calibrate FP8/NVFP4 node")
     add("--lora", action="append", default=[], metavar="FILE[:STRENGTH]", help="merge a LoRA first; may be repeated")
+    add("--allow-unmatched", action="store_true", help="merge a LoRA even if some of its keys match no layer")
     add("--keep", action="append", default=[], metavar="PATTERN", help="leave matching layers in high precision")
     add("--include", action="append", default=[], metavar="PATTERN", help="also quantize matching layers")
+    add(
+        "--layer-format",
+        action="append",
+        default=[],
+        metavar="PATTERN=FORMAT",
+        help="give matching layers another format; may be repeated, and the first match wins",
+    )
+    add("--dry-run", action="store_true", help="give the bytes in each format, and write nothing")
     add("--no-search", action="store_true", help="use absmax scales: faster, and less accurate")
     add("--block-size", type=int, default=64, metavar="N", help="for fp8-block: columns per scale (default: 64)")
     add("--for-stock", action="store_true", help="write a file that ComfyUI's own loader reads, or refuse")
@@ -56,7 +66,7 @@ def _cancelled_by_sigterm() -> Iterator[None]:
 
 
 def run(args: argparse.Namespace) -> None:
-    with _cancelled_by_sigterm(), progress_line("Converting") as progress:
+    with _cancelled_by_sigterm(), terminal_progress("Converting") as progress:
         result = convert(
             args.source,
             args.destination,
@@ -73,5 +83,9 @@ def run(args: argparse.Namespace) -> None:
             overwrite=args.overwrite,
             device="cpu" if args.cpu else None,
             progress=progress,
+            layer_formats=parse_layer_formats(args.layer_format),
+            mixed_with=args.mixed_with,
+            allow_unmatched=args.allow_unmatched,
+            dry_run=args.dry_run,
         )
     print(json.dumps(result.to_dict(), indent=2) if args.json else result)

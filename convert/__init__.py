@@ -11,9 +11,10 @@ if TYPE_CHECKING:
     from .calibration_file import load_calibration, save_calibration
     from .calibration_statistics import Calibration
     from .comparison import Comparison, compare
-    from .conversion import ConversionResult, convert
+    from .conversion import convert
     from .frames import FrameComparison, compare_frames
     from .plot import save_plot
+    from .result import ConversionResult
 
 __all__ = [
     "Calibration",
@@ -33,7 +34,7 @@ _HOMES = {
     "Calibration": ".calibration_statistics",
     "Calibrator": ".calibration",
     "Comparison": ".comparison",
-    "ConversionResult": ".conversion",
+    "ConversionResult": ".result",
     "FrameComparison": ".frames",
     "compare": ".comparison",
     "compare_frames": ".frames",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import secrets
 import shutil
@@ -68,6 +69,39 @@ def refuse_existing(path: Path, overwrite: bool) -> None:
         raise FileExistsError(f"{path} already exists. Choose another name, or turn on overwrite (--overwrite).")
 
 
+def _rescued(temporary: Path, path: Path) -> OSError:
+    """Keeps the finished work under a name that is free."""
+    names = (path.with_stem(f"{path.stem}_{number}") for number in itertools.count(2))
+    other = next(name for name in names if not os.path.lexists(name))
+    os.rename(temporary, other)
+    return OSError(
+        f"{path} is in use and cannot be replaced, so the new file is {other.name}, beside it. "
+        "Load that one, or close the program that has the old one loaded, and rename it."
+    )
+
+
+def _take_name(temporary: Path, path: Path) -> None:
+    """Windows neither replaces nor deletes a file that is mapped, as a loaded model is. It may still rename one."""
+    try:
+        os.replace(temporary, path)
+        return
+    except PermissionError:
+        if not path.is_file():
+            raise
+    aside = _partial_name(path)  # A later conversion deletes it, once the model is unloaded.
+    try:
+        os.rename(path, aside)
+    except PermissionError:
+        raise _rescued(temporary, path) from None
+    try:
+        os.replace(temporary, path)
+    except BaseException:
+        os.rename(aside, path)
+        raise
+    with suppress(OSError):
+        aside.unlink()
+
+
 @contextmanager
 def atomic_file(path: Path, nbytes: int, overwrite: bool) -> Iterator[BinaryIO]:
     """Yields a temporary file for up to `nbytes`, which takes the name `path` if the block ends well."""
@@ -89,7 +123,7 @@ def atomic_file(path: Path, nbytes: int, overwrite: bool) -> Iterator[BinaryIO]:
             keep()
             if sys.platform == "win32":  # It renames no open file. Elsewhere, the lock must last until the rename.
                 file.close()
-            os.replace(temporary, path)
+            _take_name(temporary, path)
     except OSError as error:
         if error.errno is None:
             raise

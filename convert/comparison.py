@@ -13,6 +13,7 @@ import torch
 from ..loaders.errors import CheckpointError, list_briefly, printable
 from ..loaders.opening import FOR_CONVERTING, open_checkpoint
 from ..loaders.options import Options
+from ..loaders.quantize.integer import format_name
 from ..loaders.quantize.rules import model_prefix
 from ..loaders.quantize.values import LayerValues, layer_values, not_finite, row_slices
 from ..loaders.spec import LayerSpec, TensorSpec
@@ -85,9 +86,11 @@ def _sources(path: str | os.PathLike[str], dialect: str) -> dict[str, LayerValue
 
 def _format(source: LayerValues) -> str:
     spec = source.spec
+    if source.is_recomposed:
+        return "svdquant"
     if isinstance(spec, TensorSpec):
         return "fp8" if spec.decoded else str(spec.dtype).removeprefix("torch.")
-    return spec.scheme.format if isinstance(spec, LayerSpec) else spec.format
+    return spec.scheme.format if isinstance(spec, LayerSpec) else format_name(spec)
 
 
 def _common_shape(a: LayerValues, b: LayerValues) -> tuple[int, ...]:

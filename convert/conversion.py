@@ -2,111 +2,50 @@
 
 from __future__ import annotations
 
-import hashlib
-import json
 import os
-import re
-from collections import Counter
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import torch
 
-from .. import __version__
-from ..loaders.errors import CheckpointError, list_briefly, printable
-from ..loaders.files.shards import MODEL_SUFFIXES, read_headers
+from ..loaders.errors import CheckpointError, list_briefly
+from ..loaders.files.stamps import check_unchanged
 from ..loaders.opening import FOR_CONVERTING, open_checkpoint
 from ..loaders.options import Options
-from ..loaders.quantize.layer import LayerStatistics
+from ..loaders.provenance import PROVENANCE_KEY, STOCK_CANNOT, STOCK_READS, STOCK_UNKNOWN, Provenance
+from ..loaders.quantize.names import MIXED
+from ..loaders.quantize.patches import Lora
 from ..loaders.quantize.plan import quantizing_device
-from ..loaders.quantize.rules import matches
-from ..loaders.quantize.values import layer_values, shapes_of
-from ..loaders.report import size_text
 from ..loaders.spec import Notice, Reading
 from ..loaders.state_dict import Progress
-from .atomic import refuse_existing
-from .calibration_file import statistics_for
-from .loras import Lora, lora_patches
+from .atomic import atomic_file
+from .budget import mixed_targets
+from .calibration_file import other_model_notices
+from .calibration_statistics import Calibration
+from .destination import check_destination
+from .export import Output, stored_bytes
+from .layer_names import calibration_for
+from .loras import HostMerger, merge_loras
 from .plan import FilePlan
-from .recipe import Recipe
-from .stock import misread_by_stock, padding_may_mislead
+from .recipe import AS_IS, EXPANDED, MIXED_WITH, Recipe, parse_size
+from .record import amended, draft_provenance, source_hashes, with_provenance
+from .result import HIGH_PRECISION, ConversionResult
+from .stock import misread_by_stock, padding_may_mislead, scales_are_read
 
 FilePath = str | os.PathLike[str]
 
-RECIPE_KEY, RECIPE_VERSION = "quantloader", 1
-RESULT_VERSION = 1
-
-_STALE_METADATA = ("modelspec.hash_sha256",)  # It is a hash of the old tensors.
-_SIZE = re.compile(r"(\d+(?:\.\d*)?|\.\d+) *(?:([kmgt])(i?)b?|b)?", re.IGNORECASE)
+_HASHING_SPEED = 16  # For the progress bar: about this many bytes are hashed in the time that one is written.
 
 
-@dataclass(frozen=True)
-class ConversionResult:
-    path: str
-    file_bytes: int
-    source_bytes: int
-    layers: dict[str, str]  # The format of each quantized layer.
-    high_precision: list[str]  # The other linear layers.
-    merged_tensors: int
-    stock_reads_it: bool
-    warnings: list[Notice]
-
-    def to_dict(self) -> dict[str, Any]:
-        return {"version": RESULT_VERSION, **asdict(self)}
-
-    def __str__(self) -> str:
-        lines = [f"Wrote {self.path}: {size_text(self.file_bytes)}, from {size_text(self.source_bytes)}"]
-        counts = [*Counter(self.layers.values()).most_common(), ("high precision", len(self.high_precision))]
-        lines += [f"  {format}: {count} layer{'s' * (count != 1)}" for format, count in counts if count]
-        if self.merged_tensors:
-            lines.append(f"  LoRAs were merged into {self.merged_tensors} tensors.")
-        if not self.stock_reads_it:
-            lines.append("  ComfyUI's own loader cannot read this file: load it with this pack's nodes.")
-        lines += [f"  Warning: {notice.message} {notice.remedy}".rstrip() for notice in self.warnings]
-        return "\n".join(map(printable, lines))
-
-
-def parse_size(text: str) -> int:
-    """Bytes, from "12GB", "11.5 GiB" or "800M"."""
-    found = _SIZE.fullmatch(text.strip())
-    if not found:
-        raise ValueError(f"{text!r} is not a size. Write it like 12GB, 11.5GiB or 800MB.")
-    power = "kmgt".index(found[2].lower()) + 1 if found[2] else 0
-    return round(float(found[1]) * (1024 if found[3] else 1000) ** power)
-
-
-def _check_destination(path: Path, overwrite: bool, inputs: Sequence[Path]) -> None:
-    real = Path(os.path.realpath(path))  # "new/../source" names no file yet, but will once its folders are made.
-    if real.is_file() and any(real.samefile(file) for each in inputs for file in read_headers(each)):
-        raise ValueError(f"{path} is one of this conversion's inputs. Choose another name for the output.")
-    refuse_existing(path, overwrite)
-    if path.suffix.lower() not in MODEL_SUFFIXES:
-        raise ValueError(f"{path} must end in .safetensors, or ComfyUI will not read it.")
-
-
-def _with_recipe(reading: Reading, recipe: Recipe, loras: Sequence[Lora], calibration: Path | None) -> Reading:
-    """It names no folder, time or machine: the same input gives the same bytes, and a shared file tells nothing."""
-    record = {
-        "version": RECIPE_VERSION,
-        "quantloader": __version__,
-        **asdict(recipe),
-        "loras": [{"name": lora.path.name, "strength": lora.strength} for lora in loras],
-        "calibration_sha256": calibration and hashlib.sha256(calibration.read_bytes()).hexdigest(),
-        "source_recipe": reading.metadata.get(RECIPE_KEY),
-    }
-    metadata = {key: value for key, value in reading.metadata.items() if key not in _STALE_METADATA}
-    return replace(reading, metadata=metadata | {RECIPE_KEY: json.dumps(record)})
-
-
-def _calibration_notices(planned: Reading, recipe: Recipe, statistics: dict[str, LayerStatistics]) -> list[Notice]:
-    notices = []
+def _calibration_notices(source: Reading, planned: Reading, recipe: Recipe, statistics: Calibration) -> list[Notice]:
+    notices = other_model_notices(statistics, source) if statistics else []
+    if statistics and all(layer.directions is None for layer in statistics.values()):
+        notices.append(Notice("The calibration is from an earlier version, and gains much less.", "Record it again."))
     if statistics and (unseen := sorted(set(planned.layers) - set(statistics))):
         message = f"{list_briefly(unseen)}: did not run during calibration, so only the weights were used."
         notices.append(Notice(message, "Calibrate with a workflow that uses every input of the model."))
-    if recipe.format == "mixed" and not any(layer.sensitivity for layer in statistics.values()):
-        message = "The FP8 layers were chosen by type and depth, not by measurement."
+    if recipe.format == MIXED and not any(layer.sensitivity for layer in statistics.values()):
+        message = "The 8-bit layers were chosen by type and depth, not by measurement."
         notices.append(Notice(message, "For a better choice, pass a calibration that ranked the layers."))
     return notices
 
@@ -121,13 +60,63 @@ def _padding_notices(planned: Reading) -> list[Notice]:
     return [Notice(message, "If that loader refuses the file, convert with for_stock (--for-stock).")]
 
 
+def _stock_verdict(output: Output, required: bool) -> tuple[str, list[Notice]]:
+    """Whether stock ComfyUI reads the file. If that is `required`, any doubt is an error."""
+    planned, quantized = output.reading, output.formats()
+    if output.refused_by_stock and required:
+        cause = "Stock ComfyUI cannot read this layer in the format that it has."
+        remedy = "Convert to fp8-tensor, mxfp8 or nvfp4."
+        raise CheckpointError(planned.path, cause, remedy, output.refused_by_stock[0])
+    keys = {*planned.tensors, *(f"{name}.weight" for name in quantized)}
+    if quantized and (kind := misread_by_stock(keys)):
+        cause = f"It is {kind}, whose scales ComfyUI's own loader drops without an error."
+        if required:
+            raise CheckpointError(
+                planned.path, cause, "Convert a version made for ComfyUI, or keep this one in 16 bits."
+            )
+        return STOCK_CANNOT, [Notice(cause, "It would render noise.")]
+    if output.refused_by_stock:
+        return STOCK_CANNOT, []
+    if scales_are_read(quantized, keys):
+        return STOCK_READS, []
+    if required:
+        cause = (
+            "It is not a whole diffusion model or text encoder of a kind that stock ComfyUI is known to read when "
+            "quantized. The loaders of ControlNets and model patches, for example, drop the scales without an error."
+        )
+        remedy = "Keep it in 16 bits, or convert without for_stock (--for-stock) and check the pictures yourself."
+        raise CheckpointError(planned.path, cause, remedy)
+    return STOCK_UNKNOWN, []
+
+
+def _write(
+    output: Output, provenance: Provenance, path: Path, overwrite: bool, progress: Progress | None
+) -> Provenance:
+    """Returns the provenance as it was written, with the source's hash."""
+    reading = output.reading
+    done, total = 0, _HASHING_SPEED * stored_bytes(reading) + sum(stamp.size for stamp in reading.stamps)
+
+    def advance(amount: int) -> None:
+        nonlocal done
+        done += amount
+        if progress:
+            progress(done, total)
+
+    with atomic_file(path, output.most_bytes, overwrite) as file:
+        provenance = amended(provenance, source_sha256=source_hashes(reading.stamps, advance))
+        for nbytes in output.write(file, path.parent, {PROVENANCE_KEY: provenance.to_text()}):
+            advance(_HASHING_SPEED * nbytes)
+        check_unchanged(reading.stamps)
+    return provenance
+
+
 def _patterns(given: str | Sequence[str]) -> tuple[str, ...]:
     return (given,) if isinstance(given, str) else tuple(given)
 
 
 def convert(
     source: FilePath,
-    destination: FilePath,
+    destination: FilePath | None,
     format: str,
     *,
     loras: Sequence[FilePath | tuple[FilePath, float]] = (),
@@ -142,55 +131,63 @@ def convert(
     overwrite: bool = False,
     device: torch.device | str | None = None,
     progress: Progress | None = None,
+    layer_formats: Mapping[str, str] | None = None,
+    mixed_with: str = MIXED_WITH[0],
+    allow_unmatched: bool = False,
+    dry_run: bool = False,
+    host_merger: HostMerger | None = None,
 ) -> ConversionResult:
     """Writes a checkpoint in another format. The options are those of `quantloader convert`.
 
-    `progress(done, total)` is called after each tensor; raising from it cancels the conversion.
+    `progress(done, total)` is called after each tensor; raising from it cancels the conversion. A dry run needs no
+    destination. `host_merger` lets a host apply the LoRAs with its own names and arithmetic.
     """
     target_bytes = parse_size(target_size) if isinstance(target_size, str) else target_size
-    recipe = Recipe(format, search, block_size, _patterns(keep), _patterns(include), target_bytes, for_stock)
+    by_pattern = tuple((layer_formats or {}).items())
+    recipe = Recipe(
+        format, search, block_size, _patterns(keep), _patterns(include), target_bytes, for_stock, by_pattern, mixed_with
+    )
     merged = [Lora(Path(each[0]), each[1]) if isinstance(each, tuple) else Lora(Path(each)) for each in loras]
-    path, calibration = Path(destination), None if calibration is None else Path(calibration)
-    _check_destination(path, overwrite, [Path(source), *(lora.path for lora in merged), *filter(None, [calibration])])
+    calibration = None if calibration is None else Path(calibration)
+    path = None if dry_run or destination is None else Path(destination)
+    if path is not None:
+        check_destination(
+            path, overwrite, [Path(source), *(lora.path for lora in merged), *filter(None, [calibration])]
+        )
+    elif not dry_run:
+        raise ValueError("Name the file to write, or ask for a dry run (--dry-run).")
 
     # Stock ComfyUI drops the scales of a quantized file that has diffusers' names.
     reading = open_checkpoint(source, Options(dialect=dialect), FOR_CONVERTING)
-    shapes = shapes_of(layer_values(reading, {}))
-    for pattern in (*recipe.keep, *recipe.include):
-        if not any(matches(name, [pattern]) for name in shapes):
-            remedy = "`quantloader inspect --layers` lists the names."
-            raise CheckpointError(source, f"None of its linear layers matches the pattern {pattern!r}.", remedy)
-    statistics = {} if calibration is None else statistics_for(calibration, shapes)
-    patches = lora_patches(reading, merged) if merged else {}
-
-    reading = _with_recipe(reading, recipe, merged, calibration)
+    statistics = Calibration({}) if calibration is None else calibration_for(calibration, reading)
+    merge = merge_loras(reading, merged, allow_unmatched, host_merger)
     device = quantizing_device() if device is None else torch.device(device)
-    output = FilePlan(reading, recipe, patches, statistics, device).output()
-    planned = output.reading
-    if not planned.layers and recipe.format not in ("bf16", "same"):
+    provenance = draft_provenance(reading, recipe, merged, calibration, statistics.runs)
+    plan = FilePlan(with_provenance(merge.reading, provenance), recipe, merge.patches, statistics, device)
+    output = plan.output(mixed_targets(plan, plan.targets()) if recipe.format == MIXED else plan.targets())
+    formats = output.formats()
+    if not formats and recipe.format not in (EXPANDED, AS_IS):
         remedy = "Pick a diffusion model or text encoder, or name the layers to convert with an include pattern."
         raise CheckpointError(source, "None of its layers is left to quantize.", remedy)
-    if for_stock and output.refused_by_stock:
-        cause = "Stock ComfyUI cannot read this layer in the format that it has."
-        raise CheckpointError(source, cause, "Convert to fp8-tensor, mxfp8 or nvfp4.", output.refused_by_stock[0])
-    notices = [*planned.warnings, *_calibration_notices(planned, recipe, statistics), *_padding_notices(planned)]
-    misread = planned.layers and misread_by_stock({*reading.tensors, *(f"{name}.weight" for name in shapes)})
-    if misread:
-        cause = f"It is {misread}, whose scales ComfyUI's own loader drops without an error."
-        if for_stock:
-            raise CheckpointError(source, cause, "Convert a version made for ComfyUI, or keep this one in 16 bits.")
-        notices.append(Notice(cause, "It would render noise."))
-    output.write(path, overwrite, progress)
+    output.check_readable()
+    verdict, notices = _stock_verdict(output, for_stock)
+    notices += _calibration_notices(reading, output.reading, recipe, statistics)
+    provenance = amended(provenance, stock_reads=verdict, source_sha256=[])
+    if path is not None:
+        provenance = _write(output, provenance, path, overwrite, progress)
 
-    formats = {name: layer.scheme.format for name, layer in planned.layers.items()}
-    formats |= {name: layer.format for name, layer in planned.foreign.items()}
+    planned = output.reading
     return ConversionResult(
-        str(path),
-        path.stat().st_size,
-        reading.file_bytes,
-        dict(sorted(formats.items())),
-        [name for name in shapes if name not in formats],
-        len(patches),
-        not (output.refused_by_stock or misread),
-        notices,
+        path="" if destination is None else str(Path(destination)),
+        file_bytes=output.most_bytes if path is None else path.stat().st_size,
+        source_bytes=reading.file_bytes,
+        layers=formats,
+        high_precision=[name for name in plan.sources if name not in formats],
+        merged_tensors=len(merge.patches),
+        stock_reads_it=verdict == STOCK_READS,
+        warnings=[*planned.warnings, *reading.load_warnings, *notices, *_padding_notices(planned)],
+        bytes_by_format=output.quantized_bytes() | {HIGH_PRECISION: sum(s.nbytes for s in planned.tensors.values())},
+        unmatched_keys={name: sorted(keys) for name, keys in merge.unmatched.items() if keys},
+        provenance=provenance,
+        dry_run=dry_run,
     )

@@ -3,32 +3,47 @@
 from __future__ import annotations
 
 import json
-from collections import defaultdict
-from collections.abc import Iterator
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping
 from contextlib import closing
 from pathlib import Path
+from typing import BinaryIO
 
 import torch
 
+from ..loaders.errors import CheckpointError
 from ..loaders.evidence.declarations import LAYER_TABLE_KEY
+from ..loaders.files.header import MAX_JSON_BYTES, MAX_TENSORS
+from ..loaders.quantize.integer import ComputedLayer, format_name
 from ..loaders.quantize.values import StreamedTensor, not_finite
-from ..loaders.serialize import declaration_tensor, declare, layer_tensors, own_declaration, stock_reads
-from ..loaders.spec import Reading
-from ..loaders.state_dict import Progress
+from ..loaders.report import size_text
+from ..loaders.serialize import LOW_RANK_KEYS, declaration_tensor, layer_tensors, own_declaration, stock_reads
+from ..loaders.spec import ForeignLayer, Reading
 from ..ops.formats import FP8_DTYPES, PER_CHANNEL
 from ..ops.packed import PackedWeight
 from ..ops.scheme import Scheme
 from ..ops.swizzle import TILE_ROWS, round_up
-from .atomic import atomic_file
 from .writer import Writer, header_room
 
 _DECLARATION_BYTES = 200  # With room for an input_scale.
-_LOWEST_NAN = {"e4m3": 0x7F, "e5m2": 0x7C}  # Without the sign. In e5m2 it is infinity.
 _CHECKED_AT_ONCE = 1 << 22
 
 
+def _layer_bytes(reading: Reading, name: str) -> int:
+    """With any low-rank term, which is written in float32."""
+    layer, term = reading.layers[name], reading.low_rank.get(name)
+    return layer.nbytes + (4 * term.rank * sum(layer.scheme.shape) if term else 0)
+
+
 def stored_bytes(reading: Reading) -> int:
-    return sum(spec.nbytes for specs in (reading.layers, reading.foreign, reading.tensors) for spec in specs.values())
+    others = sum(spec.nbytes for specs in (reading.foreign, reading.tensors) for spec in specs.values())
+    return others + sum(_layer_bytes(reading, name) for name in reading.layers)
+
+
+def _stored_shapes(layer: ForeignLayer) -> dict[str, tuple[int, ...]]:
+    if isinstance(layer, ComputedLayer):
+        return layer.stored_shapes
+    return {suffix: tuple(tensor.shape) for suffix, tensor in layer.stored().items()}
 
 
 def _musubi_layers(reading: Reading, asked: bool) -> dict[str, Scheme]:
@@ -65,12 +80,38 @@ class Output:
             layers = {name: own_declaration(scheme) for name, scheme in self._musubi.items()}
             self.metadata[LAYER_TABLE_KEY] = json.dumps({"format_version": "1.0", "layers": layers}, sort_keys=True)
         self.refused_by_stock = [
-            name for name, layer in reading.layers.items() if not stock_reads(layer.scheme, self._is_smoothed(name))
+            name
+            for name, layer in reading.layers.items()
+            if name in reading.low_rank or not stock_reads(layer.scheme, self._is_smoothed(name))
         ]
         data_bytes = stored_bytes(reading) + _DECLARATION_BYTES * len(reading.layers)
         data_bytes += sum(len(json.dumps(layer.declaration)) for layer in reading.foreign.values())
-        self._room = header_room(dict(self._possible_tensors()), self.metadata, data_bytes)
+        self._shapes = dict(self._possible_tensors())
+        self._room = header_room(self._shapes, self.metadata, data_bytes)
         self.most_bytes = self._room + data_bytes
+
+    def formats(self) -> dict[str, str]:
+        """Of each quantized layer."""
+        formats = {name: layer.scheme.format for name, layer in self.reading.layers.items()}
+        return dict(
+            sorted((formats | {name: format_name(each) for name, each in self.reading.foreign.items()}).items())
+        )
+
+    def quantized_bytes(self) -> dict[str, int]:
+        """By format, the largest first."""
+        reading, sizes = self.reading, Counter[str]()
+        for name, format in self.formats().items():
+            sizes[format] += _layer_bytes(reading, name) if name in reading.layers else reading.foreign[name].nbytes
+        return dict(sizes.most_common())
+
+    def check_readable(self) -> None:
+        """Refuses a file that our own reader would."""
+        if self._room - 8 > MAX_JSON_BYTES or len(self._shapes) > MAX_TENSORS:
+            cause = (
+                f"Converted, it would have {len(self._shapes):,} tensors and a header of {size_text(self._room)}, "
+                "which is more than this pack reads."
+            )
+            raise CheckpointError(self.reading.path, cause, "Remove large pictures or notes from its metadata.")
 
     def _is_smoothed(self, name: str) -> bool:
         return f"{name}.pre_quant_scale" in self.reading.tensors
@@ -78,24 +119,33 @@ class Output:
     def _possible_tensors(self) -> Iterator[tuple[str, tuple[int, ...]]]:
         for name, layer in self.reading.layers.items():
             shape = tuple(round_up(length, TILE_ROWS) for length in layer.scheme.shape)
-            yield from ((f"{name}.{suffix}", shape) for suffix in ("weight", "weight_scale", "comfy_quant"))
+            suffixes = ["weight", "weight_scale", "comfy_quant"]
+            if layer.scheme.traits.is_grouped and layer.scheme.traits.stores_float_scale:
+                suffixes.append("weight_scale_2")
+            if name in self.reading.low_rank:
+                suffixes += LOW_RANK_KEYS
+            yield from ((f"{name}.{suffix}", shape) for suffix in suffixes)
             yield f"{name}.input_scale", ()
-            if layer.scheme.layout == "nvfp4":
-                yield f"{name}.weight_scale_2", shape
         for name, foreign in self.reading.foreign.items():
-            yield from ((f"{name}.{suffix}", tuple(tensor.shape)) for suffix, tensor in foreign.stored().items())
+            yield from ((f"{name}.{suffix}", shape) for suffix, shape in _stored_shapes(foreign).items())
             yield f"{name}.comfy_quant", foreign.shape
         yield from ((key, spec.shape) for key, spec in self.reading.tensors.items())
 
     def _layer_tensors(self, name: str) -> dict[str, torch.Tensor]:
         weight = self.reading.layers[name].load()
-        lowest_nan = _LOWEST_NAN.get(weight.scheme.codes)
-        if lowest_nan and any((piece & 0x7F).max() >= lowest_nan for piece in _pieces(weight.qdata)):
+        codes = weight.scheme.code_type
+        if codes.lowest_nan and any(
+            (piece & codes.magnitude_mask).max() >= codes.lowest_nan for piece in _pieces(weight.qdata)
+        ):
             raise not_finite(self.reading.path, name)
         if name in self._musubi:
             return _musubi_tensors(name, weight)
-        declaration = declare(weight, self._is_smoothed(name))
-        return layer_tensors(f"{name}.", weight) | {f"{name}.comfy_quant": declaration_tensor(declaration)}
+        smoothing, term = self.reading.tensors.get(f"{name}.pre_quant_scale"), self.reading.low_rank.get(name)
+        tensors = layer_tensors(
+            f"{name}.", weight, smoothing.load() if smoothing else None, term.load() if term else None
+        )
+        tensors.pop(f"{name}.pre_quant_scale", None)  # It is written with the other plain tensors.
+        return tensors
 
     def _add_plain(self, writer: Writer, key: str) -> None:
         spec = self.reading.tensors[key]
@@ -126,16 +176,10 @@ class Output:
                 writer.add(key, tensor)
             for key in beside_layer[name]:
                 self._add_plain(writer, key)
-            yield self.reading.layers[name].nbytes + sum(self.reading.tensors[k].nbytes for k in beside_layer[name])
+            yield _layer_bytes(self.reading, name) + sum(self.reading.tensors[k].nbytes for k in beside_layer[name])
 
-    def write(self, path: Path, overwrite: bool, progress: Progress | None) -> None:
-        done, total = 0, stored_bytes(self.reading)
-        with (
-            atomic_file(path, self.most_bytes, overwrite) as file,
-            closing(Writer(file, self._room, path.parent)) as writer,
-        ):
-            for nbytes in self._add_all(writer):
-                done += nbytes
-                if progress:
-                    progress(done, total)
-            writer.finish(self.metadata)
+    def write(self, file: BinaryIO, folder: Path, metadata: Mapping[str, str]) -> Iterator[int]:
+        """Yields the bytes that each step was planned to take. `metadata` replaces entries that were no shorter."""
+        with closing(Writer(file, self._room, folder)) as writer:
+            yield from self._add_all(writer)
+            writer.finish(self.metadata | dict(metadata))

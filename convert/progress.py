@@ -1,26 +1,38 @@
-"""Progress in words."""
+"""Progress and the time left, in tqdm's words."""
 
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from time import monotonic
 
+from tqdm import tqdm
 
-def _duration(seconds: float) -> str:
-    minutes, rest = divmod(round(seconds), 60)
-    return f"{minutes} min {rest:02} s" if minutes else f"{rest} s"
+from ..loaders.state_dict import Progress
+
+_WORDS = "{percentage:.0f}%, {remaining} left"
 
 
-class Pace:
-    """Estimates the time left from the speed so far. The first stretch, mostly plain copying, is left out of it."""
+def progress_words() -> Callable[[int, int], str]:
+    """A function that says how far the work is that starts now."""
+    start = monotonic()
+    return lambda done, total: tqdm.format_meter(done, total, monotonic() - start, bar_format=_WORDS)
 
-    _TOO_EARLY, _WARM_UP = 0.01, 0.15
 
-    def __init__(self) -> None:
-        self._time, self._share = monotonic(), 0.0
+@contextmanager
+def terminal_progress(verb: str) -> Iterator[Progress]:
+    """A bar on stderr. It appears with the first step, so that an error before that stands alone."""
+    bars: list[tqdm] = []
 
-    def text(self, done: int, total: int) -> str:
-        now, share = monotonic(), done / total if total else 1.0
-        if share <= max(self._share, self._TOO_EARLY):
-            return f"{share:.0%}"
-        left = (now - self._time) / (share - self._share) * (1 - share)
-        if share >= self._WARM_UP and not self._share:
-            self._time, self._share = now, share
-        return f"{share:.0%}, {_duration(left)} left"
+    def show(done: int, total: int) -> None:
+        if not bars:
+            interval = 0.2 if sys.stderr.isatty() else 5
+            bars.append(tqdm(desc=verb, total=total, mininterval=interval, bar_format="{desc}: |{bar}| " + _WORDS))
+        bars[0].update(done - bars[0].n)
+
+    try:
+        yield show
+    finally:
+        for bar in bars:
+            bar.close()

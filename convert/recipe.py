@@ -2,15 +2,50 @@
 
 from __future__ import annotations
 
+import re
+from collections.abc import Iterable
 from dataclasses import dataclass
+from decimal import Decimal
 
+from ..loaders.errors import shortened
 from ..loaders.options import QUANTIZE_FORMATS
-from ..loaders.quantize.names import full_name
+from ..loaders.quantize.names import INT8, MIXED, full_name
 
 EXPANDED = "bf16"
 AS_IS = "same"  # Each layer keeps its format, to change only a file's dialect or to merge LoRAs.
 FORMATS = (*(name for name in QUANTIZE_FORMATS if name != "none"), EXPANDED, AS_IS)
+LAYER_FORMATS = tuple(name for name in FORMATS if name != MIXED)
+MIXED_WITH = ("fp8-tensor", INT8)
+
 _NOT_FOR_STOCK = ("fp8-channel", "fp8-block")
+_SIZE = re.compile(r"(\d+(?:\.\d*)?|\.\d+) *(?:([kmgt])(i?)b?|b)?", re.IGNORECASE)
+_LARGEST_TARGET = 10**15
+
+
+def parse_size(text: str) -> int:
+    """Bytes, from "12GB", "11.5 GiB" or "800M"."""
+    found = _SIZE.fullmatch(text.strip())
+    if not found or Decimal(found[1]) > _LARGEST_TARGET:
+        raise ValueError(f"{shortened(text, 40)!r} is not a size. Write it like 12GB, 11.5GiB or 800MB.")
+    power = "kmgt".index(found[2].lower()) + 1 if found[2] else 0
+    return round(Decimal(found[1]) * (1024 if found[3] else 1000) ** power)
+
+
+def parse_layer_formats(rules: Iterable[str]) -> dict[str, str]:
+    """From texts like "attn=fp8-tensor"."""
+    formats: dict[str, str] = {}
+    for rule in rules:
+        pattern, _, format = (piece.strip() for piece in rule.rpartition("="))
+        if not pattern:
+            raise ValueError(f"{rule!r} is not a pattern and a format. Write it like attn=fp8-tensor.")
+        formats.setdefault(pattern, format)
+    return formats
+
+
+def _known(what: str, format: str, choices: tuple[str, ...]) -> str:
+    if format not in choices:
+        raise ValueError(f"{what} must be one of {', '.join(choices)}, not {format!r}.")
+    return full_name(format)
 
 
 @dataclass(frozen=True)
@@ -18,18 +53,33 @@ class Recipe:
     format: str
     search: bool = True
     block_width: int = 64  # For fp8-block.
-    keep: tuple[str, ...] = ()  # Patterns of layers to leave in high precision. They outrank `include`.
+    keep: tuple[str, ...] = ()  # Patterns of layers to leave in high precision. They outrank all others.
     include: tuple[str, ...] = ()  # Patterns of layers to quantize against the built-in rules.
     target_bytes: int | None = None  # For mixed.
     stock: bool = False  # The result must be one that stock ComfyUI reads.
+    layer_formats: tuple[tuple[str, str], ...] = ()  # Patterns, each with its layers' format. The first match wins.
+    mixed_with: str = MIXED_WITH[0]  # What the better layers of mixed get.
 
     def __post_init__(self) -> None:
-        if self.format not in FORMATS:
-            raise ValueError(f"The format must be one of {', '.join(FORMATS)}, not {self.format!r}.")
-        object.__setattr__(self, "format", full_name(self.format))
+        object.__setattr__(self, "format", _known("The format", self.format, FORMATS))
+        by_pattern = tuple(
+            (pattern, _known(f"The format for {pattern!r}", format, LAYER_FORMATS))
+            for pattern, format in self.layer_formats
+        )
+        object.__setattr__(self, "layer_formats", by_pattern)
+        _known("The format to mix with NVFP4", self.mixed_with, MIXED_WITH)
         if self.block_width < 2:
             raise ValueError(f"The block size must be at least 2, not {self.block_width}.")
-        if self.target_bytes is not None and self.format != "mixed":
+        if self.target_bytes is not None and self.format != MIXED:
             raise ValueError(f"A target size needs the format mixed, since {self.format} has only one size.")
-        if self.stock and self.format in _NOT_FOR_STOCK:
-            raise ValueError(f"Stock ComfyUI cannot read {self.format}. Use fp8-tensor, mxfp8, nvfp4 or mixed.")
+        if self.target_bytes is not None and not 0 <= self.target_bytes <= _LARGEST_TARGET:
+            raise ValueError("The target size is no size that a file can have. Write it like 12GB.")
+        if self.mixed_with != MIXED_WITH[0] and self.format != MIXED:
+            raise ValueError(f"Mixing with {self.mixed_with} needs the format mixed, not {self.format}.")
+        for format in self.asked_formats:
+            if self.stock and format in _NOT_FOR_STOCK:
+                raise ValueError(f"Stock ComfyUI cannot read {format}. Use fp8-tensor, {INT8}, mxfp8, nvfp4 or mixed.")
+
+    @property
+    def asked_formats(self) -> tuple[str, ...]:
+        return self.format, *(format for _, format in self.layer_formats)

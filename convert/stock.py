@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterator, Mapping
 
 from ..loaders.quantize.rules import block_place, is_in_block, is_model_input
 from ..ops.formats import VARIANTS
@@ -18,6 +18,40 @@ _SCALES_DROPPED = {
     "noise_refiner.0.attention.norm_k.weight": "a Z-Image with diffusers' names",
     "down_blocks.0.resnets.0.conv1.weight": "a UNet with diffusers' names",
 }
+_CONTROLNET = re.compile(r"controlnet_|control_model\.|zero_convs\.|input_hint_block\.")
+
+# Only the loaders of whole diffusion models and of some text encoders look for scales. Each model is known by modules
+# that its add-ons lack: a ControlNet or a model patch has a model's blocks, but not its output layer.
+_DIFFUSION_PREFIXES = ("", "model.diffusion_model.", "model.model.", "model.", "net.")
+_DIFFUSION_MODELS = {
+    "Wan": ("head.head", "patch_embedding", "blocks.0.ffn.0"),
+    "Flux, Chroma, HunyuanVideo": ("final_layer.linear", "double_blocks.0"),
+    "Qwen-Image": ("proj_out", "txt_norm", "img_in"),
+    "MiniMax H3": ("final_layer.video_out", "video_patch_proj"),
+    "LTX": ("proj_out", "patchify_proj", "adaln_single.emb"),
+    "SD3": ("final_layer.linear", "joint_blocks.0.context_block.attn.qkv"),
+    "Stable Diffusion": ("out.2", "input_blocks.0.0"),
+    "Z-Image, Lumina 2": ("final_layer.linear", "cap_embedder.1", "noise_refiner.0.attention.k_norm"),
+    "OmniGen 2, Boogu": ("norm_out.linear_2", "time_caption_embed.timestep_embedder"),
+    "Krea 2": ("last.linear", "txtfusion.projector"),
+    "Ideogram 4": ("final_layer.linear", "embed_image_indicator"),
+    "ERNIE-Image": ("final_linear", "layers.0.mlp.linear_fc2"),
+    "Kandinsky 5": ("out_layer.out_layer", "visual_transformer_blocks.0.cross_attention"),
+    "HiDream": ("final_layer.linear", "caption_projection.0.linear"),
+    "ACE-Step 1.5": ("decoder.layers.0", "encoder.lyric_encoder.layers.0"),
+    "Cosmos Predict 2, Anima": ("final_layer.linear", "blocks.0.mlp.layer1"),
+    "AuraFlow": ("final_linear", "double_layers.0.attn.w1q"),
+    "Mochi": ("final_layer.linear", "t5_yproj"),
+    "Hunyuan3D 2": ("final_layer.linear", "latent_in", "cond_in"),
+}
+_ENCODER_PREFIX = re.compile(r"text_encoders\.\w+\.transformer\.")  # In an all-in-one checkpoint.
+_TEXT_ENCODERS = {
+    "T5-XXL, umT5": ("encoder.block.23.layer.1.DenseReluDense", "encoder.final_layer_norm"),
+    "Llama, Qwen, Gemma, Mistral": ("model.layers.0.self_attn.k_proj", "model.layers.0.post_attention_layernorm"),
+    "Qwen 3.5": ("model.language_model.layers.0.linear_attn.in_proj_a",),
+    "Qwen3-VL": ("model.language_model.layers.0.self_attn.k_proj", "model.visual.deepstack_merger_list"),
+    "GPT-OSS": ("layers.0.self_attn.sinks", "layers.0.mlp.experts.gate_up_proj"),
+}
 
 
 def width_is_measured(name: str) -> bool:
@@ -31,5 +65,26 @@ def padding_may_mislead(name: str, rows: int, format: str) -> bool:
 
 
 def misread_by_stock(keys: Collection[str]) -> str | None:
-    """What kind of model this is, if it is one whose scales stock ComfyUI would drop."""
+    """What kind of model this is, if it is one whose scales stock ComfyUI is known to drop."""
+    if any(_CONTROLNET.search(key) for key in keys):
+        return "a ControlNet"
     return next((kind for key, kind in _SCALES_DROPPED.items() if key in keys), None)
+
+
+def _prefixes_of(models: Mapping[str, tuple[str, ...]], prefixes: Collection[str], keys: list[str]) -> Iterator[str]:
+    def has(module: str) -> bool:
+        return any(key == module or key.startswith(f"{module}.") for key in keys)
+
+    for prefix in prefixes:
+        if any(all(has(prefix + module) for module in modules) for modules in models.values()):
+            yield prefix
+
+
+def scales_are_read(layer_names: Collection[str], keys: Collection[str]) -> bool:
+    """Whether each of these quantized layers is in a model whose stock loader is known to look for scales."""
+    encoder_prefixes = {"", *(found[0] for key in keys if (found := _ENCODER_PREFIX.match(key)))}
+    known = (
+        *_prefixes_of(_DIFFUSION_MODELS, _DIFFUSION_PREFIXES, list(keys)),
+        *_prefixes_of(_TEXT_ENCODERS, encoder_prefixes, list(keys)),
+    )
+    return all(name.startswith(known) for name in layer_names)

@@ -22,7 +22,8 @@ _SPOOL_BYTES = 1 << 24
 
 
 def _json(value: Any) -> bytes:
-    return json.dumps(value, separators=(",", ":"), sort_keys=True).encode()
+    """Escapes would make a header of other scripts than Latin twice as long as the source's."""
+    return json.dumps(value, separators=(",", ":"), sort_keys=True, ensure_ascii=False).encode(errors="replace")
 
 
 @cache

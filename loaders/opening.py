@@ -34,7 +34,7 @@ class Purpose:
 
 AS_STORED = Purpose()
 FOR_SCRIPTS = Purpose(low_rank=True)  # `load_state_dict` hands the terms over, and `inspect` counts them.
-FOR_CONVERTING = Purpose(renames=True, streams=True)
+FOR_CONVERTING = Purpose(renames=True, streams=True, low_rank=True)
 
 
 def _refuse_low_rank(reading: Reading, names: list[str], why: str, remedy: str) -> None:

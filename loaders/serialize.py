@@ -12,6 +12,7 @@ from ..ops.scheme import Scheme
 
 OWN_FORMAT = "quantloader"
 OWN_FORMAT_VERSION = 1
+LOW_RANK_KEYS = ("svdquant_lora_a", "svdquant_lora_b")
 
 
 def declaration_tensor(declaration: dict[str, Any]) -> torch.Tensor:
@@ -38,25 +39,40 @@ def own_declaration(scheme: Scheme) -> dict[str, Any]:
     return declaration | {"layout": scheme.layout, "block": list(scheme.block)} | _flags(scheme)
 
 
-def declare(weight: PackedWeight, smoothed: bool = False) -> dict[str, Any]:
+def declare(weight: PackedWeight, smoothed: bool = False, has_low_rank: bool = False) -> dict[str, Any]:
     """The layer's `comfy_quant`: ComfyUI's own where that reads it right, else ours, which ComfyUI refuses."""
     scheme = weight.scheme
     declaration = own_declaration(scheme)
-    if stock_reads(scheme, smoothed):
+    if stock_reads(scheme, smoothed) and not has_low_rank:
         declaration = {"format": scheme.traits.comfy_labels[scheme.codes]} | _flags(scheme)
     if weight.padded_shape != scheme.shape:
         declaration["orig_shape"] = list(scheme.shape)
     return declaration
 
 
+def _unsmoothed(down: torch.Tensor, pre_quant_scale: torch.Tensor | None) -> torch.Tensor:
+    """In a file, the low-rank term acts on the smoothed input."""
+    if pre_quant_scale is None:
+        return down
+    smoothing = pre_quant_scale.to(down.device, torch.float32)[: down.shape[1]]
+    return torch.where(smoothing == 0, 0, down / smoothing).to(down.dtype)
+
+
 def layer_tensors(
-    prefix: str, weight: PackedWeight, pre_quant_scale: torch.Tensor | None = None
+    prefix: str,
+    weight: PackedWeight,
+    pre_quant_scale: torch.Tensor | None = None,
+    low_rank: tuple[torch.Tensor, torch.Tensor] | None = None,
 ) -> dict[str, torch.Tensor]:
-    """`prefix` is the layer's name with its final dot."""
+    """`prefix` is the layer's name with its final dot. `low_rank` is what `LowRank.load` gives."""
     tensors: dict[str, torch.Tensor] = wrap(weight, torch.float32).state_dict(f"{prefix}weight")
-    tensors[f"{prefix}comfy_quant"] = declaration_tensor(declare(weight, pre_quant_scale is not None))
+    declaration = declare(weight, pre_quant_scale is not None, low_rank is not None)
+    tensors[f"{prefix}comfy_quant"] = declaration_tensor(declaration)
     if weight.input_scale is not None:
         tensors[f"{prefix}input_scale"] = weight.input_scale
     if pre_quant_scale is not None:
         tensors[f"{prefix}pre_quant_scale"] = pre_quant_scale
+    if low_rank is not None:
+        factors = _unsmoothed(low_rank[0], pre_quant_scale), low_rank[1]
+        tensors |= {prefix + key: factor.contiguous() for key, factor in zip(LOW_RANK_KEYS, factors, strict=True)}
     return tensors

@@ -1,4 +1,4 @@
-"""Converting, calibrating and comparing."""
+"""Converting a model to a new file."""
 
 import logging
 from contextlib import suppress
@@ -8,14 +8,17 @@ from typing import Any
 import folder_paths
 from comfy_api.latest import io
 
-from ..convert.recipe import FORMATS
+from ..convert.file_names import without_shard_number
+from ..convert.recipe import FORMATS, MIXED_WITH, parse_layer_formats
+from ..loaders.errors import printable
 from ..loaders.options import DIALECT_CHOICES
 from . import folders
+from .calibrate import Calibrate
+from .compare import Compare
 from .widgets import CATEGORY
 
 _NO_LORA = "none"
 _LORA_SLOTS = (1, 2, 3)
-_IDENTICAL_PSNR = 100.0  # The FLOAT output's stand-in for infinity, which JSON cannot carry.
 
 
 def _rare(kind: Any, name: str, tooltip: str, **settings: Any) -> Any:
@@ -34,29 +37,12 @@ def _lora_inputs(slot: int) -> list[Any]:
     ]
 
 
-def _progress(node_id: str) -> Any:
-    import comfy.model_management
-    import comfy.utils
-    from server import PromptServer
-
-    from ..convert.progress import Pace
-
-    bar, pace, shown = comfy.utils.ProgressBar(1), Pace(), set()
-
-    def progress(done: int, total: int) -> None:
-        comfy.model_management.throw_exception_if_processing_interrupted()
-        bar.update_absolute(done, total)
-        if (text := pace.text(done, total)) not in shown:
-            shown.add(text)
-            PromptServer.instance.send_progress_text(text, node_id)
-
-    return progress
-
-
 def _files(model_name: str, format: str, output_name: str) -> tuple[str, Path, str]:
     """The source, the destination, and the name that loaders will list."""
     source, folder = folders.find_model(model_name)
-    return source, *folders.new_model(output_name.strip() or f"{Path(source).stem}_{format}", folder)
+    return source, *folders.new_model(
+        output_name.strip() or f"{without_shard_number(Path(source).stem)}_{format}", folder
+    )
 
 
 class Convert(io.ComfyNode):
@@ -78,7 +64,8 @@ class Convert(io.ComfyNode):
                     options=list(FORMATS),
                     default="nvfp4",
                     tooltip="nvfp4: the smallest, and the fastest on RTX 50. fp8-tensor: half size, for any loader. "
-                    "fp8-block: the most faithful. mixed: NVFP4, with FP8 where it matters most. bf16: back to 16 "
+                    "int8-convrot: half size, and the fastest on RTX 20 and 30. "
+                    "fp8-block: the most faithful FP8. mixed: NVFP4, with FP8 where it matters most. bf16: back to 16 "
                     "bits. same: keep the format, and only repack or merge LoRAs.",
                 ),
                 io.String.Input(
@@ -113,6 +100,22 @@ class Convert(io.ComfyNode):
                     io.Combo, "dialect", "Which tool wrote the model.", options=list(DIALECT_CHOICES), default="auto"
                 ),
                 _rare(io.Boolean, "overwrite", "Replace a file that already has this name.", default=False),
+                _rare(
+                    io.String,
+                    "layer_formats",
+                    "Another format for some layers, between commas: attn=fp8-tensor, blocks.0.=bf16",
+                    default="",
+                ),
+                _rare(
+                    io.Combo,
+                    "mixed_with",
+                    "For mixed: the format of the layers that get more than NVFP4.",
+                    options=list(MIXED_WITH),
+                    default=MIXED_WITH[0],
+                ),
+                io.Boolean.Input(
+                    "dry_run", default=False, optional=True, tooltip="Only say how large the file would be."
+                ),
             ],
             outputs=[io.String.Output(display_name="file_name"), io.String.Output(display_name="report")],
             hidden=[io.Hidden.unique_id],
@@ -143,15 +146,17 @@ class Convert(io.ComfyNode):
         after: Any = None,
         keep: str = "",
         include: str = "",
+        layer_formats: str = "",
         **options: Any,
     ) -> io.NodeOutput:
-        import comfy.model_management
-
         from ..convert import convert
+        from ..convert.progress import progress_words
+        from ..loaders.hosts.comfyui.files import quantizing_device
+        from ..loaders.hosts.comfyui.lora_merging import merge_as_comfyui
+        from ..loaders.hosts.comfyui.progress import progress_bar
 
         source, destination, name = _files(model_name, format, output_name)
         slots = [(options.pop(f"lora_{n}", _NO_LORA), options.pop(f"strength_{n}", 1.0)) for n in _LORA_SLOTS]
-        device = comfy.model_management.get_torch_device()
         result = convert(
             source,
             destination,
@@ -161,93 +166,17 @@ class Convert(io.ComfyNode):
             target_size=round(target_size_gb * 1e9) if target_size_gb and format == "mixed" else None,
             keep=keep.replace(",", " ").split(),
             include=include.replace(",", " ").split(),
-            device=device if device.type == "cuda" else "cpu",
-            progress=_progress(cls.hidden.unique_id),
+            device=quantizing_device(),
+            progress=progress_bar(progress_words(), cls.hidden.unique_id),
+            layer_formats=parse_layer_formats(rule for rule in layer_formats.split(",") if rule.strip()),
+            allow_unmatched=True,
+            host_merger=merge_as_comfyui,
             **options,
         )
         logging.info("quantloader: %s", result)
+        for lora, keys in result.unmatched_keys.items():  # The report shows only the first.
+            logging.info("quantloader: These keys of %s matched nothing: %s", lora, printable(", ".join(keys)))
         return io.NodeOutput(name, str(result), ui={"text": [str(result)]})
-
-
-class Calibrate(io.ComfyNode):
-    @classmethod
-    def define_schema(cls) -> io.Schema:
-        return io.Schema(
-            node_id="QuantLoaderCalibrate",
-            display_name="Calibrate FP8/NVFP4",
-            category=CATEGORY,
-            description="Watches the model while you sample as usual, so that Convert to FP8/NVFP4 can spend its "
-            "precision where your work needs it. Your pictures do not change.",
-            inputs=[
-                io.Model.Input("model", tooltip="The model that you will convert, from any loader, after its LoRAs."),
-                io.String.Input(
-                    "filename_prefix",
-                    default="calibration/model",
-                    optional=True,
-                    tooltip="Where in the output folder the statistics go. Each sampling run adds to the same file.",
-                ),
-                io.Boolean.Input(
-                    "rank_layers",
-                    default=True,
-                    optional=True,
-                    tooltip="Also measure which layers deserve FP8 in the mixed format. It runs the model about 20 "
-                    "more times in each sampling run. Turn it off for other formats.",
-                ),
-            ],
-            outputs=[io.Model.Output(), io.String.Output(display_name="calibration")],
-        )
-
-    @classmethod
-    def execute(cls, model: Any, filename_prefix: str = "calibration/model", rank_layers: bool = True) -> io.NodeOutput:
-        from ..convert import Calibrator, save_calibration
-        from ..loaders.hosts.comfyui.calibration import calibrating
-
-        name, calibrator = folders.unused_name(filename_prefix), Calibrator()
-
-        def save() -> None:
-            save_calibration(calibrator.statistics(), folders.in_output(name))
-
-        save()  # Takes the name, before another Calibrate node can.
-        return io.NodeOutput(calibrating(model, calibrator, rank_layers, save), name)
-
-
-class Compare(io.ComfyNode):
-    @classmethod
-    def define_schema(cls) -> io.Schema:
-        return io.Schema(
-            node_id="QuantLoaderCompare",
-            display_name="Compare FP8/NVFP4 Results",
-            category=CATEGORY,
-            description="Measures how far two renders of the same seed are apart, frame by frame, and shows where.",
-            inputs=[
-                io.Image.Input("reference", tooltip="The frames from the model that you trust."),
-                io.Image.Input("images", tooltip="The frames from the other model, with the same seed and size."),
-                io.Float.Input(
-                    "amplify",
-                    default=8.0,
-                    min=1.0,
-                    max=255.0,
-                    step=1.0,
-                    optional=True,
-                    tooltip="How much to brighten the difference picture.",
-                ),
-            ],
-            outputs=[
-                io.Image.Output(display_name="difference"),
-                io.String.Output(display_name="report"),
-                io.Float.Output(display_name="psnr"),
-                io.Float.Output(display_name="correlation"),
-            ],
-            is_output_node=True,
-        )
-
-    @classmethod
-    def execute(cls, reference: Any, images: Any, amplify: float = 8.0) -> io.NodeOutput:
-        from ..convert import compare_frames
-
-        result = compare_frames(reference, images, amplify)
-        psnr, report = min(result.mean_psnr, _IDENTICAL_PSNR), str(result)
-        return io.NodeOutput(result.difference, report, psnr, result.mean_correlation, ui={"text": [report]})
 
 
 NODES = [Convert, Calibrate, Compare]

@@ -7,6 +7,8 @@ from pathlib import Path, PureWindowsPath
 
 import folder_paths
 
+from ..convert.file_names import refuse_windows_name
+
 SUFFIX = ".safetensors"
 
 _MAIN_FOLDER, *_OTHER_FOLDERS = "diffusion_models", "text_encoders", "checkpoints"
@@ -35,6 +37,8 @@ def in_output(name: str, folder: str = "") -> Path:
     plain = not relative.anchor and ".." not in relative.parts and not _NOT_IN_A_NAME.search(name)
     if not plain or relative.name == SUFFIX or not Path(os.path.realpath(path.parent)).is_relative_to(home.resolve()):
         raise ValueError(f"{name!r} is not a file name inside {home}. Use a plain name, with a subfolder if you like.")
+    for part in relative.parts:  # On every system, since workflows travel.
+        refuse_windows_name(part)
     return path
 
 

@@ -1,8 +1,7 @@
-"""Gives a diffusers-named Wan or Flux the original names, which ComfyUI and the wrapper load."""
+"""Gives a checkpoint that has diffusers' names the original names, which ComfyUI and the wrapper load."""
 
 from __future__ import annotations
 
-import re
 from collections import Counter
 from dataclasses import replace
 
@@ -12,31 +11,22 @@ from ...ops.fuse import concat_rows, fused_scheme, swap_halves, swapped_scheme
 from ..errors import CheckpointError, list_briefly
 from ..files.header import ASK_AUTHOR
 from ..reading.canonical import float_values
-from ..spec import ForeignLayer, LayerSpec, Notice, Reading, TensorSpec
-from .tables import FAMILIES, MOTION_BLOCKS, MOTION_CONVS, Family
+from ..spec import ForeignLayer, LayerSpec, LowRank, Notice, Reading, TensorSpec
+from . import FAMILIES
+from .family import Family, Naming, Spec, look_up
 
-Spec = LayerSpec | ForeignLayer | TensorSpec
-
-_NUMBER = re.compile(r"(?<=\.)\d+(?=\.|$)")
 _SMOOTHING = "pre_quant_scale"
-_BLUR_TAPS = (0.125, 0.375, 0.375, 0.125)
 
 
-def _find_family(specs: dict[str, Spec]) -> tuple[Family, str] | None:
-    """The family and its prefix."""
+def _find_family(specs: dict[str, Spec]) -> tuple[Family, Naming, str] | None:
+    """The family, diffusers' names for it, and the file's prefix."""
     for family in FAMILIES:
-        for prefix in (key.removesuffix(family.signature[0]) for key in specs if key.endswith(family.signature[0])):
-            if prefix[-1:] in ("", ".") and all(prefix + key in specs for key in family.signature):
-                return family, prefix
-    return None
-
-
-def _look_up(family: Family, name: str) -> tuple[str, str] | None:
-    """The table's row for this name, and the original name."""
-    if name in family.names:
-        return name, family.names[name]
-    if (number := _NUMBER.search(name)) and (row := _NUMBER.sub("#", name, count=1)) in family.names:
-        return row, family.names[row].replace("#", number[0])
+        if family.renaming is None or family.diffusers is None:
+            continue
+        signature = family.renaming.signature
+        for prefix in (key.removesuffix(signature[0]) for key in specs if key.endswith(signature[0])):
+            if prefix[-1:] in ("", ".") and all(prefix + key in specs for key in signature):
+                return family, family.diffusers, prefix
     return None
 
 
@@ -100,20 +90,38 @@ def _join(reading: Reading, name: str, parts: list[dict[str, Spec]], swap: bool)
     return joined
 
 
-def _restore_motion_encoder(specs: dict[str, Spec], prefix: str) -> None:
-    """Diffusers flattens Animate's activation biases, and does not save its fixed blur kernels."""
-    convs = prefix + MOTION_CONVS
-    for key, spec in list(specs.items()):
-        if key.startswith(convs) and key.endswith(".bias") and isinstance(spec, TensorSpec) and len(spec.shape) == 1:
-            specs[key] = _as_channels(spec)
-    blur = TensorSpec((4, 4), torch.float32, 64, lambda: torch.outer(*[torch.tensor(_BLUR_TAPS)] * 2))
-    for block in MOTION_BLOCKS:
-        if f"{convs}.{block}.skip.1.weight" in specs:
-            specs[f"{convs}.{block}.conv2.0.kernel"] = specs[f"{convs}.{block}.skip.0.kernel"] = blur
+def _joined_term(terms: list[LowRank | None], shapes: list[tuple[int, ...]], swap: bool) -> LowRank:
+    """Each part's term acts on that part's rows alone."""
+
+    def load() -> tuple[torch.Tensor, torch.Tensor]:
+        downs, ups = [], []
+        for term, shape in zip(terms, shapes, strict=True):
+            if term is None:
+                ups.append(torch.zeros(shape[0], 0))
+            else:
+                down, up = term.load()
+                downs.append(down)
+                ups.append(up)
+        up = torch.block_diag(*ups)
+        return torch.cat(downs), up.roll(-(len(up) // 2), 0) if swap else up
+
+    given = [term for term in terms if term is not None]
+    return LowRank(sum(term.rank for term in given), sum(term.nbytes for term in given), load)
 
 
-def _as_channels(spec: TensorSpec) -> TensorSpec:
-    return replace(spec, shape=(1, *spec.shape, 1, 1), load=lambda: spec.load().view(1, -1, 1, 1))
+def _renamed_terms(
+    reading: Reading, specs: dict[str, Spec], stored_names: dict[str, tuple[str, ...]], swapped: set[str]
+) -> dict[str, LowRank]:
+    """SVDQuant's low-rank terms, under their layers' new names."""
+    left, renamed = dict(reading.low_rank), {}
+    for name, parts in stored_names.items():
+        terms = [left.pop(part, None) for part in parts]
+        if len(terms) == 1 and terms[0] and name not in swapped:
+            renamed[name] = terms[0]
+        elif any(terms):
+            shapes = [_shape(specs[f"{part}.weight"]) for part in parts]
+            renamed[name] = _joined_term(terms, shapes, name in swapped)
+    return left | renamed
 
 
 def native_names(reading: Reading) -> Reading:
@@ -123,37 +131,46 @@ def native_names(reading: Reading) -> Reading:
     found = _find_family(specs)
     if found is None:
         return reading
-    family, prefix = found
+    family, naming, prefix = found
     # A pipeline's name for the model means nothing to the hosts.
     new_prefix = "" if prefix == "transformer." and all(key.startswith(prefix) for key in specs) else prefix
 
     renamed: dict[str, Spec] = {}
     modules: dict[str, dict[str, dict[str, Spec]]] = {}  # By original name, then table row, then suffix.
+    stored_names: dict[str, tuple[str, ...]] = {}
+    module_names = {}  # The file's own, by original name and table row.
     for key, spec in specs.items():
         name = key.removeprefix(prefix)
         module, _, suffix = name.rpartition(".")
         if not key.startswith(prefix):
             renamed[key] = spec
-        elif whole := _look_up(family, name):
+        elif whole := look_up(naming.names, name):
             renamed[new_prefix + whole[1]] = spec
-        elif part := _look_up(family, module):
+        elif part := look_up(naming.names, module):
             modules.setdefault(part[1], {}).setdefault(part[0], {})[suffix] = spec
+            module_names[part[1], part[0]] = prefix + module
         else:
             renamed[new_prefix + name] = spec
+            if suffix == "weight":
+                stored_names[new_prefix + module] = (prefix + module,)
 
-    position, part_count = {row: index for index, row in enumerate(family.names)}, Counter(family.names.values())
+    position, part_count = {row: index for index, row in enumerate(naming.names)}, Counter(naming.names.values())
     decoded = []
     for name, rows in modules.items():
-        parts = [rows[row] for row in sorted(rows, key=position.__getitem__)]
-        if len(parts) < part_count[family.names[next(iter(rows))]]:
+        in_order = sorted(rows, key=position.__getitem__)
+        parts = [rows[row] for row in in_order]
+        stored_names[new_prefix + name] = tuple(module_names[name, row] for row in in_order)
+        if len(parts) < part_count[naming.names[next(iter(rows))]]:
             raise CheckpointError(reading.path, "One of the layers that make it up is missing.", ASK_AUTHOR, name)
         tensors = parts[0]
-        if len(parts) > 1 or name in family.swapped:
+        if len(parts) > 1 or name in naming.swapped:
             packed = any(isinstance(part.get("weight"), (LayerSpec, ForeignLayer)) for part in parts)
-            tensors = _join(reading, name, parts, name in family.swapped)
-            decoded += [name] * (packed and isinstance(tensors["weight"], TensorSpec))
+            tensors = _join(reading, name, parts, name in naming.swapped)
+            if packed and isinstance(tensors["weight"], TensorSpec):
+                decoded.append(name)
         renamed.update({f"{new_prefix}{name}.{suffix}": spec for suffix, spec in tensors.items()})
-    _restore_motion_encoder(renamed, new_prefix)
+    if family.renaming and family.renaming.finish:
+        family.renaming.finish(renamed, new_prefix)
 
     warnings = list(reading.warnings)
     if decoded:
@@ -170,4 +187,6 @@ def native_names(reading: Reading) -> Reading:
             f"Its keys are diffusers' names for {family.name}, and load under the original ones.",
         ],
         warnings=warnings,
+        stored_names=stored_names,
+        low_rank=_renamed_terms(reading, specs, stored_names, {new_prefix + name for name in naming.swapped}),
     )

@@ -7,7 +7,8 @@ import re
 from collections.abc import Mapping
 
 from ...ops.quantizers import scheme_for
-from .rules import Shapes, block_place
+from ..families.fused import Shapes
+from .rules import block_place
 from .values import LayerValues
 
 _DEFAULT_FP8_SHARE = 1 / 3  # Of the quantized weights, when no size is asked for.
@@ -20,17 +21,13 @@ _GUESSES = (
 _OUTER_BLOCK_FACTOR = 2.0
 
 
+def _extra_bytes(source: LayerValues) -> int:
+    return scheme_for("fp8-tensor", source.matrix_shape).nbytes - scheme_for("nvfp4", source.matrix_shape).nbytes
+
+
 def fp8_costs(sources: Mapping[str, LayerValues]) -> dict[str, int]:
     """The bytes that FP8 takes over NVFP4. A layer that the source holds in NVFP4 has nothing to gain."""
-    return {
-        name: scheme_for("fp8-tensor", source.matrix_shape).nbytes - scheme_for("nvfp4", source.matrix_shape).nbytes
-        for name, source in sources.items()
-        if source.format != "nvfp4"
-    }
-
-
-def default_budget(costs: Mapping[str, int]) -> float:
-    return sum(costs.values()) * _DEFAULT_FP8_SHARE
+    return {name: _extra_bytes(source) for name, source in sources.items() if source.format != "nvfp4"}
 
 
 def guessed_gains(shapes: Shapes) -> dict[str, float]:
@@ -51,3 +48,8 @@ def best_within(gains: Mapping[str, float], costs: Mapping[str, int], budget: fl
             chosen.add(name)
             budget -= costs[name]
     return chosen
+
+
+def default_choice(sources: Mapping[str, LayerValues], gains: Mapping[str, float]) -> set[str]:
+    """The share is of all the layers, so that a file that is mixed already keeps its 8-bit ones."""
+    return best_within(gains, fp8_costs(sources), sum(map(_extra_bytes, sources.values())) * _DEFAULT_FP8_SHARE)

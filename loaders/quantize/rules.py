@@ -1,51 +1,50 @@
 """Which layers to quantize, judged by name and shape alone so that a header is enough.
 
-Wan, Flux and Qwen-Image, like most transformers, keep the bulk of their weights in numbered blocks, and their input,
-output and timestep layers outside them. So the rule is: linear layers in a block, except those named as sensitive.
+Most transformers keep the bulk of their weights in numbered blocks, and their input, output and timestep layers
+outside them. These are the rules for any model; a family's file adds its own.
 """
 
 from __future__ import annotations
 
+import math
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
+from enum import Enum, auto
 from fnmatch import fnmatchcase
+from functools import cache
 from typing import NamedTuple
 
-Shapes = Mapping[str, tuple[int, int]]  # Of each 2-D weight, by layer name.
+from ..families import DIFFUSION_PREFIX, PREFIXES, family_of
+from ..families.family import Family, look_up
+from ..families.fused import Shapes
 
-DIFFUSION_PREFIX = "model.diffusion_model."
-PREFIXES = ("", DIFFUSION_PREFIX, "diffusion_model.", "model.model.", "model.", "transformer.", "net.")
 _NARROWEST = 16  # Narrower layers are gates and routers, which weigh nothing.
+_LARGE = 1 << 21  # Weights. A smaller layer saves under 2 MB in FP8.
 
 
-def _parts(*words: str) -> re.Pattern[str]:
+class Role(Enum):
+    BULK = auto()  # It takes the asked format.
+    SENSITIVE = auto()  # Modulation and the like. It gets unquantized activations, and 8 bits only if it is large.
+    EDGE = auto()  # A linear layer outside the blocks. Only a pattern or a target size quantizes it.
+
+
+@cache
+def parts_pattern(*words: str) -> re.Pattern[str]:
     """Matches a name in which any of these is a whole dotted part."""
-    return re.compile(rf"(?:^|\.)(?:{'|'.join(words)})(?:\.|$)", re.IGNORECASE)
+    return re.compile(rf"(?:^|\.)(?:{'|'.join(words) or '(?!)'})(?:\.|$)", re.IGNORECASE)
 
 
-_IN_BLOCK = _parts(r"(?:\w*blocks?|\w*layers?|h)\.(\d+)")
+_IN_BLOCK = parts_pattern(r"(?:\w*blocks?|\w*layers?|h)\.(\d+)")
 _INNER_NUMBER = re.compile(r"(?<!\w)\d+\.")
-_AUTOENCODER = _parts(r"\w*vae", "first_stage_model", "vocoder")
-_EMBEDDING = _parts(r"\w*emb(?:ed\w*|s)?(?:_\w+)?", "shared", "wte", "wpe", r"relative_\w*bias\w*")
-_SENSITIVE = _parts(
-    *(r"\w*norm\w*", r"ln(?:_\w+|\d*)", r"\w*modulation\w*", r"(?:\w+_)?mod", r"\w*ada_?ln\w*", "router"),
-    r"\w*lora\w*",
+_AUTOENCODER = parts_pattern(r"\w*vae", "first_stage_model", "vocoder")
+_EMBEDDING = parts_pattern(r"\w*emb(?:ed\w*|s)?(?:_\w+)?", "shared", "wte", "wpe", r"relative_\w*bias\w*")
+_NEVER = parts_pattern("router", r"\w*lora\w*", r"\w*norm\w*$")  # A norm's own weight may have two axes too.
+_MODULATION = parts_pattern(r"\w*norm\w*", r"ln(?:_\w+|\d*)", r"\w*modulation\w*", r"(?:\w+_)?mod", r"\w*ada_?ln\w*")
+_LOOSE_INPUT = parts_pattern(
+    r"\w+_in", r"(?:input|condition|context|cond_seq|text)_(?:proj\w*|linear)", "first", "patchify_proj"
 )
-_INPUTS = (r"\w+_in", r"(?:input|condition|context|cond_seq|text)_(?:proj\w*|linear)", "first", "patchify_proj")
-_FAMILY_EDGES = {
-    "Wan": (r"time_projection", "head", "before_proj", "after_proj", "face_encoder", "motion_encoder"),
-    "Flux": ("txt_in", "final_layer", "distilled_guidance_layer"),
-    "Qwen-Image": ("time_text_embed", "norm_out"),
-}
-_EDGE = _parts(*(word for words in _FAMILY_EDGES.values() for word in words))
-_LOOSE_INPUT = _parts(*_INPUTS)
-_LOOSE_OUTPUT = _parts("proj_out", "lm_head", "classifier", "pooler", "output", "out")
+_LOOSE_OUTPUT = parts_pattern("proj_out", "lm_head", "classifier", "pooler", "output", "out")
 _SUBLAYER = re.compile(r"(?:^|\.)(?:\w*(?:attn|attention|mlp|ffn|feed_?forward)\d*|ff|block_?\d+)\.", re.IGNORECASE)
-
-_QKV = _parts("qkv", "qkv_proj", "to_qkv", "w_?qkv")
-_HALVES = _parts("gate_up", "gate_up_proj", "w12", "w13", r"(?:\w+_)?kv", "kv_proj")
-_FLUX_SINGLE = re.compile(r"single_blocks\.\d+\.linear1$")
-_OUTPUT_PROJECTIONS = ("o_proj", "proj", "out", "out_proj", "to_out.0", "o")
 
 
 class Place(NamedTuple):
@@ -71,47 +70,73 @@ def model_prefix(keys: Collection[str], names: Collection[str]) -> str:
     return max(PREFIXES, key=lambda prefix: sum(prefix + name in keys for name in names))
 
 
+def is_in_block(name: str) -> bool:
+    return bool(_IN_BLOCK.search(name))
+
+
+def is_large(shape: tuple[int, ...]) -> bool:
+    return math.prod(shape) >= _LARGE
+
+
 def _is_loose_edge(name: str, *rules: re.Pattern[str]) -> bool:
     """In `attn.out` or `mlp.fc_in`, the input or output is a sublayer's, not the model's."""
     sublayer = _SUBLAYER.search(name)
     return any(rule.search(name[: sublayer.start()] if sublayer else name) for rule in rules)
 
 
-def chosen_layers(shapes: Shapes, other_keys: Collection[str]) -> set[str]:
-    """The layers that the built-in rules quantize."""
-    if any(key.startswith(("decoder.conv_in.", "decoder.conv1.")) for key in other_keys):  # A VAE by itself.
-        return set()
-    names = [name for name in shapes if name.startswith(DIFFUSION_PREFIX)]
-    names = names or [name for name in shapes if not _AUTOENCODER.search(name)]
-    in_blocks = [name for name in names if _IN_BLOCK.search(name)]
-    names = in_blocks or [name for name in names if not _is_loose_edge(name, _LOOSE_INPUT, _LOOSE_OUTPUT)]
-    return {
-        name
-        for name in names
-        if min(shapes[name]) >= _NARROWEST and not any(rule.search(name) for rule in (_EMBEDDING, _SENSITIVE, _EDGE))
-    }
-
-
-def is_in_block(name: str) -> bool:
-    return bool(_IN_BLOCK.search(name))
-
-
 def is_model_input(name: str) -> bool:
     return _is_loose_edge(name, _LOOSE_INPUT) or bool(_EMBEDDING.search(name))
 
 
-def fused_parts(name: str, shapes: Shapes) -> tuple[int, ...]:
-    """The rows in each part of a fused projection. Other layers have one part."""
-    rows, columns = shapes[name]
-    owner, _, last = name.rpartition(".")
-    if _FLUX_SINGLE.search(name) and rows > 3 * columns:
-        return columns, columns, columns, rows - 3 * columns
-    if _HALVES.fullmatch(last) and rows % 2 == 0:
-        return rows // 2, rows // 2
-    if _QKV.fullmatch(last):
-        # With grouped-query attention, k and v are narrower than q, whose width the output projection gives.
-        outputs = (shapes[key][1] for part in _OUTPUT_PROJECTIONS if (key := f"{owner}.{part}") in shapes)
-        for query in (*outputs, *([rows // 3] if rows % 3 == 0 else []), columns):
-            if query < rows and (rows - query) % 2 == 0:
-                return query, (rows - query) // 2, (rows - query) // 2
-    return (rows,)
+def main_model(names: Collection[str]) -> list[str]:
+    """The layers of an all-in-one checkpoint's diffusion model, or else all but a VAE's."""
+    diffusion = [name for name in names if name.startswith(DIFFUSION_PREFIX)]
+    return diffusion or [name for name in names if not _AUTOENCODER.search(name)]
+
+
+def main_family(names: Collection[str]) -> Family:
+    return family_of(main_model(names))
+
+
+def _original_name(name: str, family: Family) -> str:
+    """A layer has the same role under diffusers' name, which it keeps where nothing renames it."""
+    if family.diffusers is not None and family.renaming is not None:
+        for prefix in PREFIXES:
+            if name.startswith(prefix) and (found := look_up(family.diffusers.names, name.removeprefix(prefix))):
+                return found[1]
+    return name
+
+
+def _role(name: str, family: Family, has_blocks: bool) -> Role | None:
+    if parts_pattern(*family.kept).search(name) or _NEVER.search(name):
+        return None
+    if has_blocks:
+        is_inner = is_in_block(name) or bool(parts_pattern(*family.stacks).search(name))
+    else:
+        is_inner = not (_is_loose_edge(name, _LOOSE_INPUT, _LOOSE_OUTPUT) or _MODULATION.search(name))
+    if is_inner and parts_pattern(*family.sensitive).search(name):
+        return Role.SENSITIVE
+    if _EMBEDDING.search(name):  # It may be a table, which no loader expects in every format.
+        return None
+    if not is_inner:
+        return Role.EDGE
+    return Role.SENSITIVE if _MODULATION.search(name) else Role.BULK
+
+
+def layer_roles(shapes: Shapes, other_keys: Collection[str]) -> dict[str, Role]:
+    """A layer that has no role stays as it is, unless the user includes it."""
+    if any(key.startswith(("decoder.conv_in.", "decoder.conv1.")) for key in other_keys):  # A VAE by itself.
+        return {}
+    names = main_model(shapes)
+    family, has_blocks = family_of(names), any(map(is_in_block, names))
+    roles = {}
+    for name in names:
+        role = _role(_original_name(name, family), family, has_blocks)
+        if role is not None and min(shapes[name]) >= _NARROWEST:
+            roles[name] = role
+    return roles
+
+
+def chosen_layers(shapes: Shapes, other_keys: Collection[str]) -> set[str]:
+    """The layers that take the asked format."""
+    return {name for name, role in layer_roles(shapes, other_keys).items() if role is Role.BULK}

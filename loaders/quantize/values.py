@@ -13,7 +13,7 @@ from ...ops.decode import decode_rows
 from ...ops.packed import PackedWeight
 from ...ops.padding import fitted
 from ..errors import CheckpointError
-from ..spec import ForeignLayer, LayerSpec, Reading, TensorSpec
+from ..spec import ForeignLayer, LayerSpec, LowRank, Reading, TensorSpec
 
 # Adds a change, such as a LoRA's, to the float32 values of the given rows of a tensor, in place.
 RowPatch = Callable[[torch.Tensor, slice], None]
@@ -48,10 +48,17 @@ class LayerValues:
     spec: LayerSpec | ForeignLayer | TensorSpec
     smoothing: TensorSpec | None = None  # The layer's `pre_quant_scale`, which its values include.
     patch: RowPatch | None = None
+    is_recomposed: bool = False  # `spec` gives the sum of quantized codes and a low-rank term.
 
     @property
     def is_quantized(self) -> bool:
-        return not isinstance(self.spec, TensorSpec)
+        return self.is_recomposed or not isinstance(self.spec, TensorSpec)
+
+    @property
+    def asks_exact_inputs(self) -> bool:
+        if isinstance(self.spec, ForeignLayer):
+            return bool(self.spec.declaration.get("full_precision_matrix_mult"))
+        return isinstance(self.spec, LayerSpec) and self.spec.scheme.full_precision
 
     @property
     def format(self) -> str | None:
@@ -127,6 +134,26 @@ def _without_padding(source: LayerValues, bias: TensorSpec | None) -> LayerValue
     return replace(source, shape=tuple(lengths))
 
 
+def _at_least(factor: torch.Tensor, length: int, axis: int) -> torch.Tensor:
+    """Padded with zeros, like codes whose true size nothing records."""
+    missing = length - factor.shape[axis]
+    return torch.nn.functional.pad(factor, (0, 0, 0, missing) if axis == 0 else (0, missing))
+
+
+def _recomposed(source: LayerValues, term: LowRank) -> LayerValues:
+    """An SVDQuant layer's codes are only what its low-rank term leaves, so they serve no other format."""
+    codes, shape = replace(source, patch=None), source.shape
+
+    def load() -> torch.Tensor:
+        down, up = term.load()
+        return codes.open(torch.device("cpu"))(slice(0, shape[0])).addmm_(
+            _at_least(up, shape[0], 0), _at_least(down, shape[1], 1)
+        )
+
+    spec = TensorSpec(shape, torch.float32, 2 * math.prod(shape), load, decoded=True)
+    return LayerValues(source.path, source.name, shape, spec, patch=source.patch, is_recomposed=True)
+
+
 def layer_values(reading: Reading, patches: Mapping[str, RowPatch]) -> dict[str, LayerValues]:
     """Every 2-D float weight, quantized or not, by layer name. `patches` go by key."""
     specs: dict[str, LayerSpec | ForeignLayer | TensorSpec] = {
@@ -141,6 +168,8 @@ def layer_values(reading: Reading, patches: Mapping[str, RowPatch]) -> dict[str,
             smoothing = reading.tensors.get(f"{name}.pre_quant_scale")
             source = LayerValues(reading.path, name, tuple(shape), spec, smoothing, patches.get(f"{name}.weight"))
             sources[name] = _without_padding(source, reading.tensors.get(f"{name}.bias"))
+            if name in reading.low_rank:
+                sources[name] = _recomposed(sources[name], reading.low_rank[name])
     return sources
 
 

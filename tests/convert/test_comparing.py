@@ -6,7 +6,7 @@ import torch
 
 import quantloader
 from quantloader.convert import compare, compare_frames
-from quantloader.convert.progress import Pace
+from quantloader.convert.progress import progress_words
 from support import models, reference
 from support.conversion import saved
 
@@ -56,8 +56,8 @@ def test_an_alpha_channel_counts_only_if_it_hides_something():
     assert compare_frames(opaque_a, clear_a).mean_psnr == pytest.approx(6.02, abs=0.01)
 
 
-def test_time_left_leaves_out_a_quick_start(monkeypatch):
-    times = iter([0, 1, 61])
+def test_the_time_left_follows_the_speed_so_far(monkeypatch):
+    times = iter([0, 10, 120])
     monkeypatch.setattr("quantloader.convert.progress.monotonic", lambda: next(times))
-    pace = Pace()
-    assert [pace.text(20, 100), pace.text(40, 100)] == ["20%, 4 s left", "40%, 3 min 00 s left"]
+    words = progress_words()
+    assert [words(20, 100), words(40, 100)] == ["20%, 00:40 left", "40%, 03:00 left"]

@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 
 import quantloader
 from quantloader.convert import convert
-from quantloader.convert.conversion import parse_size
+from quantloader.convert.recipe import parse_size
 from quantloader.loaders.options import QUANTIZE_FORMATS
 from quantloader.ops.layouts import unwrap
 from support import models, reference
@@ -172,7 +172,7 @@ def test_the_target_holds_when_fp8_gives_the_headers_offsets_another_digit(tmp_p
 def test_sizes():
     sizes = {"12GB": 12 * 10**9, " 1.5 gib": 3 << 29, "800M": 8 * 10**8, "4096": 4096, ".5kB": 500}
     assert {text: parse_size(text) for text in sizes} == sizes
-    for text in ("", "12,5GB", "-1GB", "twelve", "1e9"):
+    for text in ("", "12,5GB", "-1GB", "twelve", "1e9", "9" * 400, "9" * 5000 + "GB"):
         with pytest.raises(ValueError, match="not a size"):
             parse_size(text)
 

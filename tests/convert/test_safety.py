@@ -88,8 +88,12 @@ def test_nan_is_refused_wherever_it_is(tmp_path, existing, format, dtype, layer)
 _KILLED_HALFWAY = """
 import os, sys
 from quantloader import cli
-from quantloader.convert.progress import Pace
-Pace.text = lambda self, done, total: done > 0.8 * total and os.kill(os.getpid(), int(sys.argv[1]))
+from tqdm import tqdm
+def update(bar, amount):
+    bar.n += amount
+    if bar.n > 0.8 * bar.total:
+        os.kill(os.getpid(), int(sys.argv[1]))
+tqdm.update = update
 sys.exit(cli.main(sys.argv[2:]))
 """
 

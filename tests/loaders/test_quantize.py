@@ -7,9 +7,11 @@ import torch
 from torch import nn
 
 import quantloader
+from quantloader.loaders.families import family_of
+from quantloader.loaders.families.fused import fused_parts
 from quantloader.loaders.options import QUANTIZE_FORMATS
 from quantloader.loaders.quantize.plan import quantized
-from quantloader.loaders.quantize.rules import chosen_layers, fused_parts
+from quantloader.loaders.quantize.rules import chosen_layers
 from quantloader.loaders.reading.reader import read_checkpoint
 from quantloader.ops.layouts import is_packed, unwrap
 from support import models, reference
@@ -100,18 +102,27 @@ def test_each_part_of_a_fused_weight_gets_one_scale(tmp_path):
     ],
 )
 def test_fused_parts(name, rows, parts):
-    assert fused_parts(name, {name: (rows, 64), "layers.0.self_attn.o_proj": (64, 128)}) == parts
+    assert fused_parts(name, {name: (rows, 64), "layers.0.self_attn.o_proj": (64, 128)}, family_of([name])) == parts
 
 
 # A leading + marks the layers to quantize.
 MODELS = {
-    "wan": """text_embedding.0 time_embedding.2 time_projection.1 head.head img_emb.proj.1 +blocks.0.cross_attn.k_img
+    "wan": """text_embedding.0 time_embedding.2 time_projection.1 head.head img_emb.proj.1 +blocks.0.cross_attn.o
         +blocks.39.ffn.2 +vace_blocks.0.self_attn.q vace_blocks.0.before_proj vace_blocks.0.after_proj
         +face_adapter.fuser_blocks.1.linear1_kv motion_encoder.enc.fc.0 face_encoder.out_proj""",
     "flux": """img_in txt_in time_in.in_layer final_layer.linear final_layer.adaLN_modulation.1
         double_blocks.0.img_mod.lin +double_blocks.0.txt_attn.qkv single_blocks.0.modulation.lin
-        +single_blocks.0.linear1 distilled_guidance_layer.layers.0.in_layer double_stream_modulation_img.lin
+        +single_blocks.0.linear1 distilled_guidance_layer.layers.0.in_layer
         txt_in.individual_token_refiner.blocks.0.mlp.0""",
+    "flux 2": "double_stream_modulation_img.lin txt_in +single_blocks.0.linear1",
+    "another family's words": "+blocks.0.head +blocks.0.before_proj +blocks.0.txt_in +blocks.0.visual.fc1",
+    "diffusers' vace": """condition_embedder.time_proj vace_blocks.0.proj_in vace_blocks.0.proj_out
+        +vace_blocks.0.attn1.to_q""",
+    "s2v": "+blocks.0.cross_attn.o +audio_injector.injector.0.q audio_injector.injector_adain_layers.0.linear",
+    "ltx": "patchify_proj +transformer_blocks.0.attn1.to_q transformer_blocks.0.attn1.to_gate_logits",
+    "encoders with towers": """+model.layers.0.self_attn.o_proj visual.blocks.0.attn.qkv
+        vision_model.encoder.layers.0.mlp.fc1 audio_model.layers.0.feed_forward1.ffw_layer_1""",
+    "a vision model by itself": "+vision_model.encoder.layers.0.self_attn.out_proj",
     "qwen-image": """img_in txt_in time_text_embed.timestep_embedder.linear_1 norm_out.linear proj_out
         transformer_blocks.0.img_mod.1 transformer_blocks.0.txt_mod.1 +transformer_blocks.0.attn.to_add_out
         +transformer_blocks.59.img_mlp.net.0.proj""",

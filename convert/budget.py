@@ -1,0 +1,110 @@
+"""`mixed`: spends a file's bytes on the layers that gain most, or takes them from those that lose least."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Iterator
+from statistics import median
+
+from ..loaders.errors import CheckpointError, shortened
+from ..loaders.quantize import mixed
+from ..loaders.quantize.rules import Role, is_large
+from ..loaders.quantize.targets import Target
+from ..loaders.report import size_text
+from .export import Output
+from .plan import FilePlan
+from .recipe import AS_IS
+
+Targets = dict[str, Target]
+
+_LEAST_SAVING = 2048  # Bytes. A quantized layer's entries in the header could take back a smaller one.
+
+
+def _guessed_gains(plan: FilePlan, names: list[str]) -> dict[str, float]:
+    return mixed.guessed_gains({name: plan.shapes[name] for name in names})
+
+
+def _gains(plan: FilePlan, names: list[str]) -> dict[str, float]:
+    """A layer that was not ranked counts as an ordinary one of its size."""
+    ranked = {name: layer.sensitivity for name, layer in plan.statistics.items() if layer.sensitivity or layer.rankings}
+    if not any(ranked.values()):
+        return _guessed_gains(plan, names)
+    usual = median(gain / math.prod(plan.shapes[name]) for name, gain in ranked.items())
+    return {name: ranked.get(name, usual * math.prod(plan.shapes[name])) for name in names}
+
+
+def _raised(plan: FilePlan, targets: Targets, better: Targets, gains: dict[str, float], limit: int) -> Targets:
+    """`targets`, with those of `better` that gain most within the limit on the file's size."""
+    costs = {name: plan.layer_bytes(name, better[name]) - plan.layer_bytes(name, targets[name]) for name in better}
+    budget = limit - plan.output(targets).most_bytes
+    while chosen := mixed.best_within(gains, costs, budget):
+        raised = targets | {name: better[name] for name in chosen}
+        # A larger file can have a larger header too, since its offsets have more digits.
+        excess = plan.output(raised).most_bytes - limit
+        if excess <= 0:
+            return raised
+        budget = sum(costs[name] for name in chosen) - excess
+    return targets
+
+
+def _steps_down(plan: FilePlan) -> Iterator[tuple[str, Target]]:
+    """The mildest first: 8 bits for what still has 16, then 4 for the sensitive layers, from the middle blocks on."""
+    sensitive = plan.choices.free_layers(Role.SENSITIVE)
+    edges = [name for name in plan.choices.free_layers(Role.EDGE) if is_large(plan.shapes[name])]
+    for names, format in ((sensitive, "fp8-tensor"), (edges, "fp8-tensor"), (sensitive, "nvfp4")):
+        gains = _guessed_gains(plan, names)
+        for name in sorted(names, key=lambda name: gains[name] / math.prod(plan.shapes[name])):
+            yield name, plan.choices.suited(name, Target(format, exact_inputs=True))
+
+
+def _what_takes_the_space(plan: FilePlan, output: Output) -> str:
+    sizes: Counter[str] = Counter({f"{format} layers": size for format, size in output.quantized_bytes().items()})
+    largest: dict[str, str] = {}
+    for key, spec in sorted(output.reading.tensors.items(), key=lambda item: -item[1].nbytes):
+        name = key.removesuffix(".weight")
+        if name in plan.choices.kept or (name in plan.sources and plan.choices.format_by_pattern(name)):
+            kind = "layers that your patterns keep"
+        elif name in plan.sources:
+            kind = "layers that the rules leave out"
+        else:
+            kind = "convolutions, biases and other tensors that cannot be quantized"
+        sizes[kind] += spec.nbytes
+        largest.setdefault(kind, f" (the largest is {shortened(name, 80)})")
+    return ", ".join(f"{size_text(size)} in {kind}{largest.get(kind, '')}" for kind, size in sizes.most_common())
+
+
+def _lowered(plan: FilePlan, targets: Targets, limit: int) -> Targets:
+    targets, excess = dict(targets), plan.output(targets).most_bytes - limit
+    for name, lower in _steps_down(plan):
+        saving = plan.layer_bytes(name, targets[name]) - plan.layer_bytes(name, lower)
+        if saving >= _LEAST_SAVING:
+            targets[name], excess = lower, excess - saving
+            if excess <= 0 and (excess := plan.output(targets).most_bytes - limit) <= 0:
+                return targets
+    output = plan.output(targets)
+    if output.most_bytes <= limit:
+        return targets
+    cause = (
+        f"At its smallest it still takes {output.most_bytes:,} bytes, over the target of {limit:,}: "
+        f"{_what_takes_the_space(plan, output)}."
+    )
+    remedy = "Ask for at least that size, keep fewer layers, or name more with an include pattern."
+    raise CheckpointError(plan.reading.path, cause, remedy)
+
+
+def mixed_targets(plan: FilePlan, smallest: Targets) -> Targets:
+    """`smallest` is the model as the format nvfp4 would have it."""
+    choices, limit = plan.choices, plan.recipe.target_bytes
+    bulk = {name: plan.sources[name] for name in choices.free_layers(Role.BULK) if smallest[name].format == "nvfp4"}
+    better = dict.fromkeys(mixed.fp8_costs(bulk), Target(plan.recipe.mixed_with))
+    gains = _gains(plan, list(better))
+    if limit is None:
+        return smallest | {name: better[name] for name in mixed.default_choice(bulk, gains)}
+    if plan.output(smallest).most_bytes > limit:
+        return _lowered(plan, smallest, limit)
+    targets = _raised(plan, smallest, better, gains, limit)
+    if any(targets[name] != better[name] for name in better):
+        return targets
+    sensitive = [name for name in choices.free_layers(Role.SENSITIVE) if not plan.sources[name].is_quantized]
+    return _raised(plan, targets, dict.fromkeys(sensitive, Target(AS_IS)), _guessed_gains(plan, sensitive), limit)

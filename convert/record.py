@@ -1,0 +1,74 @@
+"""The record of a conversion that goes into its file. The same input gives the same bytes."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from .. import __version__
+from ..loaders.errors import CheckpointError
+from ..loaders.files.stamps import FileStamp
+from ..loaders.provenance import PROVENANCE_KEY, PROVENANCE_VERSION, STOCK_UNKNOWN, Provenance, read_provenance
+from ..loaders.quantize.patches import Lora
+from ..loaders.spec import Reading
+from .recipe import Recipe
+
+_STALE_METADATA = ("modelspec.hash_sha256",)  # It is a hash of the old tensors.
+_HASHED_AT_ONCE = 1 << 24
+
+
+def _sha256(file: BinaryIO, advance: Callable[[int], None] | None = None) -> str:
+    digest = hashlib.sha256()
+    while piece := file.read(_HASHED_AT_ONCE):
+        digest.update(piece)
+        if advance:
+            advance(len(piece))
+    return digest.hexdigest()
+
+
+def source_hashes(stamps: Sequence[FileStamp], advance: Callable[[int], None]) -> list[str]:
+    """Of each whole file, as `sha256sum` and the model hubs give it."""
+    with ExitStack() as stack:
+        files = [stack.enter_context(open(stamp.path, "rb")) for stamp in stamps]
+        for stamp, file in zip(stamps, files, strict=True):
+            if FileStamp.of(stamp.path, os.fstat(file.fileno())).identity != stamp.identity:
+                raise CheckpointError(stamp.path, "Another file took its name just now.", "Convert it again.")
+        return [_sha256(file, advance) for file in files]
+
+
+def draft_provenance(
+    reading: Reading, recipe: Recipe, loras: Sequence[Lora], calibration: Path | None, runs: int
+) -> Provenance:
+    """What is not known yet has a stand-in of full length, so that a file planned with this has room for it."""
+    record = {
+        "version": PROVENANCE_VERSION,
+        "quantloader": __version__,
+        **asdict(recipe),
+        "keep": list(recipe.keep),
+        "include": list(recipe.include),
+        "layer_formats": [list(pair) for pair in recipe.layer_formats],
+        "loras": [{"name": lora.path.name, "strength": lora.strength} for lora in loras],
+        "calibration_sha256": None,
+        "calibration_runs": runs,
+        "source_sha256": ["0" * 64] * len(reading.stamps),
+        "stock_reads": STOCK_UNKNOWN,
+    }
+    if calibration is not None:
+        with open(calibration, "rb") as file:
+            record["calibration_sha256"] = _sha256(file)
+    earlier = read_provenance(reading.metadata)
+    return Provenance(record, []) if earlier is None else earlier.followed_by(record)
+
+
+def amended(provenance: Provenance, **fields: Any) -> Provenance:
+    return replace(provenance, record=provenance.record | fields)
+
+
+def with_provenance(reading: Reading, provenance: Provenance) -> Reading:
+    metadata = {key: value for key, value in reading.metadata.items() if key not in _STALE_METADATA}
+    return replace(reading, metadata=metadata | {PROVENANCE_KEY: provenance.to_text()})

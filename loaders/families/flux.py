@@ -1,0 +1,65 @@
+"""Flux 1 and Chroma, and what Flux 2 shares with them."""
+
+from .family import Family, Naming, Renaming, under
+
+EMBEDDER = {"linear_1": "in_layer", "linear_2": "out_layer"}
+_DOUBLE = {
+    **{f"attn.to_{part}": "img_attn.qkv" for part in "qkv"},
+    **{f"attn.add_{part}_proj": "txt_attn.qkv" for part in "qkv"},
+    "attn.to_out.0": "img_attn.proj",
+    "attn.to_add_out": "txt_attn.proj",
+    "attn.norm_q.weight": "img_attn.norm.query_norm.scale",
+    "attn.norm_k.weight": "img_attn.norm.key_norm.scale",
+    "attn.norm_added_q.weight": "txt_attn.norm.query_norm.scale",
+    "attn.norm_added_k.weight": "txt_attn.norm.key_norm.scale",
+}
+_SINGLE = {"attn.norm_q.weight": "norm.query_norm.scale", "attn.norm_k.weight": "norm.key_norm.scale"}
+FINAL_MODULATION = "final_layer.adaLN_modulation.1"
+SHARED_NAMES = {
+    "x_embedder": "img_in",
+    "context_embedder": "txt_in",
+    "norm_out.linear": FINAL_MODULATION,
+    "proj_out": "final_layer.linear",
+    **under("transformer_blocks.#", "double_blocks.#", _DOUBLE),
+    **under("single_transformer_blocks.#", "single_blocks.#", _SINGLE),
+}
+SHARED_SIGNATURE = ("x_embedder.weight", "context_embedder.weight", "norm_out.linear.weight")
+_NAMES = {
+    **SHARED_NAMES,
+    **under("time_text_embed.timestep_embedder", "time_in", EMBEDDER),
+    **under("time_text_embed.text_embedder", "vector_in", EMBEDDER),
+    **under("time_text_embed.guidance_embedder", "guidance_in", EMBEDDER),
+    **under("transformer_blocks.#.ff.net", "double_blocks.#.img_mlp", {"0.proj": "0", "2": "2"}),
+    **under("transformer_blocks.#.ff_context.net", "double_blocks.#.txt_mlp", {"0.proj": "0", "2": "2"}),
+    "transformer_blocks.#.norm1.linear": "double_blocks.#.img_mod.lin",
+    "transformer_blocks.#.norm1_context.linear": "double_blocks.#.txt_mod.lin",
+    **{f"single_transformer_blocks.#.attn.to_{part}": "single_blocks.#.linear1" for part in "qkv"},
+    "single_transformer_blocks.#.proj_mlp": "single_blocks.#.linear1",
+    "single_transformer_blocks.#.proj_out": "single_blocks.#.linear2",
+    "single_transformer_blocks.#.norm.linear": "single_blocks.#.modulation.lin",
+}
+# Some trainers adapt only the attention's part of a single block's input layer.
+ATTENTION_PART = Naming(
+    dict.fromkeys(("single_blocks.#.linear1_qkv", "single_blocks.#.linear1_mlp"), "single_blocks.#.linear1")
+)
+
+
+def attention_and_mlp(rows: int, columns: int) -> tuple[int, ...]:
+    return (columns, columns, columns, rows - 3 * columns) if rows > 3 * columns else (rows,)
+
+
+FLUX = Family(
+    "Flux",
+    signatures=("double_blocks.#.img_attn.qkv", "single_blocks.#.linear1", "single_transformer_blocks.#.proj_mlp"),
+    kept=("txt_in", "final_layer", "distilled_guidance_layer"),
+    fused={"linear1": attention_and_mlp},
+    diffusers=Naming(_NAMES, swapped=(FINAL_MODULATION,)),
+    renaming=Renaming(
+        (
+            *SHARED_SIGNATURE,
+            "time_text_embed.timestep_embedder.linear_1.weight",
+            "single_transformer_blocks.0.proj_mlp.weight",
+        )
+    ),
+    other_names=lambda _: [ATTENTION_PART],
+)
