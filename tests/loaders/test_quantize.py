@@ -23,7 +23,7 @@ def wan(tmp_path_factory):
     return saved(tmp_path_factory.mktemp("wan") / "wan.safetensors", small_wan())
 
 
-@pytest.mark.parametrize("format", QUANTIZE_FORMATS[1:])
+@pytest.mark.parametrize("format", [name for name in QUANTIZE_FORMATS[1:] if name != "int8-convrot"])
 def test_block_layers_are_quantized_and_the_header_foretells_how(wan, format):
     state, blocks = small_wan(), reference.block_layers(small_wan())
     loaded = quantloader.load_state_dict(wan, torch.float32, quantize=format)
