@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from .loaders.report import Report, inspect
     from .loaders.state_dict import load_state_dict
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["CheckpointError", "Report", "inspect", "load_model", "load_state_dict"]
 
 WEB_DIRECTORY = "./web"

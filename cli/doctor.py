@@ -14,9 +14,9 @@ from ..ops import devices
 from ..ops.devices import Card
 from ..ops.formats import PER_CHANNEL, PER_TENSOR
 from ..ops.routing import routes, verdicts
-from ..ops.routing.choosing import error_text
-from ..ops.routing.table import triton_remedy
-from ..ops.routing.trials import sample_weight, timed_tokens
+from ..ops.routing.samples import sample_weight
+from ..ops.routing.timing import timed_tokens
+from ..ops.routing.wording import error_text, triton_remedy
 from ..ops.scheme import ACTIVATION_MODES, MATMUL_MODES, Scheme
 
 REPORT_VERSION = 1
@@ -58,7 +58,7 @@ def _examine(scheme: Scheme, device: torch.device, dtype: torch.dtype) -> dict[s
                 "Close other programs that use it, and run doctor again: a kernel that crashed is now switched off."
             ) from error
         if plan.has_kernel:
-            steps = zip(timed_tokens(SHAPE), plan.steps, strict=True)
+            steps = zip(timed_tokens(SHAPE) or (), plan.steps, strict=True)
             timings = [{"tokens": tokens, "route": step.route, "speedup": step.speedup} for tokens, step in steps]
     return {"format": scheme.format, **asdict(routes.describe(scheme, device)), "timings": timings}
 

@@ -4,9 +4,12 @@ from itertools import count
 
 import torch
 
+from .adapters.branch_call import BranchCall
 from .packed import PackedWeight
 from .routing import routes
+from .routing.timing import sample_tokens
 from .scheme import Scheme
+from .sharing import held_for
 
 # A pip copy and a custom_nodes copy of the pack can share a process; each registers under a name of its own.
 NAMESPACE = next(
@@ -14,6 +17,7 @@ NAMESPACE = next(
 )
 
 _WEIGHT = "str scheme, Tensor qdata, Tensor scale, Tensor? block_scale"
+_PATCHES = ", ".join(f"Tensor? {name}=None" for name in ("smoothing", "down", "up", "gains", "step"))
 
 
 def _linear(
@@ -24,6 +28,11 @@ def _linear(
     scale: torch.Tensor,
     block_scale: torch.Tensor | None,
     input_scale: torch.Tensor | None,
+    smoothing: torch.Tensor | None = None,
+    down: torch.Tensor | None = None,
+    up: torch.Tensor | None = None,
+    gains: torch.Tensor | None = None,
+    step: torch.Tensor | None = None,
 ) -> torch.Tensor:
     weight = PackedWeight(Scheme.from_text(scheme), qdata, scale, block_scale, input_scale)
     outputs, inputs = weight.scheme.shape
@@ -37,9 +46,17 @@ def _linear(
         return x.new_empty((*x.shape[:-1], outputs))
     if bias is not None and bias.dtype != x.dtype:
         bias = bias.to(x.dtype)
-    if x.dim() == 2:
-        return routes.linear(x, weight, bias)
-    return routes.linear(x.reshape(-1, inputs), weight, bias).view(*x.shape[:-1], outputs)
+    branch = None if down is None or up is None or gains is None else BranchCall(down, up, gains, step, smoothing)
+    y = routes.linear(
+        x if x.dim() == 2 else x.reshape(-1, inputs),
+        weight,
+        bias,
+        sample_tokens=sample_tokens(x.shape),
+        smoothing=smoothing,
+        branch=branch,
+        held=held_for(x),
+    )
+    return y if x.dim() == 2 else y.view(*x.shape[:-1], outputs)
 
 
 def _linear_shape(x: torch.Tensor, bias: torch.Tensor | None, scheme: str, *_: object) -> torch.Tensor:
@@ -59,7 +76,9 @@ def _dequantize_shape(dtype: torch.dtype, scheme: str, qdata: torch.Tensor, *_: 
 # Not `torch.library.custom_op`: its Python autograd layer costs more per call than all the rest of our dispatch.
 # Gradients still flow, since autograd records the aten op before a layout's handler sees it.
 _library = torch.library.Library(NAMESPACE, "DEF")
-_library.define(f"linear(Tensor x, Tensor? bias, {_WEIGHT}, Tensor? input_scale) -> Tensor")
+_library.define(f"linear(Tensor x, Tensor? bias, {_WEIGHT}, Tensor? input_scale, {_PATCHES}) -> Tensor")
+# This one takes a `QuantizedTensor`, whose handler in `layer_call.py` is its only implementation.
+_library.define(f"layer(Tensor x, Tensor weight, Tensor? bias, {_PATCHES}) -> Tensor")
 _library.define(f"dequantize(ScalarType dtype, {_WEIGHT}) -> Tensor")
 _library.impl("linear", _linear, "CompositeExplicitAutograd")
 _library.impl("dequantize", _dequantize, "CompositeExplicitAutograd")
@@ -67,4 +86,5 @@ torch.library.register_fake(f"{NAMESPACE}::linear", _linear_shape, lib=_library)
 torch.library.register_fake(f"{NAMESPACE}::dequantize", _dequantize_shape, lib=_library)
 
 linear_op = getattr(torch.ops, NAMESPACE).linear.default
+layer_op = getattr(torch.ops, NAMESPACE).layer.default
 dequantize_op = getattr(torch.ops, NAMESPACE).dequantize.default

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import math
 import re
 import sys
 from contextlib import AbstractContextManager, nullcontext, suppress
@@ -133,6 +134,14 @@ def activate(device: torch.device) -> AbstractContextManager[object]:
 def synchronize(device: torch.device) -> None:
     if device.type == "cuda":
         torch.cuda.synchronize(device)
+
+
+def free_bytes(device: torch.device) -> float:
+    """What the driver has left, and what torch holds without using it."""
+    if device.type != "cuda":
+        return math.inf
+    unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return torch.cuda.mem_get_info(device)[0] + unused
 
 
 def is_capturing(device: torch.device) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import math
-from dataclasses import astuple, dataclass, replace
+from dataclasses import astuple, dataclass, field, replace
 from functools import cached_property, lru_cache
 
 from .formats import CODE_TYPES, FORMATS, PER_TENSOR, CodeType, Format
@@ -24,6 +24,9 @@ class Scheme:
     full_precision: bool = False  # The file asks for unquantized activations.
     matmul: str = "auto"
     activations: str = "auto"
+    overruled_activations: str = field(
+        default="", compare=False
+    )  # The file's own, where a loader's option took its place.
 
     @property
     def traits(self) -> Format:
@@ -57,7 +60,14 @@ class Scheme:
 
     def with_policy(self, matmul: str, activations: str) -> Scheme:
         """`auto` keeps what the scheme has, which a format such as fp8w8a8-pt may have set."""
-        return replace(self, matmul=matmul, activations=self.activations if activations == "auto" else activations)
+        if activations == "auto":
+            return replace(self, matmul=matmul)
+        return replace(self, matmul=matmul, activations=activations, overruled_activations=self.own_activations)
+
+    @property
+    def own_activations(self) -> str:
+        """What a saved file should say: the format's choice, and not the loader's."""
+        return self.overruled_activations or self.activations
 
     @cached_property
     def text(self) -> str:

@@ -31,3 +31,9 @@ def unswizzle(swizzled: torch.Tensor) -> torch.Tensor:
     rows, columns = swizzled.shape
     tiles = swizzled.reshape(rows // TILE_ROWS, columns // TILE_COLUMNS, 32, 4, TILE_COLUMNS)
     return tiles.transpose(1, 3).reshape(rows, columns)
+
+
+def joined_columns(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
+    """Two swizzled grids side by side, padding included. A band of 128 rows holds its tiles in column order."""
+    bands = len(left) // TILE_ROWS
+    return torch.cat([left.view(bands, -1), right.view(bands, -1)], dim=1).view(len(left), -1)

@@ -6,8 +6,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
+import torch.nn.functional as F
 
-from ..kernels import cpu
+from ..swizzle import round_up
+from .branch_call import add_beside, at_step
+
+_RANK_STEP = 8  # cuBLAS uses tensor cores only for multiples of this.
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,7 +34,8 @@ class SideBranch:
         self, terms: Sequence[LowRank], shape: tuple[int, int], device: torch.device, dtype: torch.dtype
     ) -> None:
         self.terms = tuple(terms)
-        rank = sum(term.down.shape[0] for term in terms)
+        self.rank = sum(term.down.shape[0] for term in terms)
+        rank = round_up(self.rank, _RANK_STEP)
         self.down = torch.zeros((shape[1], rank), device=device, dtype=dtype)
         self.up = torch.zeros((rank, shape[0]), device=device, dtype=dtype)
         self.gains = torch.zeros((1, rank), device=device, dtype=torch.float32)
@@ -58,18 +63,13 @@ class SideBranch:
         table = [[schedule[min(step, len(schedule) - 1)] for schedule in strengths] for step in range(steps)]
         if table != self._strengths:
             ranks = torch.tensor([term.down.shape[0] for term in self.terms])
-            self.gains = torch.tensor(table, dtype=torch.float32).repeat_interleave(ranks, dim=1).to(self.down.device)
+            gains = torch.tensor(table, dtype=torch.float32).repeat_interleave(ranks, dim=1)
+            # A new tensor each time: what a kernel has prepared for the old strengths goes with the old one.
+            self.gains = F.pad(gains, (0, len(self.up) - self.rank)).to(self.down.device)
             self._strengths = table
 
     def add_to(self, y: torch.Tensor, x: torch.Tensor, step: torch.Tensor | None = None) -> torch.Tensor:
         """Adds the branch to `y` in place. `step` is a tensor so that a schedule causes no recompilation."""
-        gains = self.gains
-        if step is not None and gains.shape[0] > 1:
-            gains = gains.index_select(0, step.to(gains.device).clamp(max=gains.shape[0] - 1).reshape(1))
-        inputs, outputs = x.reshape(-1, x.shape[-1]), y.reshape(-1, y.shape[-1])
-        down, gains, up = self.down.to(x.device, x.dtype), gains[:1].to(x.device), self.up.to(x.device, x.dtype)
-        if x.is_cpu and not torch.compiler.is_compiling() and not y.requires_grad:
-            cpu.add_low_rank(outputs, inputs, down, gains, up)  # torch's 16-bit matmul is emulated on many CPUs.
-        else:
-            outputs.addmm_((inputs @ down).mul_(gains), up)
+        outputs = y.reshape(-1, y.shape[-1])
+        add_beside(outputs, x.reshape(-1, x.shape[-1]), self.down, at_step(self.gains, step), self.up)
         return outputs.view(y.shape)

@@ -1,27 +1,31 @@
 """Any weight as per-channel FP8, for the length of one call, so that a card without its own GEMM can use an FP8 one."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cache
 
 import torch
 
-from ..formats import PER_CHANNEL
+from ..formats import FP8, PER_CHANNEL
 from ..packed import PackedWeight
 from ..scheme import Scheme
-from .operands import E2M1_MAX, Backend, Kernel
+from .backend import Backend
 
 
 @cache
 def expanded_scheme(scheme: Scheme) -> Scheme:
-    return replace(scheme, layout="fp8", codes="e4m3", block=PER_CHANNEL)
+    return replace(scheme, layout=FP8.name, codes=FP8.codes, block=PER_CHANNEL)
 
 
-def after_expansion(kernel: Kernel) -> Kernel:
-    def linear(x: torch.Tensor, weight: PackedWeight, bias: torch.Tensor | None, backend: Backend) -> torch.Tensor:
-        scheme, input_scale = weight.scheme, weight.input_scale
-        if input_scale is not None and scheme.activations == "static" and scheme.layout == "nvfp4":
-            input_scale = input_scale * E2M1_MAX  # It was calibrated for codes that reach 6 x 448.
+def after_expansion(kernel: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+    def linear(
+        x: torch.Tensor, weight: PackedWeight, bias: torch.Tensor | None, backend: Backend, *more: object
+    ) -> torch.Tensor:
+        scheme, input_scale = weight.scheme, None
+        if weight.input_scale is not None and scheme.activations == "static":
+            # NVFP4's was calibrated for codes that reach 6 x 448.
+            input_scale = weight.input_scale * (scheme.traits.largest_value / FP8.largest_value)
         codes, scale = backend.expand(weight)
-        return kernel(x, PackedWeight(expanded_scheme(scheme), codes, scale, None, input_scale), bias, backend)
+        return kernel(x, PackedWeight(expanded_scheme(scheme), codes, scale, None, input_scale), bias, backend, *more)
 
     return linear

@@ -3,7 +3,16 @@
 import torch
 
 from ..packed import PackedWeight
-from .operands import Backend, cropped, dense, fp8_activations, fp8_codes, output_scales, padded_bias, wide_dtype
+from .backend import Backend
+from .operands import (
+    cropped,
+    dense,
+    fp8_activations,
+    fp8_codes,
+    output_scales,
+    padded_bias,
+    wide_dtype,
+)
 
 
 def linear(x: torch.Tensor, weight: PackedWeight, bias: torch.Tensor | None, backend: Backend) -> torch.Tensor:

@@ -1,7 +1,5 @@
 """Our own W8A8 GEMM. It applies the weight's scales inside the kernel, so it takes any block shape."""
 
-from typing import NamedTuple
-
 import torch
 import triton
 import triton.language as tl
@@ -10,29 +8,14 @@ from .. import devices
 from ..formats import WHOLE
 from ..packed import PackedWeight
 from ..swizzle import round_up
-from .operands import Backend, cropped, fp8_activations, fp8_codes, output_scales, padded_bias
+from .backend import Backend
+from .operands import cropped, fp8_activations, fp8_codes, output_scales, padded_bias
+from .tiles import tile_for
 
-
-class Config(NamedTuple):
-    rows: int
-    columns: int
-    depth: int  # The longest step along K. A narrower scale block shortens it.
-    warps: int
-    stages: int
-    unroll: int = 1
-
-
-# By architecture. tests/ops/test_compilation.py holds each to no spills and to its card's shared memory.
-CONFIGS = {
-    # Triton 3.8 prefetches a lone dot's operands byte by byte, which doubles Ada's loop. With two dots it does not.
-    "ada": Config(128, 128, 64, 8, 3, 2)
-    if devices.release(triton.__version__) >= (3, 8)
-    else Config(128, 128, 64, 8, 4),
-    "hopper": Config(64, 128, 128, 4, 4),  # Two programs an SM: one scales its sums while the other multiplies.
-    "blackwell": Config(128, 128, 128, 8, 4),
-    "blackwell-geforce": Config(128, 128, 64, 8, 4),
-    "amd": Config(64, 128, 64, 8, 2),
-}
+# The longest step along K, by architecture. A narrower scale block shortens it.
+_DEPTHS = {"ada": 64, "hopper": 128, "blackwell": 128, "blackwell-geforce": 64, "amd": 64}
+# Triton 3.8 prefetches a lone dot's operands byte by byte, which doubles Ada's loop. With two dots it does not.
+_ADA_UNROLL = 2 if devices.release(triton.__version__) >= (3, 8) else 1
 BAND = 8  # Row tiles that run together, so that they share the weight's columns in the L2 cache.
 
 
@@ -106,28 +89,28 @@ def gemm(
 def linear(
     x: torch.Tensor, weight: PackedWeight, bias: torch.Tensor | None, backend: Backend, unit_scales: bool = False
 ) -> torch.Tensor:
-    config = CONFIGS[devices.identify(x.device).family]
+    family, tile = devices.identify(x.device).family, tile_for("gemm", x.device)
     block = weight.scheme.block[1]
-    depth = config.depth if block == WHOLE else min(config.depth, block & -block)
+    depth = _DEPTHS[family] if block == WHOLE else min(_DEPTHS[family], block & -block)
     codes = fp8_codes(weight, depth)
     tokens, (outputs, inputs) = len(x), codes.shape
-    x_codes, x_scales = fp8_activations(x, weight, (tokens, inputs), backend)
-    scales = output_scales(weight, round_up(outputs, config.columns))
+    x_codes, x_scales = fp8_activations(x, weight, (tokens, inputs), backend, has_epilogue=True)
+    scales = output_scales(weight, round_up(outputs, tile.columns))
     y = x.new_empty((tokens, outputs))
-    gemm[(triton.cdiv(tokens, config.rows) * triton.cdiv(outputs, config.columns),)](
+    gemm[(triton.cdiv(tokens, tile.rows) * triton.cdiv(outputs, tile.columns),)](
         *(y, x_codes, codes, x_scales, scales, x.new_zeros(outputs) if bias is None else padded_bias(bias, outputs)),
         *(tokens, outputs, inputs, scales.shape[1], int(x_scales.numel() > 1)),
         CODES=weight.scheme.codes,
         STEPS_PER_BLOCK=block // depth,
         UNIT_SCALES=unit_scales,
-        ROWS=config.rows,
-        COLUMNS=config.columns,
+        ROWS=tile.rows,
+        COLUMNS=tile.columns,
         DEPTH=depth,
-        STAGES=config.stages,
-        UNROLL=config.unroll,
+        STAGES=tile.stages,
+        UNROLL=_ADA_UNROLL if family == "ada" else 1,
         BAND=BAND,
-        num_warps=config.warps,
-        num_stages=config.stages,
+        num_warps=tile.warps,
+        num_stages=tile.stages,
     )
     return cropped(y, x, weight)
 

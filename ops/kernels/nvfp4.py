@@ -4,23 +4,20 @@ import comfy_kitchen
 import torch
 import torch.nn.functional as F
 
+from ..formats import NVFP4
 from ..packed import PackedWeight
 from ..swizzle import round_up
+from .backend import Backend, Quantizing
 from .operands import (
     ALIGNMENT,
-    E2M1_MAX,
     E4M3,
-    E4M3_MAX,
-    Backend,
     cropped,
     dense,
     in_slices,
-    is_per_token,
+    input_scaling,
     output_scales,
     padded,
     padded_bias,
-    peak_scale,
-    static_scale,
 )
 
 
@@ -30,11 +27,9 @@ def linear(x: torch.Tensor, weight: PackedWeight, bias: torch.Tensor | None, bac
     # cuBLAS wants K in multiples of 32. The block scales are padded to 64 columns already.
     outputs, inputs = weight.padded_shape[0], round_up(weight.padded_shape[1], 32)
     codes = padded(weight.qdata, (outputs, inputs // 2))
-    if weight.scheme.activations == "static":
-        x_scale = static_scale(weight)
-    else:
-        x_scale = peak_scale(x, E4M3_MAX * E2M1_MAX, is_per_token(weight))
-    x_codes, x_groups = backend.quantize_nvfp4(x, x_scale, (round_up(len(x), ALIGNMENT), inputs))
+    shape = round_up(len(x), ALIGNMENT), inputs
+    x_codes, x_scale, x_groups = backend.quantize(x, Quantizing(NVFP4, shape, *input_scaling(weight)))
+    assert x_scale is not None and x_groups is not None
     groups = x_groups.view(E4M3), dense(weight.block_scale).view(E4M3)
     bias = padded_bias(bias, outputs)
 

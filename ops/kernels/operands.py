@@ -1,57 +1,18 @@
-"""What the GPU kernels share: the backend around a GEMM, activation scales, padding and alignment."""
+"""What the GPU kernels share: padding, alignment, and the way each input is scaled."""
 
 from __future__ import annotations
-
-from collections.abc import Callable
-from typing import Protocol
 
 import torch
 import torch.nn.functional as F
 
-from ..formats import CODE_MAX, FP8_DTYPES
+from ..formats import FP8, FP8_DTYPES
 from ..packed import PackedWeight
 from ..swizzle import round_up
+from .backend import SMALLEST_INPUT_PEAK, Backend, Kernel, Quantizing, Scaling, Shape
 
 E4M3 = torch.float8_e4m3fn
-E4M3_MAX = CODE_MAX["e4m3"]
-E2M1_MAX = CODE_MAX["e2m1"]
-SMALLEST_INPUT_PEAK = 2.0**-80  # Stands in for zero, so that a scale and its inverse both stay normal float32 numbers.
 ALIGNMENT = 16  # Of addresses in bytes, and of K and N in elements: cuBLASLt demands it, and Triton recompiles without.
 MOST_ELEMENTS = 2**31 - 1
-
-Shape = tuple[int, int]
-Pair = tuple[torch.Tensor, torch.Tensor]
-
-
-class Backend(Protocol):
-    """The memory-bound work around a GEMM. `triton_backend` and `torch_backend` both provide it.
-
-    Inputs are `dense`. Scales are float32 and 2-D: [1, 1] for a tensor, [M, 1] for its rows. `shape` is that of the
-    codes, which are zero beyond the input's own.
-    """
-
-    def dequantize(self, weight: PackedWeight, dtype: torch.dtype) -> torch.Tensor:
-        """The same bits as `decode`."""
-
-    def expand(self, weight: PackedWeight) -> Pair:
-        """The weight as [N, K] e4m3 bytes and a scale for each row."""
-
-    def quantize_fp8(self, x: torch.Tensor, scale: torch.Tensor | None, shape: Shape, clamp: bool) -> Pair:
-        """e4m3 codes and their scale. Without a scale, each row gets its own. `clamp`: `x` may exceed the scale."""
-
-    def quantize_mxfp8(self, x: torch.Tensor, gain: torch.Tensor, shape: Shape) -> Pair:
-        """e4m3 codes and swizzled e8m0 bytes for `x * gain`."""
-
-    def quantize_nvfp4(self, x: torch.Tensor, scale: torch.Tensor, shape: Shape) -> Pair:
-        """Packed e2m1 codes and swizzled e4m3 bytes for `x / scale`."""
-
-    def rescale(
-        self, y: torch.Tensor, rows: torch.Tensor, columns: torch.Tensor, bias: torch.Tensor | None, dtype: torch.dtype
-    ) -> torch.Tensor:
-        """`y * rows * columns + bias` in `y`'s own memory, as a dtype of the same width. `columns` is [1, N]."""
-
-
-Kernel = Callable[[torch.Tensor, PackedWeight, torch.Tensor | None, Backend], torch.Tensor]
 
 
 def dense(tensor: torch.Tensor) -> torch.Tensor:
@@ -99,29 +60,26 @@ def wide_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.bfloat16 if dtype == torch.float16 else dtype
 
 
-def peak_scale(x: torch.Tensor, largest_code: float, per_token: bool) -> torch.Tensor:
-    """The scale that maps the largest magnitude to the largest code. It stays on the device: nothing waits for it."""
-    peak = torch.linalg.vector_norm(x, torch.inf, dim=1 if per_token else None, keepdim=True)
-    return peak.float().clamp_min_(SMALLEST_INPUT_PEAK).mul_(1 / largest_code)
+def input_scaling(weight: PackedWeight, has_epilogue: bool = False) -> tuple[Scaling, torch.Tensor | None]:
+    """The `activations` option for a kernel. `auto` scales each token where an epilogue makes that free."""
+    mode, input_scale = weight.scheme.activations, weight.input_scale
+    if mode == "static":
+        given = weight.scale.new_ones(()) if input_scale is None else input_scale.clamp_min(SMALLEST_INPUT_PEAK)
+        return Scaling.FIXED, given.reshape(1, 1)
+    if mode == "per-token" or (mode == "auto" and (has_epilogue or weight.scale.numel() > 1)):
+        return Scaling.TOKEN, None
+    if mode == "auto" and input_scale is not None:
+        return Scaling.EXPECTED, input_scale.reshape(1, 1)
+    return Scaling.MEASURED, None
 
 
-def static_scale(weight: PackedWeight) -> torch.Tensor:
-    if weight.input_scale is None:
-        return weight.scale.new_ones((1, 1))
-    return weight.input_scale.reshape(1, 1).clamp_min(SMALLEST_INPUT_PEAK)
-
-
-def is_per_token(weight: PackedWeight) -> bool:
-    """`auto` scales each token only where that is free: the weight's own scales already need an epilogue."""
-    mode = weight.scheme.activations
-    return mode == "per-token" or (mode == "auto" and weight.scale.numel() > 1)
-
-
-def fp8_activations(x: torch.Tensor, weight: PackedWeight, shape: Shape, backend: Backend) -> Pair:
-    if weight.scheme.activations == "static":
-        return backend.quantize_fp8(x, static_scale(weight), shape, True)
-    scale = None if is_per_token(weight) else peak_scale(x, E4M3_MAX, per_token=False)
-    return backend.quantize_fp8(x, scale, shape, False)
+def fp8_activations(
+    x: torch.Tensor, weight: PackedWeight, shape: Shape, backend: Backend, has_epilogue: bool = False
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """e4m3 codes and their scale."""
+    codes, scale, _ = backend.quantize(x, Quantizing(FP8, shape, *input_scaling(weight, has_epilogue)))
+    assert scale is not None
+    return codes.view(E4M3), scale
 
 
 def in_slices(kernel: Kernel) -> Kernel:
@@ -134,7 +92,7 @@ def in_slices(kernel: Kernel) -> Kernel:
         y = x.new_empty((len(x), weight.scheme.shape[0]))
         step = round_up(step // 8, 128)  # Each slice's product is held beside the result.
         for start in range(0, len(x), step):
-            y[start : start + step] = kernel(x[start : start + step], weight, bias, backend)
+            y[start : start + step] = kernel(dense(x[start : start + step]), weight, bias, backend)
         return y
 
     return sliced

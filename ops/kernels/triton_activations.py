@@ -1,7 +1,7 @@
-"""Triton kernels that quantize a GEMM's input and scale its output.
+"""The Triton kernel that quantizes a GEMM's input, and works out a LoRA's columns while it has the input at hand.
 
-Row offsets have 64 bits, since a video batch passes 2^31 elements. No kernel is specialized on the token count, so a
-new one compiles nothing.
+Row offsets have 64 bits, since a video batch passes 2^31 elements. It is not specialized on the token count, so a new
+one compiles nothing.
 """
 
 import triton
@@ -9,109 +9,189 @@ import triton.language as tl
 
 from .triton_codes import bits_of, decode, encode_e2m1, encode_e4m3, exponent_above, float_of, swizzled_offsets
 
+# Where a launch gets its scale.
+GIVEN = tl.constexpr(0)  # Reads `given`.
+TOKEN = tl.constexpr(1)  # Reads each row twice, the second time from the cache, and writes `scale`.
+GUESS = tl.constexpr(2)  # As GIVEN, with headroom, and records the true peak.
+MEASURE = tl.constexpr(3)  # Only records the peak.
+CORRECT = tl.constexpr(4)  # After GUESS: writes `scale`, and returns at once if the guess has held.
+FINISH = tl.constexpr(5)  # After MEASURE.
 
-@triton.jit(do_not_specialize=["tokens", "code_rows"])
-def quantize_fp8(
+_SMALLEST_PEAK = tl.constexpr(47 << 23)  # The bits of SMALLEST_INPUT_PEAK.
+_INFINITY = tl.constexpr(0x7F800000)
+_MOST_SLACK = tl.constexpr(256.0)  # A guess that is larger than needed by more than this loses small values.
+
+
+@triton.jit
+def _load(x: tl.tensor, rows: tl.tensor, columns: tl.tensor, tokens: tl.tensor, inputs: tl.tensor) -> tl.tensor:
+    return tl.load(x + rows * inputs + columns[None, :], (rows < tokens) & (columns[None, :] < inputs), 0.0)
+
+
+@triton.jit
+def _add_product(
+    hidden: tl.tensor, values: tl.tensor, down: tl.tensor, columns: tl.tensor, inputs: tl.tensor, rank: tl.tensor
+) -> tl.tensor:
+    ranks = tl.arange(0, hidden.shape[1])[None, :]
+    factor = tl.load(down + columns[:, None] * rank + ranks, (columns[:, None] < inputs) & (ranks < rank), 0.0)
+    return tl.dot(values, factor, hidden)
+
+
+@triton.jit
+def _store_codes(
     codes: tl.tensor,
-    x: tl.tensor,
+    block_scale: tl.tensor,
+    values: tl.tensor,
     scale: tl.tensor,
+    rows: tl.tensor,
+    start: tl.tensor,
+    gap_start: tl.tensor,
+    gap_stop: tl.tensor,
+    tokens: tl.tensor,
+    code_rows: tl.tensor,
+    code_columns: tl.tensor,
+    width: tl.tensor,
+    GROUP: tl.constexpr,
+) -> None:
+    """Encodes a tile whose first column is `start`, and leaves the columns of the gap alone."""
+    ROWS: tl.constexpr = values.shape[0]
+    COLUMNS: tl.constexpr = values.shape[1]
+    PER_BYTE: tl.constexpr = 2 if GROUP == 16 else 1
+    if GROUP == 1:
+        packed = encode_e4m3(values * (1.0 / scale))
+    else:
+        grouped = tl.reshape(values, (ROWS, COLUMNS // GROUP, GROUP))
+        peaks = float_of(tl.max(bits_of(grouped), 2))
+        if GROUP == 32:  # MXFP8, whose `scale` is a gain.
+            exponents = exponent_above(float_of(tl.maximum(bits_of(peaks * scale), _SMALLEST_PEAK)) * (1 / 448.0))
+            scales = exponents.to(tl.uint8)
+            factors = float_of((254 - exponents) << 23) * scale
+            packed = encode_e4m3(tl.reshape(grouped * factors[:, :, None], (ROWS, COLUMNS)))
+        else:
+            scales = encode_e4m3(peaks * (1.0 / (scale * 6.0)))
+            steps = decode(scales, "e4m3") * scale
+            factors = tl.where(steps > 0, 1.0 / tl.maximum(steps, 1e-37), 0.0)
+            even, odd = tl.split(tl.reshape(encode_e2m1(grouped * factors[:, :, None]), (ROWS, COLUMNS // 2, 2)))
+            packed = (even << 4 | odd).to(tl.uint8)
+        groups = start // GROUP + tl.arange(0, COLUMNS // GROUP)[None, :]
+        # cuBLAS reads the padding of the block scales, and wants it to be zero.
+        scales = tl.where((rows < tokens) & (groups * GROUP < code_columns), scales, 0).to(tl.uint8)
+        is_mine = (groups < width) & ((groups * GROUP < gap_start) | (groups * GROUP >= gap_stop))
+        tl.store(block_scale + swizzled_offsets(rows, groups, width), scales, is_mine)
+    places = start // PER_BYTE + tl.arange(0, COLUMNS // PER_BYTE)[None, :]
+    row_bytes = tl.multiple_of(code_columns // PER_BYTE, 16)
+    is_outside_gap = (places < gap_start // PER_BYTE) | (places >= gap_stop // PER_BYTE)
+    tl.store(codes + rows * row_bytes + places, packed, (rows < code_rows) & (places < row_bytes) & is_outside_gap)
+
+
+@triton.jit(do_not_specialize=["tokens", "code_rows", "width"])
+def quantize(
+    codes: tl.tensor,
+    block_scale: tl.tensor,
+    scale: tl.tensor,
+    peak: tl.tensor,
+    x: tl.tensor,
+    given: tl.tensor,
+    down: tl.tensor,
+    gains: tl.tensor,
     tokens: tl.tensor,
     inputs: tl.tensor,
     code_rows: tl.tensor,
     code_columns: tl.tensor,
-    PER_TOKEN: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-) -> None:
-    """Writes `scale` if `PER_TOKEN`, and reads its one entry if not. A row's second reading comes from the cache."""
-    rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
-    if PER_TOKEN:
-        peaks = tl.full((ROWS, COLUMNS), 47 << 23, tl.int32)  # SMALLEST_INPUT_PEAK
-        for step in range(tl.cdiv(inputs, COLUMNS)):
-            columns = step * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-            values = tl.load(x + rows * inputs + columns, (rows < tokens) & (columns < inputs), 0.0)
-            peaks = tl.maximum(peaks, bits_of(values.to(tl.float32)))
-        divisor = float_of(tl.max(peaks, 1))[:, None] * (1 / 448.0)
-        tl.store(scale + rows, divisor, rows < tokens)
-    else:
-        divisor = tl.load(scale)
-    inverse = 1.0 / divisor
-    for step in range(tl.cdiv(code_columns, COLUMNS)):
-        columns = step * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-        values = tl.load(x + rows * inputs + columns, (rows < tokens) & (columns < inputs), 0.0)
-        inside = (rows < code_rows) & (columns < code_columns)
-        tl.store(codes + rows * code_columns + columns, encode_e4m3(values.to(tl.float32) * inverse), inside)
-
-
-@triton.jit(do_not_specialize=["tokens", "code_rows", "width", "scale_stride"])
-def quantize_groups(
-    codes: tl.tensor,
-    block_scale: tl.tensor,
-    x: tl.tensor,
-    scale: tl.tensor,
-    tokens: tl.tensor,
-    inputs: tl.tensor,
-    code_rows: tl.tensor,
-    row_bytes: tl.tensor,
     width: tl.tensor,
-    scale_stride: tl.tensor,
+    tail_start: tl.tensor,
+    rank: tl.tensor,
+    SOURCE: tl.constexpr,
     GROUP: tl.constexpr,
+    TOP: tl.constexpr,
+    HEADROOM: tl.constexpr,
+    RANK: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
+    STAGES: tl.constexpr,
 ) -> None:
-    """MXFP8 of `x * scale` for groups of 32, NVFP4 of `x / scale` for groups of 16.
+    """FP8 for a `GROUP` of 1, NVFP4 for 16 and MXFP8 for 32. Each program takes whole rows.
 
-    The launch covers all of `block_scale`, whose padding cuBLAS reads and wants to be zero.
+    `RANK` is the tail's width as a power of two, or 0. `width` is that of `block_scale`. `peak` is one int32.
     """
-    tiles = tl.cdiv(width * GROUP, COLUMNS)  # Neighbouring programs read neighbouring memory.
-    rows = (tl.program_id(0) // tiles).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
-    tile = tl.program_id(0) % tiles
-    columns = tile * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    values = tl.load(x + rows * inputs + columns, (rows < tokens) & (columns < inputs), 0.0).to(tl.float32)
-    grouped = tl.reshape(values, (ROWS, COLUMNS // GROUP, GROUP))
-    peaks = float_of(tl.max(bits_of(grouped), 2))
-    outer = tl.load(scale + rows * scale_stride, rows < tokens, 1.0)
+    rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    hidden = tl.zeros((ROWS, RANK if RANK > 0 else 1), tl.float32)
+    if RANK > 0:
+        ranks = tl.arange(0, RANK)[None, :]
+        hidden_gains = tl.load(gains + ranks, ranks < rank, 0.0)
 
-    if GROUP == 32:
-        exponents = exponent_above(float_of(tl.maximum(bits_of(peaks * outer), 47 << 23)) * (1 / 448.0))
-        scales = exponents.to(tl.uint8)
-        factors = float_of((254 - exponents) << 23) * outer
-        packed = encode_e4m3(tl.reshape(grouped * factors[:, :, None], (ROWS, COLUMNS)))
-        places = columns
-    else:
-        scales = encode_e4m3(peaks * (1.0 / (outer * 6.0)))
-        steps = decode(scales, "e4m3") * outer
-        factors = tl.where(steps > 0, 1.0 / tl.maximum(steps, 1e-37), 0.0)
-        even, odd = tl.split(tl.reshape(encode_e2m1(grouped * factors[:, :, None]), (ROWS, COLUMNS // 2, 2)))
-        packed = (even << 4 | odd).to(tl.uint8)
-        places = tile * (COLUMNS // 2) + tl.arange(0, COLUMNS // 2)[None, :]
-    tl.store(codes + rows * row_bytes + places, packed, (rows < code_rows) & (places < row_bytes))
+    MEASURES_FIRST: tl.constexpr = SOURCE == TOKEN or SOURCE == MEASURE
+    peaks = tl.full((ROWS, COLUMNS), _SMALLEST_PEAK, tl.int32)
+    if MEASURES_FIRST:
+        for step in tl.range(tl.cdiv(inputs, COLUMNS), num_stages=STAGES):
+            columns = step * COLUMNS + tl.arange(0, COLUMNS)
+            values = _load(x, rows, columns, tokens, inputs)
+            peaks = tl.maximum(peaks, bits_of(values.to(tl.float32)))
+            if RANK > 0:
+                hidden = _add_product(hidden, values, down, columns, inputs, rank)
 
-    groups = tile * (COLUMNS // GROUP) + tl.arange(0, COLUMNS // GROUP)[None, :]
-    scales = tl.where((rows < tokens) & (groups * GROUP < inputs), scales, 0).to(tl.uint8)
-    tl.store(block_scale + swizzled_offsets(rows, groups, width), scales, groups < width)
+    if SOURCE == TOKEN:
+        row_peaks = tl.max(peaks, 1)
+        if RANK > 0:
+            row_peaks = tl.maximum(row_peaks, tl.max(bits_of(hidden * hidden_gains), 1))
+        divisor = float_of(row_peaks)[:, None] * (1 / TOP)
+        tl.store(scale + rows, divisor, rows < tokens)
+    elif SOURCE == GIVEN:
+        divisor = tl.load(given)
+    elif SOURCE == GUESS or SOURCE == CORRECT:
+        divisor = float_of(bits_of(tl.load(given)) & _INFINITY) * HEADROOM
+    if SOURCE == CORRECT or SOURCE == FINISH:
+        needed = float_of(exponent_above(float_of(tl.load(peak)) * (1 / TOP)) << 23)
+        if SOURCE == CORRECT:
+            has_held = (needed <= divisor) & (needed * _MOST_SLACK >= divisor)
+            tl.store(scale, tl.where(has_held, divisor, needed), tl.program_id(0) == 0)
+            if has_held:
+                return
+        else:
+            tl.store(scale, needed, tl.program_id(0) == 0)
+        divisor = needed
 
+    if SOURCE != MEASURE:
+        for step in tl.range(tl.cdiv(tl.maximum(code_columns, width * GROUP), COLUMNS), num_stages=STAGES):
+            columns = step * COLUMNS + tl.arange(0, COLUMNS)
+            values = _load(x, rows, columns, tokens, inputs)
+            if SOURCE == GUESS:
+                peaks = tl.maximum(peaks, bits_of(values.to(tl.float32)))
+            if RANK > 0 and not MEASURES_FIRST:
+                hidden = _add_product(hidden, values, down, columns, inputs, rank)
+            _store_codes(
+                codes,
+                block_scale,
+                values.to(tl.float32),
+                divisor,
+                rows,
+                step * COLUMNS,
+                tail_start,
+                tail_start + RANK,
+                tokens,
+                code_rows,
+                code_columns,
+                width,
+                GROUP,
+            )
+        if RANK > 0:
+            _store_codes(
+                codes,
+                block_scale,
+                hidden * hidden_gains,
+                divisor,
+                rows,
+                tail_start,
+                tail_start,
+                tail_start,
+                tokens,
+                code_rows,
+                code_columns,
+                width,
+                GROUP,
+            )
 
-@triton.jit(do_not_specialize=["tokens", "row_stride"])
-def rescale(
-    result: tl.tensor,
-    y: tl.tensor,
-    row_scales: tl.tensor,
-    column_scales: tl.tensor,
-    bias: tl.tensor,
-    tokens: tl.tensor,
-    outputs: tl.tensor,
-    row_stride: tl.tensor,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-) -> None:
-    """`result` may be `y`'s memory: each element is read before it is written, and by no other program."""
-    tiles = tl.cdiv(outputs, COLUMNS)
-    rows = (tl.program_id(0) // tiles).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
-    columns = (tl.program_id(0) % tiles) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    inside = (rows < tokens) & (columns < outputs)
-    values = tl.load(y + rows * outputs + columns, inside, 0.0).to(tl.float32)
-    values *= tl.load(row_scales + rows * row_stride, rows < tokens, 0.0)
-    values *= tl.load(column_scales + columns, columns < outputs, 0.0)
-    values += tl.load(bias + columns, columns < outputs, 0.0).to(tl.float32)
-    tl.store(result + rows * outputs + columns, values.to(result.dtype.element_ty), inside)
+    if SOURCE == GUESS or SOURCE == MEASURE:
+        row_peaks = tl.max(peaks, 1)
+        if RANK > 0:
+            row_peaks = tl.maximum(row_peaks, tl.max(bits_of(hidden * hidden_gains), 1))
+        tl.atomic_max(peak, tl.max(tl.where(row_peaks < _INFINITY, row_peaks, _SMALLEST_PEAK), 0), sem="relaxed")

@@ -1,35 +1,30 @@
-"""The backend as Triton kernels, each a single launch. See `operands.Backend`."""
+"""Our own Triton kernels. Each step is one launch, or two where an input's scale needs its peak."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-from triton import cdiv
+from triton import cdiv, next_power_of_2
 
-from ..formats import MXFP8, NVFP4
 from ..packed import PackedWeight
 from ..swizzle import swizzled_shape
-from . import triton_activations, triton_weights
-from .operands import E4M3, Pair, Shape, dense
+from . import triton_activations, triton_outputs, triton_weights
+from .backend import HEADROOM, Activations, Backend, Quantizing, Scaling
+from .operands import dense
+from .tiles import Tile, tile_for
 
-
-class Tile(NamedTuple):
-    rows: int  # Divides 128, the height of a tile of block scales.
-    columns: int
-    warps: int
-
-    @property
-    def options(self) -> dict[str, int]:
-        return {"ROWS": self.rows, "COLUMNS": self.columns, "num_warps": self.warps}
-
-
-# A kernel that reads a row twice takes one row a program, so that the rows in flight fit in the L2 cache.
-TILES = {
-    "dequantize": Tile(4, 512, 4),
-    "expand": Tile(1, 2048, 4),
-    "quantize_fp8": Tile(1, 2048, 8),
-    "quantize_groups": Tile(8, 256, 4),
-    "rescale": Tile(8, 256, 4),
+# For each scaling, the launches that it takes.
+_SOURCES = {
+    Scaling.TOKEN: (triton_activations.TOKEN,),
+    Scaling.MEASURED: (triton_activations.MEASURE, triton_activations.FINISH),
+    Scaling.EXPECTED: (triton_activations.GUESS, triton_activations.CORRECT),
+    Scaling.FIXED: (triton_activations.GIVEN,),
+    Scaling.GAIN: (triton_activations.GIVEN,),
 }
+_NARROWEST_TAIL = 32  # A whole group in any format, and wide enough for `tl.dot`.
+
+
+def _options(tile: Tile) -> dict[str, int]:
+    return {"ROWS": tile.rows, "COLUMNS": tile.columns, "num_warps": tile.warps}
 
 
 def _weight_arguments(weight: PackedWeight) -> dict[str, Any]:
@@ -52,56 +47,80 @@ def _weight_arguments(weight: PackedWeight) -> dict[str, Any]:
 
 
 def dequantize(weight: PackedWeight, dtype: torch.dtype) -> torch.Tensor:
-    (outputs, inputs), tile = weight.scheme.shape, TILES["dequantize"]
+    (outputs, inputs), tile = weight.scheme.shape, tile_for("dequantize", weight.qdata.device)
     result = weight.qdata.new_empty((outputs, inputs), dtype=dtype)
     grid = (cdiv(outputs, tile.rows) * cdiv(inputs, tile.columns),)
-    triton_weights.dequantize[grid](result, **_weight_arguments(weight), **tile.options)
+    triton_weights.dequantize[grid](result, **_weight_arguments(weight), **_options(tile))
     return result
 
 
-def expand(weight: PackedWeight) -> Pair:
-    outputs, tile = weight.scheme.shape[0], TILES["expand"]
+def expand(weight: PackedWeight) -> tuple[torch.Tensor, torch.Tensor]:
+    outputs, tile = weight.scheme.shape[0], tile_for("expand", weight.qdata.device)
     codes, scale = weight.qdata.new_empty(weight.scheme.shape), weight.scale.new_empty((outputs, 1))
-    triton_weights.expand[(cdiv(outputs, tile.rows),)](codes, scale, **_weight_arguments(weight), **tile.options)
+    triton_weights.expand[(cdiv(outputs, tile.rows),)](codes, scale, **_weight_arguments(weight), **_options(tile))
     return codes, scale
 
 
-def quantize_fp8(x: torch.Tensor, scale: torch.Tensor | None, shape: Shape, clamp: bool) -> Pair:
-    tile, per_token = TILES["quantize_fp8"], scale is None
-    codes = x.new_empty(shape, dtype=torch.uint8)
-    if scale is None:
-        scale = x.new_empty((len(x), 1), dtype=torch.float32)
-    launch = triton_activations.quantize_fp8[(cdiv(shape[0], tile.rows),)]
-    launch(codes, x, scale, *x.shape, *shape, PER_TOKEN=per_token, **tile.options)  # The encoder always clamps.
-    return codes.view(E4M3), scale
+def _quantize_tile(x: torch.Tensor, wanted: Quantizing) -> Tile:
+    if wanted.tail is not None:
+        return tile_for("quantize_with_lora", x.device)
+    return tile_for("quantize_tokens" if wanted.scaling is Scaling.TOKEN else "quantize", x.device)
 
 
-def _quantize_groups(x: torch.Tensor, scale: torch.Tensor, shape: Shape, group: int, row_bytes: int) -> Pair:
-    tile = TILES["quantize_groups"]
-    codes = x.new_empty((shape[0], row_bytes), dtype=torch.uint8)
-    rows, width = swizzled_shape(shape[0], shape[1] // group)
-    block_scale = codes.new_empty((rows, width))
-    launch = triton_activations.quantize_groups[(rows // tile.rows * cdiv(width * group, tile.columns),)]
-    sizes = (*x.shape, *codes.shape, width, int(scale.numel() > 1))
-    launch(codes, block_scale, x, dense(scale), *sizes, GROUP=group, **tile.options)
-    return codes, block_scale
+def quantize(x: torch.Tensor, wanted: Quantizing) -> Activations:
+    format, (rows, columns), scaling, given, tail = wanted
+    codes = x.new_empty((rows, format.code_shape(wanted.shape)[1]), dtype=torch.uint8)
+    block_scale, launched_rows, width = None, rows, 0
+    if format.is_grouped:
+        launched_rows, width = swizzled_shape(rows, columns // format.group)
+        block_scale = codes.new_empty((launched_rows, width))
 
+    if scaling in (Scaling.FIXED, Scaling.GAIN):
+        scale = given = x.new_ones((1, 1), dtype=torch.float32) if given is None else given
+    else:
+        scale = x.new_empty((len(x) if scaling is Scaling.TOKEN else 1, 1), dtype=torch.float32)
+    sources = _SOURCES[scaling]
+    peak = x.new_zeros(1, dtype=torch.int32) if len(sources) > 1 else scale
 
-def quantize_mxfp8(x: torch.Tensor, gain: torch.Tensor, shape: Shape) -> Pair:
-    codes, block_scale = _quantize_groups(x, gain, shape, MXFP8.group, shape[1])
-    return codes.view(E4M3), block_scale
-
-
-def quantize_nvfp4(x: torch.Tensor, scale: torch.Tensor, shape: Shape) -> Pair:
-    return _quantize_groups(x, scale, shape, NVFP4.group, shape[1] // 2)
+    # A launch ignores the tensors that it has no use for, so any will do in their place.
+    tile, rank = _quantize_tile(x, wanted), 0 if tail is None else tail.down.shape[1]
+    for source in sources:
+        triton_activations.quantize[(cdiv(launched_rows, tile.rows),)](
+            codes=codes,
+            block_scale=scale if block_scale is None else block_scale,
+            scale=scale,
+            peak=peak,
+            x=x,
+            given=scale if given is None else dense(given),
+            down=scale if tail is None else dense(tail.down),
+            gains=scale if tail is None else dense(tail.gains),
+            tokens=len(x),
+            inputs=x.shape[1],
+            code_rows=rows,
+            code_columns=columns,
+            width=width,
+            tail_start=0 if tail is None else tail.start,
+            rank=rank,
+            SOURCE=source.value,
+            GROUP=format.group,
+            TOP=format.largest_value,
+            HEADROOM=HEADROOM,
+            RANK=max(next_power_of_2(rank), _NARROWEST_TAIL) if rank else 0,
+            STAGES=tile.stages,
+            **_options(tile),
+        )
+    return Activations(codes, None if scaling is Scaling.GAIN else scale, block_scale)
 
 
 def rescale(
     y: torch.Tensor, rows: torch.Tensor, columns: torch.Tensor, bias: torch.Tensor | None, dtype: torch.dtype
 ) -> torch.Tensor:
-    (tokens, outputs), tile, result = y.shape, TILES["rescale"], y.view(dtype)
+    (tokens, outputs), tile, result = y.shape, tile_for("rescale", y.device), y.view(dtype)
     if bias is None:
         bias = result.new_zeros(outputs)
-    launch = triton_activations.rescale[(cdiv(tokens, tile.rows) * cdiv(outputs, tile.columns),)]
-    launch(result, y, rows, columns, bias, tokens, outputs, int(rows.numel() > 1), **tile.options)
+    launch = triton_outputs.rescale[(cdiv(tokens, tile.rows) * cdiv(outputs, tile.columns),)]
+    launch(result, y, rows, columns, bias, tokens, outputs, int(rows.numel() > 1), **_options(tile))
     return result
+
+
+BACKEND = Backend("triton", dequantize, expand, quantize, rescale)

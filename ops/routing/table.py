@@ -3,43 +3,40 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib import import_module
-from typing import NamedTuple
+from typing import Any
 
 import torch
 
+from ..adapters.appending import LoraKernel, with_tail
 from ..devices import Card, release
-from ..formats import WHOLE
+from ..formats import FP8, MXFP8, NVFP4, WHOLE, Format
+from ..kernels.backend import Kernel
 from ..kernels.expanded import after_expansion, expanded_scheme
-from ..kernels.operands import Kernel
 from ..scheme import Scheme
+from . import wording
+from .plans import Case, Obstacle
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 
-# The Triton that each torch was built for. Any other fails to import, or breaks torch.compile.
-_TRITON_FOR_TORCH: dict[tuple[int, ...], str] = {
-    (2, 6): "3.2",
-    (2, 7): "3.3",
-    (2, 8): "3.4",
-    (2, 9): "3.5",
-    (2, 10): "3.6",
-    (2, 11): "3.6",
-    (2, 12): "3.7",
-    (2, 13): "3.7",
-    (2, 14): "3.8",
-}
+# A route's output against the exact route's, in dB, on Gaussian data. tests/ops/test_accuracy.py measures each.
+_INPUT_SQNR = {4: 20.4, 8: 31.5}  # By the bits of a float input's codes.
+_INT8_SQNR = 38.5
+_EXPANDED_SQNR = {FP8: 28.5, MXFP8: 31.5, NVFP4: 30.0}
+_ABOUT_AS_ACCURATE = 1.0
+
+Fits = Callable[[Scheme, Card], bool]
+Need = Callable[[Case, Card], Obstacle | None]
 
 
-class Obstacle(NamedTuple):
-    """Why a kernel that exists is not in use, and what the user can do about it."""
-
-    reason: str
-    remedy: str
-    is_fault: bool = True  # If not, the layer runs as its options ask, and the remedy is only a tip.
+def _never(_: Scheme, __: Card) -> bool:
+    return False
 
 
-Need = Callable[[Scheme, Card], Obstacle | None]
+def _imported(name: str) -> Any:
+    module, function = name.split(".")
+    return getattr(import_module(f"..kernels.{module}", __package__), function)
 
 
 @dataclass(frozen=True)
@@ -47,87 +44,68 @@ class Route:
     id: str
     title: str
     kernel: str  # "module.function" in `kernels/`, imported on first use.
-    fits: Callable[[Scheme, Card], bool]  # Whether the format and the hardware allow it.
+    fits: Fits  # Whether the format and the hardware allow it.
     needs: tuple[Need, ...] = ()  # What else it takes, all of which a user can change.
     dtypes: tuple[torch.dtype, ...] = FLOATS
+    input_bits: int = 8
+    own_sqnr: float | None = None  # For a route that is not as accurate as float inputs of those bits make it.
+    lora_kernel: str = ""  # Its own way to take a LoRA in. Without one, the LoRA is appended along K.
+    is_long_shot: Fits = _never  # Where the rows below it usually win.
     triton: bool = False  # The GEMM itself is a Triton kernel.
     expands: bool = False  # It gets the weight as per-channel FP8.
-    requantizes: bool = False  # It rounds the weight again, so its check allows more error.
+    requantizes: bool = False  # It rewrites the weight for each call, which few tokens do not repay.
 
-    def load(self) -> Kernel:
-        module, function = self.kernel.split(".")
-        kernel = getattr(import_module(f"..kernels.{module}", __package__), function)
-        return after_expansion(kernel) if self.expands else kernel
+    def load(self) -> tuple[Kernel, LoraKernel]:
+        kernel = _imported(self.kernel)
+        lora_kernel = _imported(self.lora_kernel) if self.lora_kernel else with_tail(kernel)
+        return (after_expansion(kernel), after_expansion(lora_kernel)) if self.expands else (kernel, lora_kernel)
 
+    def sqnr(self, scheme: Scheme) -> float:
+        if self.expands:
+            return _EXPANDED_SQNR.get(scheme.traits, _EXPANDED_SQNR[FP8])
+        return self.own_sqnr or _INPUT_SQNR[self.input_bits]
 
-def triton_remedy(card: Card) -> str:
-    version = _TRITON_FOR_TORCH.get(release(card.torch))
-    name = "triton-windows" if card.windows else "triton"
-    requirement = f'"{name}=={version}.*"' if version else name
-    if card.windows:
-        return (
-            f"Install Triton with ComfyUI's own Python: python -m pip install {requirement}. The portable build's "
-            "Python is python_embeded\\python.exe, and it also needs the include and libs folders that "
-            "triton-windows's instructions link to."
-        )
-    if card.kind == "amd":
-        return "Reinstall PyTorch for ROCm, which brings its own Triton, and install a C compiler."
-    return f"Install a C compiler, and Triton with ComfyUI's own Python: python -m pip install {requirement}."
+    def obstacles(self, case: Case, card: Card) -> list[Obstacle]:
+        """`auto` admits a route that is about as accurate as the format's own GEMM, or more so."""
+        found = [obstacle for need in self.needs if (obstacle := need(case, card))]
+        scheme = case.scheme
+        if scheme.matmul != "fast" and self.sqnr(scheme) < _INPUT_SQNR[scheme.code_type.bits] - _ABOUT_AS_ACCURATE:
+            found.insert(0, wording.LESS_ACCURATE)
+        return found
 
 
 def _torch(*version: int) -> Need:
-    def need(_: Scheme, card: Card) -> Obstacle | None:
-        if release(card.torch) >= version:
-            return None
-        wanted = ".".join(map(str, version))
-        return Obstacle(f"PyTorch {card.torch} is too old", f"Update PyTorch to {wanted} or later.")
-
-    return need
+    return lambda _, card: None if release(card.torch) >= version else wording.old_torch(card, version)
 
 
-def _safe_streams(scheme: Scheme, card: Card) -> Obstacle | None:
+def _safe_streams(case: Case, card: Card) -> Obstacle | None:
     """On Ada, an older row-wise kernel ignores the current stream, and would race ComfyUI's weight transfers."""
-    return _torch(2, 12)(scheme, card) if card.family == "ada" else None
+    return _torch(2, 12)(case, card) if card.family == "ada" else None
 
 
-def _cuda_12_9(_: Scheme, card: Card) -> Obstacle | None:
-    if release(card.runtime) >= (12, 9):
-        return None
-    return Obstacle(f"this PyTorch is built for CUDA {card.runtime}", "Install a cu130 build of PyTorch.")
+def _rowwise_output(case: Case, card: Card) -> Obstacle | None:
+    return None if case.dtype == torch.bfloat16 else _torch(2, 14)(case, card)
 
 
-def _scaled_dot(_: Scheme, card: Card) -> Obstacle | None:
-    if not card.triton or release(card.triton) >= (3, 6):
-        return None
-    return Obstacle(f"Triton {card.triton} is too old", "Update PyTorch to 2.10 or later, and Triton with it.")
+def _cuda_12_9(_: Case, card: Card) -> Obstacle | None:
+    return None if release(card.runtime) >= (12, 9) else wording.old_cuda(card)
 
 
-def _kitchen_cuda(_: Scheme, card: Card) -> Obstacle | None:
-    if card.kitchen_cuda:
-        return None
-    return Obstacle("comfy-kitchen's CUDA kernels are off", "Install a cu130 build of PyTorch, and update ComfyUI.")
+def _scaled_dot(_: Case, card: Card) -> Obstacle | None:
+    return None if not card.triton or release(card.triton) >= (3, 6) else wording.old_triton(card)
 
 
-def _fast(scheme: Scheme, _: Card) -> Obstacle | None:
-    if scheme.matmul == "fast":
-        return None
-    return Obstacle("a faster kernel would round the weights again", "Set matmul to fast to allow that.", False)
+def _kitchen_cuda(_: Case, card: Card) -> Obstacle | None:
+    return None if card.kitchen_cuda else wording.NO_KITCHEN_CUDA
 
 
-def _fast_for_fp8(scheme: Scheme, card: Card) -> Obstacle | None:
-    """Expanding costs NVFP4 and MXFP8 less than their own GEMMs' inputs do. It costs block-wise FP8 3 dB."""
-    return _fast(scheme, card) if scheme.layout == "fp8" else None
-
-
-def _per_token(scheme: Scheme, _: Card) -> Obstacle | None:
-    if scheme.activations in ("auto", "per-token"):
-        return None
-    return Obstacle(f"INT8 has no {scheme.activations} activations", "Set activations to per-token.")
+def _per_token(case: Case, _: Card) -> Obstacle | None:
+    return None if case.scheme.activations in ("auto", "per-token") else wording.not_per_token(case.scheme)
 
 
 def _is_plain(scheme: Scheme) -> bool:
     """FP8 whose scales do not vary along K, so that they can wait until after the GEMM."""
-    return scheme.layout == "fp8" and scheme.block[1] == WHOLE
+    return scheme.traits is FP8 and scheme.block[1] == WHOLE
 
 
 def _needs_epilogue(scheme: Scheme) -> bool:
@@ -144,16 +122,17 @@ def _unit_mx(scheme: Scheme, card: Card) -> bool:
 
 def _rowwise(scheme: Scheme, card: Card) -> bool:
     has_kernel = card.family in ("ada", "hopper") and not card.windows
-    return has_kernel and _is_plain(scheme) and _needs_epilogue(scheme) and scheme.codes == "e4m3"
+    has_use = _needs_epilogue(scheme) or scheme.activations == "auto"
+    return has_kernel and has_use and _is_plain(scheme) and scheme.codes == "e4m3"
 
 
 def _tiles(scheme: Scheme, card: Card) -> bool:
     is_whole = scheme.shape[0] % 128 == 0 and scheme.shape[1] % 128 == 0
-    return card.family == "hopper" and scheme.layout == "fp8" and scheme.block == (128, 128) and is_whole
+    return card.family == "hopper" and scheme.traits is FP8 and scheme.block == (128, 128) and is_whole
 
 
 def _triton(scheme: Scheme, card: Card) -> bool:
-    if scheme.layout != "fp8" or not card.family:
+    if scheme.traits is not FP8 or not card.family:
         return False
     return _needs_epilogue(scheme) if _is_plain(scheme) else scheme.block[1] % 32 == 0  # An FP8 dot is 32 deep.
 
@@ -162,43 +141,79 @@ def _triton_mx(scheme: Scheme, card: Card) -> bool:
     return _triton(scheme, card) and card.family == "blackwell-geforce"
 
 
-def _native(layout: str) -> Callable[[Scheme, Card], bool]:
-    return lambda scheme, card: scheme.layout == layout and card.family.startswith("blackwell")
-
-
-def _expanded(fits: Callable[[Scheme, Card], bool]) -> Callable[[Scheme, Card], bool]:
-    return lambda scheme, card: not _is_plain(scheme) and fits(expanded_scheme(scheme), card)
+def _native(format: Format) -> Fits:
+    return lambda scheme, card: scheme.traits is format and card.family.startswith("blackwell")
 
 
 def _int8(_: Scheme, card: Card) -> bool:
     return card.capability >= (8, 0)
 
 
+def _has_full_rate_fp8(_: Scheme, card: Card) -> bool:
+    """A GeForce multiplies INT8 twice as fast as plain FP8. A data centre's card does not."""
+    return card.family in ("hopper", "blackwell")
+
+
+def _needs_extra_pass(scheme: Scheme, card: Card) -> bool:
+    """Only our own quantizer folds the weight's scale into the input, and only if there is just one."""
+    return not card.triton or _needs_epilogue(scheme)
+
+
+def _has_slow_token_scales(scheme: Scheme, card: Card) -> bool:
+    return not card.triton and not _needs_epilogue(scheme)
+
+
 def _after_expansion(route: Route, id: str) -> Route:
-    title, needs = f"{route.title}, on weights expanded to FP8", (_fast_for_fp8, *route.needs)
-    return Route(id, title, route.kernel, _expanded(route.fits), needs, route.dtypes, route.triton, True, True)
+    def fits(scheme: Scheme, card: Card) -> bool:
+        return not _is_plain(scheme) and route.fits(expanded_scheme(scheme), card)
+
+    title = f"{route.title}, on weights expanded to FP8"
+    return replace(route, id=id, title=title, fits=fits, is_long_shot=_never, expands=True, requantizes=True)
 
 
 _ROWWISE = Route(
-    "fp8-rowwise", "row-wise FP8 GEMM", "fp8_rowwise.linear", _rowwise, (_torch(2, 5), _safe_streams), FLOATS[:1]
+    "fp8-rowwise",
+    "row-wise FP8 GEMM",
+    "fp8_rowwise.linear",
+    _rowwise,
+    (_torch(2, 5), _safe_streams, _rowwise_output),
+    FLOATS[:2],
+    is_long_shot=_has_slow_token_scales,
 )
 _SCALED = Route("fp8-scaled", "FP8 GEMM", "fp8_scaled.linear", _scaled, (_torch(2, 5),))
 _TRITON = Route("fp8-triton", "Triton FP8 GEMM", "fp8_triton.linear", _triton, triton=True)
 
-# Every route that a layer can take is timed. An earlier row wins unless a later one is clearly faster.
+# In order of promise for long inputs. Every route that a layer can take is timed, and a later one must be faster.
 ROUTES = (
-    Route("nvfp4", "NVFP4 GEMM", "nvfp4.linear", _native("nvfp4"), (_torch(2, 8),)),
-    Route("mxfp8", "MXFP8 GEMM", "mxfp8.linear", _native("mxfp8"), (_torch(2, 8),)),
-    Route("fp8-mx", "MXFP8 GEMM with unit scales", "mxfp8.linear", _unit_mx, (_torch(2, 8),)),
+    Route("nvfp4", "NVFP4 GEMM", "nvfp4.linear", _native(NVFP4), (_torch(2, 8),), input_bits=4),
+    Route("mxfp8", "MXFP8 GEMM", "mxfp8.linear", _native(MXFP8), (_torch(2, 8),)),
+    Route(
+        "fp8-mx",
+        "MXFP8 GEMM with unit scales",
+        "mxfp8.linear",
+        _unit_mx,
+        (_torch(2, 8),),
+        is_long_shot=_needs_extra_pass,
+    ),
+    Route(
+        "int8",
+        "rotated INT8 GEMM",
+        "int8.linear",
+        _int8,
+        (_kitchen_cuda, _per_token),
+        own_sqnr=_INT8_SQNR,
+        lora_kernel="int8.folded_linear",
+        is_long_shot=_has_full_rate_fp8,
+        requantizes=True,
+    ),
     Route("fp8-tiles", "tile-wise FP8 GEMM", "fp8_tiles.linear", _tiles, (_torch(2, 10), _cuda_12_9), FLOATS[:2]),
     _ROWWISE,
-    _SCALED,
     Route(
         "fp8-triton-mx", "Triton MXFP8 GEMM", "fp8_triton.unit_scale_linear", _triton_mx, (_scaled_dot,), triton=True
     ),
+    _SCALED,
     _TRITON,
     _after_expansion(_ROWWISE, "expanded-rowwise"),
     _after_expansion(_SCALED, "expanded"),
     _after_expansion(_TRITON, "expanded-triton"),
-    Route("int8", "rotated INT8 GEMM", "int8.linear", _int8, (_fast, _kitchen_cuda, _per_token), requantizes=True),
 )

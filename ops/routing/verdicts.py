@@ -28,7 +28,7 @@ SIZE_CLASSES = 3
 STATES = ("passed", "wrong", "raised", "crashed")
 
 _PATIENCE = 60.0  # Seconds to wait for another process's check.
-_PATTERNS = ("routes-*.json", "routes-*.running", "routes-*.new")
+_PATTERNS = ("routes-*.json", "routes-*.running", "routes-*.new", "tiles-*.json")
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ def folder() -> Path:
 
 
 def reset() -> int:
-    """Deletes the verdicts of every card and nothing else, and counts the files."""
+    """Deletes the verdicts and tiles of every card and nothing else, and counts the files."""
     paths = [path for pattern in _PATTERNS for path in folder().glob(pattern)]
     for path in paths:
         path.unlink(missing_ok=True)
@@ -66,7 +66,7 @@ def _parsed(entry: object) -> Verdict | None:
     return None
 
 
-def _write(path: Path, text: str) -> None:
+def write_whole(path: Path, text: str) -> None:
     """Whole or not at all, and on the disk before a kernel can hang the machine."""
     draft = path.with_suffix(f".{os.getpid()}.new")
     try:
@@ -75,18 +75,30 @@ def _write(path: Path, text: str) -> None:
             file.flush()
             os.fsync(file.fileno())
         os.replace(draft, path)
-    except OSError:
+    finally:
         with suppress(OSError):
             draft.unlink()
+
+
+def _write(path: Path, text: str) -> None:
+    with suppress(OSError):
+        write_whole(path, text)
+
+
+def _identity(card: Card) -> dict[str, object]:
+    return {"quantloader": __version__, **asdict(card)}
+
+
+def card_digest(card: Card) -> str:
+    return hashlib.sha256(json.dumps([VERSION, _identity(card)]).encode()).hexdigest()[:16]
 
 
 class Store:
     """One card's verdicts. Its caller keeps other threads out."""
 
     def __init__(self, card: Card) -> None:
-        self._identity = {"quantloader": __version__, **asdict(card)}
-        digest = hashlib.sha256(json.dumps([VERSION, self._identity]).encode()).hexdigest()[:16]
-        self.path = folder() / f"routes-{digest}.json"
+        self._identity = _identity(card)
+        self.path = folder() / f"routes-{card_digest(card)}.json"
         self._marker = self.path.with_suffix(".running")
         self._verdicts = self._read()
         self._patience = _PATIENCE

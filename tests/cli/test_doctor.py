@@ -34,7 +34,9 @@ def test_it_notices_a_card_that_torch_cannot_use(run):
 
 
 def test_it_checks_times_and_advises(run, tmp_path):
-    with emulate(RTX_40, triton=False, windows=True, store=tmp_path, speedups={"fp8-scaled": (0.8, 1.4, 1.8)}):
+    with emulate(
+        RTX_40, triton=False, kitchen_cuda=False, windows=True, store=tmp_path, speedups={"fp8-scaled": (0.8, 1.4, 1.8)}
+    ):
         text, report = run(), run("--json")
     assert "1.00x at 32 tokens, 1.40x at 512 tokens, 1.80x at 16384 tokens" in text
     assert "no Triton" in text
@@ -46,13 +48,15 @@ def test_it_checks_times_and_advises(run, tmp_path):
 def test_it_takes_the_loaders_options(run):
     with emulate(RTX_30, triton=False):
         text = run()
-        assert "Set matmul to fast" in text and "pip install" in text and "[fallback]" not in text
-        assert {entry["route"] for entry in run("--json", "--matmul", "fast", "--dtype", "fp16")["formats"]} == {"int8"}
+        assert "rotated INT8" in text and "pip install" in text and "[fallback]" not in text
+        assert {entry["route"] for entry in run("--json", "--matmul", "exact", "--dtype", "fp16")["formats"]} == {
+            "exact"
+        }
 
 
 def test_a_fault_is_listed_until_it_is_reset(run, tmp_path):
     (tmp_path / "notes.json").write_text("not ours")
-    with emulate(RTX_40, triton=False, store=tmp_path) as vendor:
+    with emulate(RTX_40, triton=False, kitchen_cuda=False, windows=True, store=tmp_path) as vendor:
         with mock.patch.object(torch, "_scaled_mm", lambda *args, **kwargs: -vendor.scaled_mm(*args, **kwargs)):
             assert "Checks that failed" in run()
         assert run("--json")["formats"][0]["route"] == "exact"

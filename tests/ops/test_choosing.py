@@ -1,9 +1,11 @@
 """Which route a layer gets on each device, and what the report says of it."""
 
 import json
+import re
 import threading
 from contextlib import contextmanager
 from dataclasses import replace
+from importlib import metadata
 from unittest import mock
 
 import pytest
@@ -14,43 +16,44 @@ from torch.utils._pytree import tree_leaves
 
 from quantloader.ops import devices
 from quantloader.ops.formats import PER_CHANNEL
-from quantloader.ops.kernels import torch_backend
+from quantloader.ops.kernels import kitchen_backend
 from quantloader.ops.layouts import wrap
-from quantloader.ops.routing import routes, trials, verdicts
+from quantloader.ops.routing import routes, settings, timing, trials, verdicts
 from support.emulator import B200, H100, RTX_20, RTX_30, RTX_40, RTX_50, emulate
 from support.forced_routes import fp8, mxfp8, nvfp4
 from support.random_weights import random_weight
 from support.reference import relative_error
-from support.small_layer import CPU, SMALL, gemm, plain_card, run
+from support.small_layer import CPU, SMALL, gemm, plain_card, replaced, run
 
 SHAPE = (128, 128)
 FORMATS = [fp8(block, SHAPE) for block in ((0, 0), PER_CHANNEL, (1, 64), (128, 128))]
 FORMATS += [mxfp8(SHAPE), nvfp4(shape=SHAPE)]
+NO_KITCHEN = {"kitchen_cuda": False}
+BARE = NO_KITCHEN | {"triton": False}
 
 
 @pytest.mark.parametrize(
     ("card", "options", "expected"),
     [
-        (RTX_20, {}, "exact exact exact exact exact exact"),
-        (RTX_30, {}, "exact exact exact exact exact exact"),
-        (RTX_40, {}, "fp8-scaled fp8-rowwise fp8-triton fp8-triton expanded-rowwise expanded-rowwise"),
-        (RTX_40, {"windows": True}, "fp8-scaled fp8-scaled fp8-triton fp8-triton expanded expanded"),
-        (RTX_40, {"windows": True, "triton": False}, "fp8-scaled fp8-scaled exact exact expanded expanded"),
-        (H100, {}, "fp8-scaled fp8-rowwise fp8-triton fp8-tiles expanded-rowwise expanded-rowwise"),
+        (RTX_20, {}, "exact " * 6),
+        (RTX_30, {}, "int8 " * 6),
+        (RTX_30, {"kitchen_cuda": False}, "exact " * 6),
+        (RTX_40, {"windows": True, "triton": False}, "int8 " * 6),
+        (RTX_40, NO_KITCHEN, "fp8-rowwise fp8-rowwise fp8-triton fp8-triton expanded-rowwise expanded-rowwise"),
+        (RTX_40, NO_KITCHEN | {"windows": True}, "fp8-scaled fp8-scaled fp8-triton fp8-triton expanded expanded"),
+        (H100, {}, "fp8-rowwise fp8-rowwise fp8-triton fp8-tiles expanded-rowwise expanded-rowwise"),
+        (H100, {"triton": False}, "fp8-scaled fp8-rowwise int8 fp8-tiles expanded-rowwise expanded-rowwise"),
         (B200, {}, "fp8-scaled fp8-scaled fp8-triton fp8-triton mxfp8 nvfp4"),
-        (RTX_50, {}, "fp8-mx fp8-mx fp8-triton-mx fp8-triton-mx mxfp8 nvfp4"),
-        (
-            RTX_50,
-            {"torch_version": "2.7.1", "triton": "3.3.1"},
-            "fp8-scaled " * 2 + "fp8-triton " * 2 + "expanded " * 2,
-        ),
+        (RTX_50, {}, "fp8-mx int8 int8 int8 mxfp8 nvfp4"),
+        (RTX_50, {"windows": True, "triton": False}, "int8 int8 int8 int8 mxfp8 nvfp4"),
+        (RTX_50, NO_KITCHEN, "fp8-mx fp8-triton-mx fp8-triton-mx fp8-triton-mx mxfp8 nvfp4"),
         ("gfx1201", {}, "fp8-scaled fp8-scaled fp8-triton fp8-triton expanded expanded"),
-        ("gfx1100", {}, "exact exact exact exact exact exact"),
-        ("mps", {}, "exact exact exact exact exact exact"),
+        ("gfx1100", {}, "exact " * 6),
+        ("mps", {}, "exact " * 6),
     ],
 )
-def test_each_format_gets_the_route_that_was_foretold(card, options, expected, route_calls):
-    with emulate(card, **options) as vendor:
+def test_each_format_gets_the_route_that_was_foretold_for_long_inputs(card, options, expected, route_calls):
+    with emulate(card, size_limits=(2, 4), **options) as vendor:
         assert [routes.describe(scheme, CPU).route for scheme in FORMATS] == expected.split()
         assert not vendor.calls
         for scheme, route in zip(FORMATS, expected.split(), strict=True):
@@ -58,7 +61,7 @@ def test_each_format_gets_the_route_that_was_foretold(card, options, expected, r
             assert (choice.route, route_calls()) == (route, {route: 1})
             assert choice.reason
             assert "switched off" not in choice.reason
-            assert choice.fallback == (bool(choice.remedy) and card != RTX_30)
+            assert choice.fallback == ("CUDA kernels are off" in choice.reason)
 
 
 @pytest.mark.parametrize("mode", [torch.inference_mode, torch.no_grad, torch.enable_grad])
@@ -74,17 +77,18 @@ def test_f_linear_reaches_a_gpu_route_under_autocast(mode, route_calls):
 @pytest.mark.parametrize(
     ("card", "options", "scheme", "route", "reason", "remedy"),
     [
-        (RTX_40, {"triton": False, "windows": True}, fp8((1, 64)), "exact", "Triton is not", "triton-windows==3.8"),
-        (RTX_40, {"triton": False}, fp8(), "fp8-scaled", "Triton is not", "pip install"),
-        (RTX_50, {"torch_version": "2.7.1"}, nvfp4(), "expanded", "2.7.1 is too old", "2.8 or later"),
+        (RTX_40, BARE | {"windows": True}, fp8((1, 64)), "exact", "Triton is not", "triton-windows==3.8"),
+        (RTX_40, BARE, fp8(), "fp8-scaled", "Triton is not", "pip install"),
+        (RTX_50, NO_KITCHEN | {"torch_version": "2.7.1"}, nvfp4(), "expanded", "2.7.1 is too old", "2.8 or later"),
         (H100, {"cuda": "12.6"}, FORMATS[3], "fp8-triton", "CUDA 12.6", "cu130"),
+        (RTX_30, {}, fp8(full_precision=True), "exact", "full precision", "matmul to fast"),
         (RTX_40, {}, fp8(full_precision=True), "exact", "full precision", "matmul to fast"),
-        (RTX_30, {"kitchen_cuda": False}, fp8(matmul="fast"), "exact", "CUDA kernels are off", "cu130"),
-        (RTX_30, {}, fp8(matmul="fast", activations="static"), "exact", "no static", "per-token"),
-        (RTX_30, {}, fp8(matmul="fast"), "int8", "passed", ""),
-        (RTX_40, {}, fp8(full_precision=True, matmul="fast"), "fp8-scaled", "passed", ""),
+        (RTX_30, {"kitchen_cuda": False}, fp8(), "exact", "CUDA kernels are off", "cu130"),
+        (RTX_30, {}, fp8(activations="static"), "exact", "no static", "per-token"),
+        (RTX_30, {}, fp8(), "int8", "passed", ""),
+        (RTX_40, {}, fp8(full_precision=True, matmul="fast"), "fp8-rowwise", "passed", ""),
         (RTX_40, {"triton": False}, fp8(matmul="exact"), "exact", "set to exact", ""),
-        (RTX_30, {"triton": False}, fp8(matmul="fast"), "int8", "passed", ""),
+        (RTX_30, {"triton": False}, fp8(), "int8", "passed", ""),
         ("gfx1100", {}, fp8(matmul="fast"), "exact", "has no fp8-tensor kernel", ""),
     ],
 )
@@ -96,27 +100,44 @@ def test_the_report_says_why_and_what_would_help(card, options, scheme, route, r
     assert remedy in choice.remedy
 
 
-@pytest.mark.parametrize(
-    ("card", "options", "scheme", "reason"),
-    [
-        (RTX_40, {}, fp8((1, 20)), "round the weights again"),
-        (RTX_30, {"triton": False, "windows": True}, nvfp4(), "has no nvfp4 kernel"),
-        (RTX_30, {"triton": False, "kitchen_cuda": False}, fp8(), "CUDA kernels are off"),
-    ],
-)
-def test_what_only_fast_allows_is_a_tip_and_no_fallback(card, options, scheme, reason):
-    with emulate(card, **options):
-        choice = run(scheme)
-    assert (choice.route, choice.fallback) == ("exact", False)
-    assert reason in choice.reason
-    assert "matmul to fast" in choice.remedy
-    assert "Triton" not in choice.reason + choice.remedy
+def test_what_only_fast_allows_is_a_tip_and_no_fallback():
+    with emulate("gfx1201"):
+        choice = run(fp8((1, 20)))
+        assert (choice.route, choice.fallback) == ("exact", False)
+        assert "less accurate" in choice.reason and "matmul to fast" in choice.remedy
+        assert run(fp8((1, 20), matmul="fast")).route == "expanded"
 
 
-@pytest.mark.parametrize(("version", "triton"), [("2.11.0", "3.6"), ("2.12.1+cu130", "3.7"), ("2.13.0", "3.7")])
-def test_the_remedy_names_the_triton_that_suits_this_torch(version, triton):
-    with plain_card(windows=True, torch_version=version):
-        assert f'"triton-windows=={triton}.*"' in routes.describe(SMALL, CPU).remedy
+def test_with_kitchens_kernels_a_missing_triton_is_only_a_tip():
+    with emulate(RTX_50, triton=False, windows=True):
+        choice = run(nvfp4())
+    assert (choice.route, choice.fallback) == ("nvfp4", False)
+    assert "triton-windows" in choice.remedy
+
+
+def test_the_remedy_names_the_triton_that_this_torch_was_built_for():
+    pinned = [found[1] for line in metadata.requires("torch") if (found := re.match(r"triton ?[=~]=(\d+\.\d+)", line))]
+    if not pinned or devices.release(torch.__version__) > (2, 14):
+        pytest.skip("this build of torch names no Triton, or is newer than any that we know")
+    with plain_card(torch_version=torch.__version__):
+        assert f'"triton-windows=={pinned[0]}.*"' in routes.describe(SMALL, CPU).remedy
+
+
+def test_a_user_can_switch_a_route_off(route_calls):
+    with emulate(RTX_40, triton=False, windows=True, size_limits=(2, 4)) as vendor:
+        settings.store_switched_off({"int8"})
+        choice = run()
+    assert (route_calls(), choice.fallback) == ({"fp8-scaled": 1}, False)
+    assert "int8" not in vendor.calls and "doctor --enable int8" in choice.remedy
+
+
+def test_precise_steps_spare_only_4_bit_inputs(route_calls):
+    with emulate(RTX_50, triton=False, size_limits=(2, 4)):
+        with routes.precise_inputs():
+            run(nvfp4()), run(mxfp8())
+        assert route_calls() == {"int8": 1, "mxfp8": 1}
+        choice = run(nvfp4())
+    assert choice.route == "nvfp4" and "in precise steps take rotated INT8" in choice.reason
 
 
 def test_devices_without_gpu_kernels():
@@ -137,8 +158,8 @@ def test_a_float64_input_is_reported():
 
 
 def test_each_size_class_gets_its_fastest_route_from_one_timing(route_calls):
-    speedups = {"fp8-mx": (0.7, 1.5, 2.4), "fp8-scaled": (1.05, 1.9, 2.5)}
-    with emulate(RTX_50, triton=False, speedups=speedups):
+    speedups = {"fp8-mx": (0.7, 1.92, 2.6), "fp8-scaled": (1.05, 1.9, 2.5)}
+    with emulate(RTX_50, **BARE, speedups=speedups):
         assert "clearly faster" in run(tokens=127).reason
         assert route_calls() == {"exact": 1}
         with mock.patch.object(trials, "linear_fault", side_effect=AssertionError) as check:
@@ -152,33 +173,35 @@ def test_each_size_class_gets_its_fastest_route_from_one_timing(route_calls):
 
 
 def test_a_kernel_that_is_no_faster_points_to_one_that_may_be():
-    with emulate(H100, speedups={"fp8-triton": (0.4, 0.6, 0.7)}):
+    with emulate("gfx1201", speedups={"fp8-triton": (0.4, 0.6, 0.7)}):
         choice = run(fp8((1, 64)))
     assert (choice.route, choice.fallback) == ("exact", False)
     assert "clearly faster" in choice.reason
     assert "matmul to fast" in choice.remedy
 
 
-def test_the_timing_tells_a_slow_kernel_from_a_fast_one():
+def test_all_routes_are_timed_against_one_baseline():
     clock = [0.0]
 
     def costing(seconds):
         return lambda x, *_: clock.__setitem__(0, clock[0] + seconds(len(x)))
 
-    with mock.patch.object(trials.time, "perf_counter", lambda: clock[0]):
-        found = trials.speedups(costing(lambda m: 256 + m / 2), costing(float), random_weight(SMALL)[0], torch.half)
-    assert found == (0.12, 1.0, 1.94)
+    candidates = {"fixed cost": costing(lambda m: 256 + m / 2), "slower": costing(lambda m: 4 * m)}
+    with mock.patch.object(timing.time, "perf_counter", lambda: clock[0]):
+        found = timing.contest(candidates, costing(float), random_weight(SMALL)[0], torch.half, [32, 512, 16384])
+    assert found == {"fixed cost": (0.118, 1.0, 1.939), "slower": (0.25, 0.25, 0.25)}
 
 
-def test_the_cost_of_launching_does_not_hide_a_narrow_layers_gain():
-    """Wan 1.3B's attention layers at an RTX 40's peak rates, with 0.2 ms of Python for each quantized call."""
-    clock, weight = [0.0], random_weight(fp8(shape=(1536, 1536)))[0]
-
-    def costing(launch, rate):
-        return lambda x, *_: clock.__setitem__(0, clock[0] + max(launch, 2 * x.numel() * 1536 / rate))
-
-    with mock.patch.object(trials.time, "perf_counter", lambda: clock[0]):
-        assert trials.speedups(costing(2e-4, 330e12), costing(0, 165e12), weight, torch.half)[-1] == 2
+def test_a_full_card_is_not_timed_and_keeps_its_route(tmp_path, route_calls):
+    options = {"triton": False, "windows": True, "store": tmp_path, "speedups": {"int8": (1, 1, 1)}}
+    with emulate(RTX_40, **options):
+        with mock.patch.object(devices, "free_bytes", lambda _: 1e5):
+            choice = run(tokens=2048)
+        run(tokens=2048), run(tokens=8)
+    assert route_calls() == {"int8": 2, "fp8-scaled": 1}
+    assert "too little free memory" in choice.reason and not choice.fallback
+    with emulate(RTX_40, **options):  # Nothing was kept of it.
+        assert run(tokens=2048).route == "fp8-scaled"
 
 
 @pytest.mark.skipif(not hasattr(torch.backends.cuda.matmul, "allow_fp16_accumulation"), reason="needs torch 2.7")
@@ -235,7 +258,9 @@ def test_nothing_is_checked_while_a_cuda_graph_is_recorded():
             routes.dequantize(random_weight(SMALL)[0], torch.float16)
         assert (choice.route, choice.fallback, vendor.calls) == ("exact", True, [])
         assert not list(verdicts.folder().iterdir())
-        assert "CUDA graph" not in run().reason
+        assert "CUDA graph" in run().reason  # Or the steps after the recording would take another route.
+        routes.forget()
+        assert run().route == "fp8-scaled"
         with mock.patch.object(devices, "is_capturing", return_value=True):
             assert run().route == "fp8-scaled"
 
@@ -254,7 +279,7 @@ def test_threads_share_one_check(route_calls):
             thread.start()
         for thread in threads:
             thread.join()
-    assert (check.call_count, route_calls()) == (1, {"fp8-scaled": 6})
+    assert (check.call_count, route_calls()) == (2, {"fp8-scaled": 6})  # INT8 is the other.
 
 
 def test_every_kernel_runs_with_its_tensors_device_current():
@@ -272,7 +297,7 @@ def test_every_kernel_runs_with_its_tensors_device_current():
     with (
         plain_card() as vendor,
         mock.patch.object(devices, "activate", activate),
-        mock.patch.object(torch_backend, "dequantize", guarded(torch_backend.dequantize)),
+        replaced("kitchen", dequantize=guarded(kitchen_backend.dequantize)),
         gemm(guarded(vendor.scaled_mm)),
     ):
         assert [run().route, run(replace(SMALL, matmul="exact")).route] == ["fp8-scaled", "exact"]
@@ -331,6 +356,6 @@ def test_the_graph_that_ampere_compiles_holds_no_fp8(route_calls):
     )
     with emulate(RTX_30, triton=False), torch.no_grad():
         compiled(x, weight)
-    assert route_calls() == {"exact": 1}
+    assert route_calls() == {"int8": 1}
     assert any(getattr(value, "dtype", None) == torch.uint8 for value in values)
     assert not any(map(_is_fp8, values))

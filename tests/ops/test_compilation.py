@@ -30,15 +30,16 @@ def test_kernels_compile(target, run_python, tmp_path, pytestconfig):
 
     expected = {"dequantize"}
     if instruction:
-        expected |= {"expand", "quantize_fp8", "rescale", "gemm"}
-    if target in ("sm_100", "sm_120"):
-        expected.add("quantize_groups")
+        expected |= {"expand", "quantize", "rescale", "gemm"}
     assert {kernel["kernel"] for kernel in report["kernels"]} == expected
+    assert any(kernel["constants"].get("RANK") for kernel in report["kernels"]) == bool(instruction)
     assert report["recompiled"] == 0, "a new token count compiled a kernel"
 
     for kernel in report["kernels"]:
         assert kernel["spills"] == 0, kernel
         assert kernel["shared"] <= shared, kernel
+        if kernel["constants"].get("RANK"):
+            assert kernel["instructions"], kernel
         if kernel["kernel"] == "gemm":
             wanted = "kind::mxf8f6f4.block_scale" if kernel["constants"]["UNIT_SCALES"] else instruction
             assert kernel["instructions"], kernel

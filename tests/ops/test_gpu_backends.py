@@ -1,17 +1,20 @@
 """The quantizers and dequantizers around the GEMMs, bit for bit, in the tiles that a card gets."""
 
+from contextlib import nullcontext
 from unittest import mock
 
 import comfy_kitchen
 import pytest
 import torch
+from comfy_kitchen.backends.eager import quantization as kitchen_eager
 from comfy_kitchen.float_utils import from_blocked, to_blocked
 
 from quantloader.ops.decode import decode
-from quantloader.ops.formats import PER_CHANNEL
+from quantloader.ops.formats import FP8, MXFP8, NVFP4, PER_CHANNEL
 from quantloader.ops.kernels import cpu
+from quantloader.ops.kernels.backend import Quantizing, Scaling, load_backend
 from quantloader.ops.packed import PackedWeight
-from quantloader.ops.routing.choosing import load_backend
+from quantloader.ops.routing import routes
 from support.emulator import RTX_40, emulate
 from support.forced_routes import fp8, mxfp8, nvfp4
 from support.random_weights import random_weight
@@ -32,7 +35,7 @@ SCHEMES = [
 ]
 
 
-@pytest.fixture(params=["triton", "torch"])
+@pytest.fixture(params=["triton", "kitchen", "torch"])
 def backend(request):
     with emulate(RTX_40, triton=request.param == "triton", real_tiles=True):
         yield load_backend(request.param)
@@ -42,6 +45,18 @@ def backend(request):
 def triton_backend():
     with emulate(RTX_40, real_tiles=True):
         yield load_backend("triton")
+
+
+def fp8_of(backend, x, shape, scale=None):
+    codes, scale, _ = backend.quantize(
+        x, Quantizing(FP8, shape, Scaling.TOKEN if scale is None else Scaling.FIXED, scale)
+    )
+    return codes.view(E4M3), scale
+
+
+def mxfp8_of(backend, x, shape, gain):
+    codes, _, groups = backend.quantize(x, Quantizing(MXFP8, shape, Scaling.GAIN, gain))
+    return codes.view(E4M3), groups
 
 
 def heavy_tailed(*shape):
@@ -93,14 +108,16 @@ def test_expansion_loses_nothing_of_mxfp8_and_little_of_the_rest(backend, scheme
 
 def test_the_fp8_encoder_matches_torch_on_every_bfloat16(backend):
     x = torch.arange(-(2**15), 2**15).short().view(torch.bfloat16).view(16, 4096)
-    codes, _ = backend.quantize_fp8(x, torch.ones(1, 1), (16, 4096), True)
+    codes, _ = fp8_of(backend, x, (16, 4096), torch.ones(1, 1))
     expected = x.float().clamp(-448, 448).to(E4M3)
+    if backend.name == "kitchen":  # It has no NaN.
+        codes, expected = (each.float()[~x.isnan()] for each in (codes, expected))
     torch.testing.assert_close(codes.float(), expected.float(), rtol=0, atol=0, equal_nan=True)
 
 
 def test_per_token_scales_and_padding(backend):
     x = heavy_tailed(5, 2100).half()
-    codes, scale = backend.quantize_fp8(x, None, (8, 2112), False)
+    codes, scale = fp8_of(backend, x, (8, 2112))
     torch.testing.assert_close(scale, x.float().abs().amax(1, keepdim=True) / 448)
     assert torch.equal(codes[:5, :2100].float(), (x.float() * (1 / scale)).to(E4M3).float())
     assert not codes.view(torch.uint8)[5:].any()
@@ -109,27 +126,30 @@ def test_per_token_scales_and_padding(backend):
 
 def test_mxfp8_activations_match_kitchens(backend):
     x = heavy_tailed(37, 300).bfloat16()
-    expected_codes, expected_groups = comfy_kitchen.quantize_mxfp8(x.float() * 0.25, pad_32x=True)
-    codes, groups = backend.quantize_mxfp8(x, torch.full((1, 1), 0.25), (37, 320))
+    expected_codes, expected_groups = kitchen_eager.quantize_mxfp8(x.float() * 0.25, pad_32x=True)
+    codes, groups = mxfp8_of(backend, x, (37, 320), torch.full((1, 1), 0.25))
     assert torch.equal(codes.float(), expected_codes[:37].float())
     assert torch.equal(groups, expected_groups.view(torch.uint8))
 
 
 def test_nvfp4_activations_match_kitchens(triton_backend):
-    x = heavy_tailed(37, 300)
+    x = heavy_tailed(37, 320)
     x[3] = 0
     x[4, :16] = torch.tensor([6, 0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5, -0.25, -0.75, -1.25, -1.75, -2.5, -3.5, -5, 0])
     scale = torch.tensor(0.25)  # Row 4 then holds every tie, and the largest blocks saturate.
     expected_codes, expected_groups = comfy_kitchen.quantize_nvfp4(x, scale, pad_16x=True)
-    codes, groups = triton_backend.quantize_nvfp4(x, scale.view(1, 1), (48, 304))
+    codes, _, groups = triton_backend.quantize(x, Quantizing(NVFP4, (48, 320), Scaling.FIXED, scale.view(1, 1)))
     assert torch.equal(groups, expected_groups.view(torch.uint8))
-    live = from_blocked(groups, 48, 19).repeat_interleave(8, 1) != 0  # Elsewhere only the sign of zero can differ.
+    live = from_blocked(groups, 48, 20).repeat_interleave(8, 1) != 0  # Elsewhere only the sign of zero can differ.
     assert torch.equal(codes * live, expected_codes * live)
 
 
 @pytest.mark.parametrize(
     ("kind", "device"),
-    [("triton", "cpu"), *(pytest.param(kind, "cuda", marks=pytest.mark.gpu) for kind in ("triton", "torch"))],
+    [
+        ("triton", "cpu"),
+        *(pytest.param(kind, "cuda", marks=pytest.mark.gpu) for kind in ("triton", "kitchen", "torch")),
+    ],
 )
 def test_a_card_writes_the_bytes_that_a_cpu_does(kind, device):
     """A machine with a card skips the interpreter's tests. Scales are powers of two: a card's division is inexact."""
@@ -137,15 +157,15 @@ def test_a_card_writes_the_bytes_that_a_cpu_does(kind, device):
     def results(backend, device):
         x, scale = heavy_tailed(37, 300).bfloat16().to(device), torch.full((1, 1), 0.25, device=device)
         found = [
-            *backend.quantize_fp8(x, scale, (48, 304), True),
-            *backend.quantize_mxfp8(x, scale, (37, 320)),
+            *fp8_of(backend, x, (48, 304), scale),
+            *mxfp8_of(backend, x, (37, 320), scale),
             *backend.expand(random_weight(mxfp8((5, 2100)))[0].to(device)),
         ]
         return [tensor.view(torch.uint8).cpu() for tensor in found]
 
     if kind == "triton":
         pytest.importorskip("triton")
-    with emulate(RTX_40, triton=kind == "triton" and device == "cpu", real_tiles=True):
+    with emulate(RTX_40, real_tiles=True) if device == "cpu" else nullcontext():
         assert all(map(torch.equal, results(load_backend(kind), device), results(load_backend("torch"), "cpu")))
 
 
@@ -178,8 +198,8 @@ def test_offsets_pass_2_to_the_31(triton_backend):
     x[-128:] = 3
     weight, value = random_weight(fp8((1, 64), (256, width)))
     with mock.patch.object(InterpretedFunction, "run", last_program):
-        assert (triton_backend.quantize_fp8(x, None, x.shape, False)[0][-1].float() == 448).all()
-        assert (triton_backend.quantize_mxfp8(x, one, x.shape)[0][-1].float() == 384).all()
+        assert (fp8_of(triton_backend, x, x.shape)[0][-1].float() == 448).all()
+        assert (mxfp8_of(triton_backend, x, x.shape, one)[0][-1].float() == 384).all()
         y = fp8_triton.linear(x, weight, None, triton_backend)
         assert relative_error(y[-1, -128:], 3 * value.sum(1)[-128:]) < 0.004
         del y
@@ -188,3 +208,11 @@ def test_offsets_pass_2_to_the_31(triton_backend):
         huge.qdata[-4:] = 0x38
         assert (triton_backend.dequantize(huge, torch.float16)[-1] == 1).all()
         assert (triton_backend.expand(huge)[0][-1].view(E4M3).float() == 256).all()
+
+
+@pytest.mark.parametrize(("scheme", "kernel"), [(fp8(), "dequantize_fp8"), (nvfp4(), "dequantize_nvfp4")])
+def test_without_triton_a_weight_is_dequantized_in_one_launch_of_kitchens(scheme, kernel):
+    weight, value = random_weight(scheme)
+    with emulate(RTX_40, triton=False) as vendor:
+        assert torch.equal(routes.dequantize(weight, torch.float16), value.float().half())
+    assert vendor.conversions == [kernel] * 2  # The first is its check.

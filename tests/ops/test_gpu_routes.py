@@ -1,5 +1,6 @@
 """Every route against float64, with Triton and without: on an emulated card, and on a real one where there is one."""
 
+import math
 from dataclasses import replace
 
 import pytest
@@ -11,16 +12,14 @@ from quantloader.ops.packed import PackedWeight
 from quantloader.ops.routing import routes
 from quantloader.ops.routing.table import ROUTES
 from support.emulator import RTX_40, RTX_50, emulate
-from support.forced_routes import BY_ID, SERVED, fp8, nvfp4, on_emulated_card, on_real_card, only
+from support.forced_routes import BY_ID, PAIRS, SERVED, fp8, nvfp4, on_emulated_card, on_real_card, only
 from support.random_weights import random_weight
 from support.reference import relative_error
 
 VARIANTS = [
-    pytest.param((place, route.id, triton), id=f"{name}-{route.id}-{'triton' if triton else 'torch'}", marks=marks)
+    pytest.param((place, route_id, backend), id=f"{name}-{route_id}-{backend}", marks=marks)
     for place, name, marks in ((on_emulated_card, "emulated", ()), (on_real_card, "real", pytest.mark.gpu))
-    for route in ROUTES
-    for triton in (True, False)
-    if triton or not route.triton
+    for route_id, backend in PAIRS
 ]
 
 
@@ -35,8 +34,8 @@ def grid_values(*shape):
 
 
 class Subject:
-    def __init__(self, route, device, route_calls):
-        self.route, self.device, self.route_calls = route, device, route_calls
+    def __init__(self, route, backend, device, route_calls):
+        self.route, self.backend, self.device, self.route_calls = route, backend, device, route_calls
         self.schemes = SERVED[route.id][1]
         self.noise = 0.12 if route.id == "nvfp4" else 0.045  # Of 4- and 8-bit activations, with some room.
 
@@ -56,13 +55,13 @@ class Subject:
 
 @pytest.fixture(params=VARIANTS)
 def subject(request, route_calls):
-    place, route_id, triton = request.param
-    with place(route_id, triton) as device:
-        yield Subject(BY_ID[route_id], device, route_calls)
+    place, route_id, backend = request.param
+    with place(route_id, backend) as device:
+        yield Subject(BY_ID[route_id], backend, device, route_calls)
 
 
 def test_every_route_is_covered():
-    assert list(SERVED) == [route.id for route in ROUTES]
+    assert set(SERVED) == {route.id for route in ROUTES}
 
 
 def test_each_layer_and_dtype_matches_float64(subject):
@@ -106,14 +105,20 @@ def test_extreme_inputs(subject):
     assert relative_error(y, expected) < subject.noise
     assert relative_error(y[1::3], expected[1::3]) < subject.noise  # The quiet tokens beside them.
 
-    large = (grid_values(8, scheme.shape[1]) * 10_000).to(dtype)
-    gain = 50_000 / (large.double() @ value.t()).abs().max().item()  # Close to the end of float16.
+    # INT8's rotated input has to fit float16 too.
+    large = (grid_values(8, scheme.shape[1]) * (2_500 if subject.route.id == "int8" else 10_000)).to(dtype)
+    doublings = math.floor(math.log2(60_000 / (large.double() @ value.t()).abs().max()))  # To the end of float16.
+    gain = 2.0**doublings
     louder = replace(weight, scale=weight.scale * gain)
+    if not scheme.traits.stores_float_scale:
+        louder = replace(weight, block_scale=(weight.block_scale.int() + doublings).clamp(min=0).byte())
     assert relative_error(subject.run(large, louder), large.double() @ value.t() * gain) < subject.noise
 
-    if subject.route.id != "int8":  # Kitchen's cast decides there.
-        outliers[2, 3] = torch.nan
-        assert subject.run(outliers, weight)[2].isnan().all()
+    outliers[2, 3] = torch.nan
+    y = subject.run(outliers, replace(weight, input_scale=None))
+    assert relative_error(y[3:], expected[3:]) < subject.noise
+    if subject.backend == "triton" and subject.route.id != "int8":  # Kitchen's kernels clamp it, as in ComfyUI.
+        assert y[2].isnan().all()
 
 
 def test_operands_that_are_views_into_a_hosts_buffer(subject):
@@ -171,7 +176,7 @@ def test_per_tensor_fp8_is_one_gemm_that_waits_for_nothing():
 
     weight, _ = random_weight(fp8())
     x, bias = randn(8, 192).bfloat16(), randn(144).bfloat16()
-    with emulate(RTX_40, triton=False) as vendor:
+    with emulate(RTX_40, triton=False, windows=True) as vendor:
         routes.linear(x, weight, bias)
         vendor.calls.clear()
         with NoReadBack():

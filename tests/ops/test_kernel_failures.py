@@ -10,11 +10,11 @@ import torch
 from quantloader.ops import devices
 from quantloader.ops.formats import PER_CHANNEL
 from quantloader.ops.kernels import torch_backend
-from quantloader.ops.routing import choosing, routes, verdicts
+from quantloader.ops.routing import routes, timing, verdicts
 from support.emulator import RTX_40, emulate
 from support.forced_routes import fp8
 from support.random_weights import random_weight
-from support.small_layer import CPU, SMALL, gemm, plain_card, run
+from support.small_layer import CPU, SMALL, gemm, plain_card, replaced, run
 
 
 def warnings(caplog):
@@ -72,21 +72,44 @@ def test_a_card_that_claims_fp8_and_then_raises_falls_back(tmp_path, caplog):
         assert run().route == "fp8-scaled"  # The cause has gone, and nobody had to reset anything.
 
 
-def test_a_kernel_that_raises_on_a_later_call_falls_back_with_one_warning(caplog, route_calls):
-    with emulate(RTX_40) as vendor:
+def _short_only(vendor, fault):
+    def gemm(a, *args, **kwargs):
+        y = vendor.scaled_mm(a, *args, **kwargs)
+        return fault(y) if len(a) > 200 else y
 
-        def short_only(a, *args, **kwargs):
-            if len(a) > 200:
-                raise RuntimeError("CUBLAS_STATUS_NOT_SUPPORTED")
-            return vendor.scaled_mm(a, *args, **kwargs)
+    return gemm
 
-        with gemm(short_only):
-            assert not run().fallback
-            choice = [run(tokens=300) for _ in range(2)][-1]
-    assert route_calls() == {"fp8-scaled": 1, "exact": 2}
+
+def _refuse(_):
+    raise RuntimeError("CUBLAS_STATUS_NOT_SUPPORTED")
+
+
+def test_a_kernel_that_raises_on_its_first_real_call_falls_back_with_one_warning(caplog, route_calls):
+    with plain_card() as vendor, gemm(_short_only(vendor, _refuse)):
+        choice = [run(tokens=300) for _ in range(2)][-1]
+    assert route_calls() == {"exact": 2}
     assert (choice.route, choice.fallback) == ("exact", True)
     assert "CUBLAS_STATUS_NOT_SUPPORTED" in choice.reason
     assert len(warnings(caplog)) == 1
+
+
+def test_a_kernel_that_raises_in_mid_run_stops_that_run_and_not_the_next(route_calls):
+    with plain_card() as vendor, gemm(_short_only(vendor, _refuse)):
+        run()
+        with pytest.raises(RuntimeError, match=r"FP8 GEMM raised .*NOT_SUPPORTED.*Run the workflow again"):
+            run(tokens=300)
+        run(), run(tokens=300)
+    assert route_calls() == {"fp8-scaled": 1, "exact": 2}
+
+
+def test_a_kernel_that_is_wrong_only_at_full_size_fails_its_check():
+    with plain_card(speedups="timed") as vendor, gemm(_short_only(vendor, _last_row_lost)):
+        assert "for 512 tokens was off" in run().reason
+
+
+def test_a_kernel_that_is_wrong_only_for_one_token_fails_its_check():
+    with plain_card() as vendor, gemm(lambda a, *r, **k: vendor.scaled_mm(a, *r, **k) * (len(a) > 1)):
+        assert "failed its check" in run().reason
 
 
 def test_a_callers_mistake_is_not_the_kernels():
@@ -98,9 +121,9 @@ def test_a_callers_mistake_is_not_the_kernels():
 
 
 def test_a_broken_triton_fails_once_and_leaves_the_vendor_gemms(caplog):
-    with emulate(RTX_40, windows=True):
+    with emulate(RTX_40, windows=True, kitchen_cuda=False):
         broken = mock.Mock(side_effect=RuntimeError("Failed to find C compiler"))
-        with mock.patch.object(choosing.load_backend("triton"), "dequantize", broken):
+        with replaced("triton", dequantize=broken):
             choices = [run(), run(fp8((1, 64)))]
     assert [choice.route for choice in choices] == ["fp8-scaled", "exact"]
     assert all("C compiler" in choice.reason and "include and libs" in choice.remedy for choice in choices)
@@ -109,20 +132,20 @@ def test_a_broken_triton_fails_once_and_leaves_the_vendor_gemms(caplog):
 
 def test_a_wrong_triton_quantizer_leaves_the_gemm_to_torchs():
     def doubled(*args):
-        codes, scale = torch_backend.quantize_fp8(*args)
-        return codes, scale * 2
+        codes, scale, groups = torch_backend.quantize(*args)
+        return codes, scale * 2, groups
 
-    with emulate(RTX_40), mock.patch.object(choosing.load_backend("triton"), "quantize_fp8", doubled):
+    with emulate(RTX_40, windows=True, kitchen_cuda=False), replaced("triton", quantize=doubled):
         choice = run()
     assert (choice.route, choice.fallback) == ("fp8-scaled", True)
-    assert "with Triton's quantizer failed its check" in choice.reason
+    assert "with Triton failed its check" in choice.reason
 
 
 def test_a_dequantizer_that_raises_later_falls_back(caplog):
     exact = replace(SMALL, matmul="exact")
     with plain_card():
         run(exact)
-        with mock.patch.object(torch_backend, "dequantize", side_effect=RuntimeError("no kernel image")):
+        with replaced("kitchen", dequantize=mock.Mock(side_effect=RuntimeError("no kernel image"))):
             assert "no kernel image" in run(exact).reason
     assert len(warnings(caplog)) == 1
 
@@ -133,12 +156,8 @@ OUT_OF_MEMORY = [torch.cuda.OutOfMemoryError("CUDA"), RuntimeError("CUBLAS_STATU
 @pytest.mark.parametrize("error", [KeyboardInterrupt(), BaseException("ComfyUI's cancel"), *OUT_OF_MEMORY])
 def test_an_interruption_or_a_full_card_is_no_verdict(error, tmp_path):
     with plain_card(store=tmp_path):
-        with gemm(mock.Mock(side_effect=error)):
-            if error in OUT_OF_MEMORY:  # The call itself may still fit.
-                assert "too little free memory" in run().reason
-            else:
-                with pytest.raises(type(error)):
-                    run()
+        with gemm(mock.Mock(side_effect=error)), pytest.raises(type(error)):
+            run()
         assert not list(tmp_path.glob("*.running"))
         assert run().route == "fp8-scaled"
         with gemm(mock.Mock(side_effect=error)), pytest.raises(type(error)):
@@ -146,11 +165,11 @@ def test_an_interruption_or_a_full_card_is_no_verdict(error, tmp_path):
         assert run().route == "fp8-scaled"
 
 
-def test_a_check_that_keeps_running_out_of_memory_is_tried_ever_more_rarely():
-    with plain_card(), gemm(mock.Mock(side_effect=OUT_OF_MEMORY[0])) as full:
-        for _ in range(30):
-            run()
-    assert full.call_count == 6
+def test_a_timing_that_runs_out_of_memory_changes_no_route(route_calls):
+    with plain_card(), mock.patch.object(timing, "contest", side_effect=OUT_OF_MEMORY[0]) as contest:
+        choice = [run() for _ in range(9)][-1]
+    assert (contest.call_count, route_calls()) == (1, {"fp8-scaled": 9})
+    assert "too little free memory" in choice.reason
 
 
 def test_a_kernel_that_takes_the_device_down_stays_off(tmp_path):
@@ -166,7 +185,7 @@ def test_a_kernel_that_takes_the_device_down_stays_off(tmp_path):
 
 CHILD = """
 import os, sys, threading, torch
-from quantloader.ops import routes
+from quantloader.ops.routing import routes
 from support.emulator import emulate
 from support.forced_routes import fp8
 from support.random_weights import random_weight
@@ -176,7 +195,7 @@ def hang(*args, **kwargs):
     inside.set()
     threading.Event().wait()
 
-with emulate((8, 9), triton=False, store=sys.argv[1]):
+with emulate((8, 9), triton=False, windows=True, store=sys.argv[1]):
     torch._scaled_mm = hang
     threading.Thread(target=routes.prepare, args=(random_weight(fp8())[0], torch.bfloat16), daemon=True).start()
     assert inside.wait(60)
@@ -192,7 +211,7 @@ def test_a_process_that_ends_during_a_check(ending, route, tmp_path, run_python)
     result = run_python("-c", CHILD, tmp_path, ending)
     assert result.returncode == 7 if ending == "killed" else result.stderr.rstrip().endswith("KeyboardInterrupt")
     with plain_card(store=tmp_path):
-        assert routes.describe(SMALL, CPU).route == route
+        assert ("crashed" in routes.describe(SMALL, CPU).reason) == (ending == "killed")
         choice = run()
         assert choice.route == route
         assert ("the process ended during its check" in choice.reason) == (ending == "killed")
@@ -217,7 +236,7 @@ def test_the_marker_of_a_living_process_is_no_crash():
         lambda text: "[" * 100_000,
         lambda text: '{"version": 1, "verdicts": {"fp8-scaled": 3, "torch": {"state": "lost"}}}',
         lambda text: text.replace("0.5", "NaN"),
-        lambda text: text.replace("0.5,", "", 1),
+        lambda text: text.replace("0.5,", ""),
         lambda text: text.replace('"version": 1', '"version": 2'),
     ],
 )

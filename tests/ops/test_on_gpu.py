@@ -6,12 +6,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from quantloader.ops import devices
 from quantloader.ops.formats import PER_CHANNEL
+from quantloader.ops.kernels.backend import load_backend
 from quantloader.ops.layouts import wrap
-from quantloader.ops.routing import choosing, routes
-from quantloader.ops.routing.table import FLOATS, ROUTES
-from support.forced_routes import SERVED, fp8, mxfp8, nvfp4, on_real_card
+from quantloader.ops.routing import routes
+from quantloader.ops.routing.table import FLOATS
+from support.forced_routes import PAIRS, SERVED, fp8, mxfp8, nvfp4, on_real_card
 from support.random_weights import random_weight
 from support.reference import relative_error
 
@@ -20,10 +20,7 @@ pytestmark = pytest.mark.gpu
 SHAPE = (5120, 5120)
 FORMATS = [*(fp8(b, SHAPE) for b in ((0, 0), PER_CHANNEL, (1, 64), (128, 128))), mxfp8(SHAPE), nvfp4(shape=SHAPE)]
 each_format = pytest.mark.parametrize("scheme", FORMATS, ids=lambda scheme: scheme.format)
-each_route = pytest.mark.parametrize(
-    ("route_id", "triton"),
-    [(route.id, triton) for route in ROUTES for triton in (True, False) if triton or not route.triton],
-)
+each_route = pytest.mark.parametrize(("route_id", "backend"), PAIRS)
 
 
 def layer(route_id, device, shape=(256, 512), tokens=300):
@@ -43,7 +40,7 @@ def test_dequantizers_are_exact(scheme, backend):
         pytest.importorskip("triton")
     weight, value = random_weight(replace(scheme, shape=(300, 1100)))
     for dtype in FLOATS:
-        actual = choosing.load_backend(backend).dequantize(weight.to("cuda"), dtype)
+        actual = load_backend(backend).dequantize(weight.to("cuda"), dtype)
         assert torch.equal(actual.cpu(), value.float().to(dtype))
 
 
@@ -63,9 +60,9 @@ def test_the_real_checks_and_timings_find_no_fault(scheme, route_calls):
 
 
 @each_route
-def test_no_call_waits_for_the_card_or_keeps_memory(route_id, triton, route_calls):
-    with on_real_card(route_id, triton) as device:
-        if route_id == "nvfp4" and not triton and not devices.identify(device).kitchen_cuda:
+def test_no_call_waits_for_the_card_or_keeps_memory(route_id, backend, route_calls):
+    with on_real_card(route_id, backend) as device:
+        if route_id == "nvfp4" and backend == "torch":
             pytest.skip("kitchen's eager quantizer is not ours to hold to this")
         x, weight, _ = layer(route_id, device)
         routes.linear(x, weight, None)
@@ -80,8 +77,8 @@ def test_no_call_waits_for_the_card_or_keeps_memory(route_id, triton, route_call
 
 
 @each_route
-def test_more_than_2_to_the_31_elements(route_id, triton, route_calls):
-    with on_real_card(route_id, triton) as device:
+def test_more_than_2_to_the_31_elements(route_id, backend, route_calls):
+    with on_real_card(route_id, backend) as device:
         torch.cuda.empty_cache()
         if torch.cuda.mem_get_info(device)[0] < 20 << 30:
             pytest.skip("needs 20 GiB of free GPU memory")
@@ -93,10 +90,10 @@ def test_more_than_2_to_the_31_elements(route_id, triton, route_calls):
 
 
 @each_route
-def test_a_device_that_is_not_the_current_one(route_id, triton, route_calls):
+def test_a_device_that_is_not_the_current_one(route_id, backend, route_calls):
     if torch.cuda.device_count() < 2:
         pytest.skip("needs two GPUs")
-    with on_real_card(route_id, triton, index=1) as device, torch.cuda.device(0):
+    with on_real_card(route_id, backend, index=1) as device, torch.cuda.device(0):
         x, weight, value = layer(route_id, device)
         assert_right(routes.linear(x, weight, None), x, value)
         assert torch.equal(routes.dequantize(weight, torch.float32), value)
@@ -106,8 +103,8 @@ def test_a_device_that_is_not_the_current_one(route_id, triton, route_calls):
 
 @each_route
 @pytest.mark.parametrize("warm", [True, False])
-def test_a_cuda_graph_replays_on_new_inputs(route_id, triton, warm, route_calls):
-    with on_real_card(route_id, triton) as device:
+def test_a_cuda_graph_replays_on_new_inputs(route_id, backend, warm, route_calls):
+    with on_real_card(route_id, backend) as device:
         x, weight, value = layer(route_id, device)
         F.linear(x, value.bfloat16())  # cuBLAS cannot start during a capture.
         if warm:

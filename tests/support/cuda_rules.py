@@ -14,6 +14,7 @@ from comfy_kitchen.float_utils import from_blocked
 E4M3, E5M2, E8M0, FP4 = torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e8m0fnu, torch.float4_e2m1fn_x2
 HALVES = (torch.float16, torch.bfloat16)
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
+KITCHEN_CONVERSIONS = ("quantize_per_tensor_fp8", "dequantize_per_tensor_fp8", "dequantize_nvfp4", "quantize_mxfp8")
 
 
 class CudaRuleError(RuntimeError):
@@ -53,10 +54,10 @@ def _with_groups(codes, scale, group, dtype):
 
 
 class Vendor:
-    """One card's GEMMs. `calls` names the recipe of each call that was accepted."""
+    """One card. `calls` names the recipe of each GEMM that was accepted, and `conversions` kitchen's other kernels."""
 
     def __init__(self, card):
-        self.card, self.calls = card, []
+        self.card, self.calls, self.conversions = card, [], []
 
     def _check_operands(self, a, b, bias, out_dtype, *scales):
         card = self.card
@@ -106,7 +107,10 @@ class Vendor:
         require(self.card.capability in ((8, 9), (9, 0)), "the row-wise kernel is not dependable on this card")
         on_stream = self.card.capability != (8, 9) or release(self.card.torch) >= (2, 12)
         require(on_stream, "the row-wise kernel ignores the current stream")
-        require(out_dtype == torch.bfloat16 and b.dtype == E4M3, "row-wise needs e4m3 weights and a bfloat16 output")
+        require(b.dtype == E4M3, "row-wise needs e4m3 weights")
+        if out_dtype != torch.bfloat16:
+            require(release(self.card.torch) >= (2, 14), "row-wise is known to have other outputs only from torch 2.14")
+            require(bias is not None, "row-wise takes its output's type from the bias")
         return self._product("row", a.float(), b.t().float(), bias, out_dtype, scale_a * scale_b)
 
     def _nvfp4(self, a, b, scale_a, scale_b, bias, out_dtype, alpha):
@@ -167,10 +171,43 @@ class Vendor:
         return self._nvfp4(a, b, block_scale_a, block_scale_b, bias, out_dtype, alpha)
 
     def kitchen_int8(self, x, weight, weight_scale, bias=None, out_dtype=None, convrot=False, convrot_groupsize=256):
-        """`int8_linear` of kitchen's CUDA backend. The numbers are its eager backend's."""
+        """`int8_linear` of kitchen's CUDA backend, which rotates in float32 and then divides in the input's dtype."""
         require(self.card.kitchen_cuda and self.card.capability >= (7, 5), "kitchen's INT8 kernels are not available")
         require(weight.dtype == torch.int8 and weight_scale.dtype == torch.float32, "INT8 needs float32 scales")
         require(x.shape[1] == weight.shape[1] and x.shape[1] % convrot_groupsize == 0, "K must fit the rotation")
         require(len(weight) % 8 == 0, "cuBLAS's INT8 GEMM needs N in multiples of 8")
         self.calls.append("int8")
-        return kitchen_eager.int8_linear(x, weight, weight_scale, bias, out_dtype, convrot, convrot_groupsize)
+        rotated = kitchen_eager.rotate_int8_convrot_weight(x.float(), convrot_groupsize)
+        peaks = rotated.nan_to_num(0, torch.inf).abs().amax(1, keepdim=True).clamp(max=torch.finfo(x.dtype).max)
+        x_scale = (peaks / 127).clamp(min=1e-30)
+        codes = (rotated.to(x.dtype).float() / x_scale.to(x.dtype).float()).to(x.dtype).float().round()
+        y = codes.nan_to_num(-128).clamp(-128, 127) @ weight.float().t() * x_scale * weight_scale.view(1, -1)
+        return (y if bias is None else y + bias.float()).to(out_dtype)
+
+    def _conversion(self, name, data, scale=None):
+        require(data.is_contiguous() and data.data_ptr() % 16 == 0, "kitchen's kernels load 16 aligned bytes at a time")
+        require(data.numel() % 16 == 0 and data.numel() < 2**32, "kitchen's kernels count whole vectors, in 32 bits")
+        require(scale is None or (scale.dtype, scale.numel()) == (torch.float32, 1), "the scale must be one float32")
+        self.conversions.append(name)
+
+    def quantize_per_tensor_fp8(self, x, scale, output_type=E4M3):
+        """It clamps, and turns NaN into the lowest code."""
+        self._conversion("quantize_fp8", x, scale)
+        top = torch.finfo(output_type).max
+        return (x.float() / scale).nan_to_num(-top).clamp(-top, top).to(output_type)
+
+    def dequantize_per_tensor_fp8(self, x, scale, output_type=torch.bfloat16):
+        self._conversion("dequantize_fp8", x, scale)
+        return (x.float() * scale).to(output_type)
+
+    def dequantize_nvfp4(self, qx, per_tensor_scale, block_scales, output_type=torch.bfloat16):
+        self._conversion("dequantize_nvfp4", qx, per_tensor_scale)
+        require(len(qx) % 16 == 0 and output_type in HALVES, "kitchen's NVFP4 dequantizer needs 16 rows and 16 bits")
+        high_first = (qx << 4 | qx >> 4).view(FP4)
+        return (_with_groups(high_first, block_scales, 16, E4M3) * per_tensor_scale).to(output_type)
+
+    def quantize_mxfp8(self, x, pad_32x=False):
+        self._conversion("quantize_mxfp8", x)
+        require(x.dtype in HALVES, "kitchen's MXFP8 quantizer takes 16-bit inputs")
+        require(pad_32x or (len(x) % 32 == 0 and x.shape[1] % 32 == 0), "unpadded axes must be multiples of 32")
+        return kitchen_eager.quantize_mxfp8(x, pad_32x)

@@ -19,7 +19,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from .cuda_rules import Vendor
+from .cuda_rules import KITCHEN_CONVERSIONS, Vendor
 
 RTX_20, RTX_30, RTX_40, H100, B200, RTX_50 = (7, 5), (8, 6), (8, 9), (9, 0), (10, 0), (12, 0)
 
@@ -66,6 +66,16 @@ def _mend(interpreter, stack):
     stack.enter_context(np.errstate(all="ignore"))
 
 
+def made_up_contest(speedups):
+    """Takes the place of the timing. A route that `speedups` does not name is twice as fast as `exact`."""
+
+    def contest(candidates, *_):
+        found = {key: speedups.get(bound.route.id, (2, 2, 2)) for key, bound in candidates.items()}
+        return {key: tuple(map(float, each)) for key, each in found.items()}
+
+    return contest
+
+
 @contextmanager
 def emulate(
     capability,
@@ -78,6 +88,7 @@ def emulate(
     speedups=None,
     store=None,
     real_tiles=False,
+    size_limits=None,
     package="quantloader",
 ):
     """Yields the card's `Vendor`, whose `calls` lists the vendor GEMMs that ran, those of the checks included.
@@ -88,15 +99,14 @@ def emulate(
         the table's order decides. "timed" runs the real timing, on the CPU.
     store: a folder for the verdicts. By default each emulation starts with none.
     real_tiles: launch Triton's kernels as a card would. By default their tiles are taller, which interprets faster.
+    size_limits: the token counts at which medium and long inputs begin, so that a tiny model has long ones.
     package: the pack's module name, which is another inside a ComfyUI server.
     """
-    modules = ("devices", "routing.routes", "routing.trials")
-    devices, routes, trials = (importlib.import_module(f"{package}.ops.{name}") for name in modules)
+    modules = ("devices", "kernels.tiles", "routing", "routing.timing", "routing.trials")
+    devices, tiles, routing, timing, trials = (importlib.import_module(f"{package}.ops.{name}") for name in modules)
+    routes = routing.routes
     card = _card(devices, capability, triton, windows, kitchen_cuda, torch_version, cuda)
     vendor, identify = Vendor(card), devices.identify
-
-    def made_up(linear, *_):
-        return tuple(map(float, (speedups or {}).get(linear.route.id, (2, 2, 2))))
 
     with ExitStack() as stack:
 
@@ -105,19 +115,24 @@ def emulate(
 
         if triton and card.is_gpu:
             _mend(_interpreter(), stack)
-            backend = importlib.import_module(f"{package}.ops.kernels.triton_backend")
             if not real_tiles:
-                patch(backend, "TILES", {name: backend.Tile(128, 256, 4) for name in backend.TILES})
+                tall = {name: (tiles.Tile(128, 256, 4),) for name in tiles.CANDIDATES if name != "gemm"}
+                patch(tiles, "CANDIDATES", tiles.CANDIDATES | tall)
         folder = store or stack.enter_context(tempfile.TemporaryDirectory())
         stack.enter_context(mock.patch.dict(os.environ, QUANTLOADER_CACHE=str(folder)))
         patch(devices, "identify", lambda device: card if device.type == "cpu" else identify(device))
         if speedups != "timed":
-            patch(trials, "speedups", made_up)
+            patch(timing, "contest", made_up_contest(speedups or {}))
+            patch(trials, "full_size_fault", lambda *_: "")
+        if size_limits:
+            patch(timing, "SIZE_LIMITS", size_limits)
         patch(torch, "_scaled_mm", vendor.scaled_mm)
         patch(F, "scaled_mm", vendor.scaled_mm_v2)
         patch(comfy_kitchen, "int8_linear", vendor.kitchen_int8)
         if kitchen_cuda:  # Otherwise kitchen's real eager backend runs, down to torch's scaled matmul.
             patch(comfy_kitchen, "scaled_mm_nvfp4", vendor.kitchen_nvfp4)
+            for name in KITCHEN_CONVERSIONS:
+                patch(comfy_kitchen, name, getattr(vendor, name))
         if devices.release(torch_version) < (2, 10):
             del F.scaled_mm
             stack.callback(setattr, F, "scaled_mm", None)

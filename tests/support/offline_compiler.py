@@ -11,6 +11,7 @@ import re
 import subprocess
 import sys
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
@@ -21,24 +22,32 @@ from triton.runtime import JITFunction, driver
 
 from quantloader.ops import devices
 from quantloader.ops.formats import PER_CHANNEL
-from quantloader.ops.kernels import triton_backend
+from quantloader.ops.kernels.triton_backend import BACKEND
+from quantloader.ops.routing.samples import sample_branch, sample_weight
 from quantloader.ops.routing.table import ROUTES
-from quantloader.ops.routing.trials import sample_weight
 
 from .emulator import emulate
 from .forced_routes import fp8, mxfp8, nvfp4
 
 SHAPE = (256, 512)
-# Between them, these reach every kernel, code type, depth of the GEMM and dtype.
+# Between them, these reach every kernel, code type, depth of the GEMM and dtype, and the widest LoRA.
 LAYERS = (
-    (fp8(shape=SHAPE), torch.bfloat16),
-    (fp8(PER_CHANNEL, SHAPE), torch.bfloat16),
-    (fp8((1, 32), SHAPE, "e5m2"), torch.float32),
-    (fp8((1, 64), SHAPE), torch.float16),
-    (fp8((128, 128), SHAPE), torch.bfloat16),
-    (mxfp8(SHAPE), torch.bfloat16),
-    (nvfp4(shape=SHAPE), torch.bfloat16),
+    (fp8(shape=SHAPE), torch.bfloat16, 0),
+    (fp8(PER_CHANNEL, SHAPE), torch.bfloat16, 256),
+    (fp8((1, 32), SHAPE, "e5m2"), torch.float32, 0),
+    (fp8((1, 64), SHAPE), torch.float16, 64),
+    (fp8((128, 128), SHAPE), torch.bfloat16, 0),
+    (mxfp8(SHAPE), torch.bfloat16, 256),
+    (nvfp4(shape=SHAPE), torch.float16, 64),
+    (nvfp4(shape=SHAPE), torch.bfloat16, 256),
 )
+
+
+def _branch(rank, dtype):
+    branch, copies = sample_branch(SHAPE, 1e-4, torch.device("cpu"), dtype), rank // 64
+    return replace(
+        branch, down=branch.down.repeat(1, copies), up=branch.up.repeat(copies, 1), gains=branch.gains.repeat(1, copies)
+    )
 
 
 def compile_for(architecture, token_counts, layers=LAYERS):
@@ -65,12 +74,16 @@ def compile_for(architecture, token_counts, layers=LAYERS):
         card = devices.identify(torch.device("cpu"))
         for tokens in token_counts:
             found.append([])
-            for scheme, dtype in layers:
+            for scheme, dtype, rank in layers:
                 weight, x = sample_weight(scheme, torch.Generator()), torch.zeros((tokens, SHAPE[1]), dtype=dtype)
-                triton_backend.dequantize(weight, dtype)
+                BACKEND.dequantize(weight, dtype)
                 for route in ROUTES:
                     if route.id != "int8" and route.fits(scheme, card) and dtype in route.dtypes:
-                        route.load()(x, weight, None, triton_backend)
+                        kernel, lora_kernel = route.load()
+                        kernel(x, weight, None, BACKEND)
+                        kernel(x, replace(weight, input_scale=None), None, BACKEND)
+                        if rank and not route.expands:  # An expansion that does not run leaves nothing to join.
+                            lora_kernel(x, weight, None, BACKEND, _branch(rank, dtype))
     return found
 
 

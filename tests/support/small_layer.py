@@ -4,6 +4,7 @@ from unittest import mock
 
 import torch
 
+from quantloader.ops.kernels.backend import load_backend
 from quantloader.ops.routing import routes
 
 from .emulator import RTX_40, emulate
@@ -24,7 +25,16 @@ def run(scheme=SMALL, tokens=8, dtype=torch.bfloat16):
 
 
 def plain_card(**options):
+    """A card on which a small per-tensor layer takes `fp8-scaled`: the portable build, with a slow INT8."""
+    options = {"windows": True, "speedups": {}} | options
+    if options["speedups"] != "timed":
+        options["speedups"].setdefault("int8", (0.5, 0.5, 0.5))
     return emulate(RTX_40, triton=False, **options)
+
+
+def replaced(backend_name, **functions):
+    backend = load_backend(backend_name)
+    return mock.patch.dict(vars(backend), functions)
 
 
 def gemm(replacement):

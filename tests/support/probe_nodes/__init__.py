@@ -47,10 +47,8 @@ class ProbeResult:
         path = os.path.join(folder_paths.get_output_directory(), f"{uuid.uuid4().hex}.safetensors")
         os.makedirs(os.path.dirname(path), exist_ok=True)
         save_file({"samples": latent["samples"].contiguous()}, path)
-        routes = [
-            module for name, module in list(sys.modules.items()) if name.endswith("quantloader.ops.routing.routes")
-        ]
-        totals = routes[0].call_totals() if routes else Counter()
+        routes = [module for name, module in list(sys.modules.items()) if name.endswith("quantloader.ops.routing")]
+        totals = routes[0].routes.call_totals() if routes else Counter()
         calls, ProbeResult.seen = totals - self.seen, totals
         return {"ui": {"path": [path], "calls": [dict(calls)]}}
 

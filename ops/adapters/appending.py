@@ -1,0 +1,120 @@
+"""A LoRA as further columns of a quantized GEMM: `x @ down` joins the input, and `up` joins the weight.
+
+Both are quantized, and share the float32 scales of what they join. So each rank's size is split between its two
+factors: `up` must stay within the weight's range, and `x @ down` near the input's.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+
+from ..decode import decode
+from ..formats import FP8_DTYPES, WHOLE
+from ..kernels import torch_backend
+from ..kernels.backend import Activations, Backend, Kernel, Quantizing, Scaling, Tail
+from ..kernels.operands import padded
+from ..packed import PackedWeight
+from ..scheme import Scheme
+from ..swizzle import TILE_COLUMNS, joined_columns, round_up
+from .branch_call import APPENDED, BranchCall, at_step
+
+LoraKernel = Callable[[torch.Tensor, PackedWeight, torch.Tensor | None, Backend, BranchCall], torch.Tensor]
+
+MOST_RANK = 256  # The widest tail that the Triton quantizer holds in its registers.
+
+# The norm of a column of `down` with its gain: how large `x @ down` is beside a typical input.
+_USUAL_NORM = 1 / 16
+_LARGEST_NORM = 32.0  # Beyond this, the shared scale would cost the input its small values.
+_LEAST_FIDELITY = 0.9  # The cosine between `up` and its quantized self.
+_SHORTEST_STEP = 32  # Along K, for every GEMM.
+
+
+class _Appendix(NamedTuple):
+    weight: PackedWeight  # `up`, quantized.
+    gains: torch.Tensor  # [steps, rank], for `x @ down`.
+
+
+def _column_step(scheme: Scheme) -> int:
+    return math.lcm(_SHORTEST_STEP, scheme.traits.group, scheme.block[1] or 1)
+
+
+def _tail_start(scheme: Scheme) -> int:
+    return round_up(scheme.shape[1], math.lcm(_column_step(scheme), TILE_COLUMNS * scheme.traits.group))
+
+
+def _quantized(units: torch.Tensor, scheme: Scheme, scale: torch.Tensor) -> PackedWeight:
+    """`units` are the values over their float32 scale."""
+    traits, shape = scheme.traits, scheme.traits.padded_shape(scheme.shape)
+    units = padded(units, shape)
+    if not traits.is_grouped:
+        return PackedWeight(scheme, units.to(FP8_DTYPES[scheme.codes]).view(torch.uint8), scale)
+    given = scale.new_ones((1, 1)) if traits.stores_float_scale else None
+    codes, block_scale = torch_backend.encode(units.bfloat16(), Quantizing(traits, shape, Scaling.FIXED, given))
+    return PackedWeight(scheme, codes, scale, block_scale)
+
+
+def _appendix(weight: PackedWeight, branch: BranchCall) -> _Appendix | None:
+    """None if no split suits both factors, as for a LoRA on rows that are zero, or one far larger than its layer."""
+    scheme, device = weight.scheme, weight.qdata.device
+    rank, outputs = branch.up.shape
+    if rank > MOST_RANK or (scheme.traits.is_grouped and scheme.codes != scheme.traits.codes):
+        return None
+    tail = replace(scheme, shape=(outputs, round_up(rank, _column_step(scheme))))
+    scale = weight.scale if scheme.block[1] == WHOLE else weight.scale.abs().amax(1, keepdim=True)
+    row_scales = scale.repeat_interleave(scheme.block_shape[0], 0)[:outputs]
+
+    up, gains = branch.up.to(device).t().float(), branch.gains.to(device)
+    sizes = branch.unsmoothed_down(device).float().norm(dim=0) * gains.abs().amax(0)
+    units = torch.where(up == 0, 0, up / row_scales)
+    top = scheme.traits.largest_value if scheme.traits.is_grouped else scheme.code_type.largest
+    up_shares = torch.minimum(sizes / _USUAL_NORM, top / units.abs().amax(0))
+    appended = _quantized(units * up_shares, tail, scale.expand(tail.grid).contiguous())
+
+    # Rounding shrinks or grows each column a little. Its gain makes up for that, so that the whole effect arrives.
+    rounded = decode(appended, torch.float32)[:, :rank]
+    is_idle = (sizes == 0) | ~up.any(0)
+    overlap = (rounded * up).sum(0)
+    corrections = torch.where(is_idle, 0, up.square().sum(0) / overlap)
+    is_faithful = overlap >= _LEAST_FIDELITY * rounded.norm(dim=0) * up.norm(dim=0)
+    if not (is_idle | (is_faithful & (sizes * corrections <= _LARGEST_NORM))).all() or not rounded.isfinite().all():
+        return None
+    return _Appendix(appended, gains * corrections)
+
+
+def _joined(weight: PackedWeight, tail: PackedWeight) -> PackedWeight:
+    scheme, start = weight.scheme, _tail_start(weight.scheme)
+    body = padded(weight.qdata, (len(weight.qdata), start // scheme.code_type.per_byte))
+    scale = weight.scale if scheme.block[1] == WHOLE else torch.cat([weight.scale, tail.scale], dim=1)
+    block_scale = None
+    if weight.block_scale is not None and tail.block_scale is not None:
+        block_scale = joined_columns(weight.block_scale, tail.block_scale)
+    wider = replace(scheme, shape=(scheme.shape[0], start + tail.scheme.shape[1]))
+    return PackedWeight(wider, torch.cat([body, tail.qdata], dim=1), scale, block_scale, weight.input_scale)
+
+
+def with_tail(kernel: Kernel) -> LoraKernel:
+    """The kernel with a branch inside it. A branch that does not fit is left to the caller."""
+
+    def linear(
+        x: torch.Tensor, weight: PackedWeight, bias: torch.Tensor | None, backend: Backend, branch: BranchCall
+    ) -> torch.Tensor:
+        appendix = None
+        if weight.scheme.activations != "static":  # That would clamp `x @ down` too.
+            appendix = branch.prepared((APPENDED, weight.scheme), x.device, lambda: _appendix(weight, branch))
+        if appendix is None:
+            return kernel(x, weight, bias, backend)
+        down = branch.unsmoothed_down(x.device).to(x.dtype)
+        tail = Tail(down, at_step(appendix.gains, branch.step), _tail_start(weight.scheme))
+
+        def quantize(x: torch.Tensor, wanted: Quantizing) -> Activations:
+            return backend.quantize(x, wanted._replace(tail=tail))
+
+        branch.way = APPENDED
+        return kernel(x, _joined(weight, appendix.weight), bias, replace(backend, quantize=quantize))
+
+    return linear

@@ -1,0 +1,222 @@
+"""A LoRA on long inputs goes into the GEMM, with its whole effect and no noise to speak of."""
+
+import math
+from dataclasses import replace
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from quantloader.ops.adapters.branch_call import BranchCall
+from quantloader.ops.adapters.side_branch import LowRank, SideBranch
+from quantloader.ops.decode import decode
+from quantloader.ops.formats import PER_CHANNEL
+from quantloader.ops.layer_call import layer_linear
+from quantloader.ops.layouts import wrap
+from quantloader.ops.quantizers import quantize
+from quantloader.ops.routing import routes
+from support.emulator import H100, RTX_30, RTX_50, emulate
+from support.forced_routes import PAIRS, SERVED, fp8, on_emulated_card, only
+from support.random_weights import random_weight
+from support.reference import relative_error
+
+CPU = torch.device("cpu")
+TINY_LIMITS = (8, 32)
+
+
+def randn(*shape, seed):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
+
+
+def lora(value, share, rank=64, dtype=torch.bfloat16, strengths=(1.0,)):
+    """A branch whose change is `share` of the weight's norm, and that change in float64."""
+    down, up = randn(rank, value.shape[1], seed=2) / 40, randn(len(value), rank, seed=3)
+    up *= share * value.norm() / (up @ down).norm()
+    branch = SideBranch([LowRank(down, up)], tuple(value.shape), CPU, dtype)
+    branch.set_strengths([list(strengths)])
+    return branch, (branch.down.double() @ branch.up.double()).t()
+
+
+@pytest.fixture
+def ways():
+    """A function that gives the ways in which branches arrived since it was last called."""
+    routes.lora_calls.clear()
+
+    def since_last():
+        found = dict(routes.lora_calls)
+        routes.lora_calls.clear()
+        return found
+
+    return since_last
+
+
+@pytest.mark.parametrize(("route_id", "backend"), PAIRS)
+def test_every_route_takes_a_lora_in(route_id, backend, route_calls, ways):
+    with on_emulated_card(route_id, backend, size_limits=TINY_LIMITS):
+        for scheme, rank in zip(SERVED[route_id][1], (64, 5, 130), strict=False):
+            if rank != 64 and route_id != "fp8-tiles":
+                scheme = replace(scheme, shape=(37, 205))
+            weight, value = random_weight(scheme)
+            stored = weight.qdata.clone()
+            branch, change = lora(value, 0.5, rank)
+            x = randn(40, scheme.shape[1], seed=1).bfloat16()
+            y = layer_linear(x, wrap(weight, x.dtype), None, branch=branch)
+            assert (route_calls(), ways()) == ({route_id: 1}, {"folded" if route_id == "int8" else "appended": 1})
+            assert relative_error(y, x.double() @ (value + change).t()) < (0.13 if route_id == "nvfp4" else 0.05)
+            assert torch.equal(weight.qdata, stored)
+
+
+@pytest.mark.parametrize(
+    ("route_id", "format", "dtype"),
+    [
+        ("int8", "fp8-tensor", torch.bfloat16),
+        ("int8", "nvfp4", torch.float16),
+        ("nvfp4", "nvfp4", torch.float16),
+        ("mxfp8", "mxfp8", torch.bfloat16),
+        ("fp8-scaled", "fp8-tensor", torch.float16),
+        ("expanded", "nvfp4", torch.bfloat16),
+    ],
+)
+def test_the_whole_effect_arrives_and_costs_no_accuracy(route_id, format, dtype, ways):
+    original = randn(1024, 1024, seed=0) * 0.02
+    packed = quantize(original, format, search=False)
+    weight, x = wrap(packed, dtype), randn(768, 1024, seed=1).to(dtype)
+
+    def decibels(y, truth):
+        return -20 * math.log10(relative_error(y, truth))
+
+    with on_emulated_card(route_id, "kitchen", size_limits=TINY_LIMITS):
+        bare = layer_linear(x, weight, None)
+        for share in (0.001, 0.05):
+            branch, change = lora(original, share, dtype=dtype)
+            opposite, _ = lora(original, share, dtype=dtype, strengths=(-1.0,))
+            y = layer_linear(x, weight, None, branch=branch).float()
+            effect, wanted = (y - layer_linear(x, weight, None, branch=opposite)) / 2, x.float() @ change.float().t()
+            assert (effect * wanted).sum() / wanted.square().sum() == pytest.approx(1, abs=0.01), share
+            truth = x.float() @ original.t() + wanted
+            assert decibels(y, truth) > decibels(branch.add_to(bare.clone(), x), truth) - 0.3, share
+    assert "beside" not in ways()
+
+
+@pytest.mark.parametrize("route_id", ["int8", "nvfp4", "fp8-scaled"])
+def test_nothing_touches_the_output_after_the_gemm(route_id):
+    class Ops(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            if op._schema.is_mutable and args[0].shape == (40, 144):
+                passes.append(op)
+            return op(*args, **(kwargs or {}))
+
+    weight, value = random_weight(SERVED[route_id][1][0])
+    branch, _ = lora(value, 0.05)
+    for tokens, expected in ((40, 0), (4, 1)):
+        passes, x, call = [], randn(40, 192, seed=1).bfloat16(), BranchCall(branch.down, branch.up, branch.gains)
+        with on_emulated_card(route_id, "kitchen", size_limits=TINY_LIMITS), Ops():
+            routes.linear(x, weight, None, sample_tokens=tokens, branch=call)
+        assert len(passes) == expected
+
+
+@pytest.mark.parametrize("route_id", ["int8", "nvfp4"])
+def test_schedules_new_strengths_and_smoothing(route_id, ways):
+    packed, value = random_weight(SERVED[route_id][1][0])
+    weight, x = wrap(packed, torch.bfloat16), randn(40, 192, seed=1).bfloat16()
+    branch, change = lora(value, 0.5, strengths=(1.0, 0.0, -0.5))
+    smoothing = torch.rand(192, generator=torch.Generator().manual_seed(0)) + 0.5
+
+    def error(strength, step=None, smoothing=None):
+        y = layer_linear(x, weight, None, branch=branch, step=step, smoothing=smoothing)
+        base = value if smoothing is None else value * smoothing
+        return relative_error(y, x.double() @ (base + strength * change).t())
+
+    with on_emulated_card(route_id, "kitchen", size_limits=TINY_LIMITS):
+        for step, strength in enumerate((1.0, 0.0, -0.5, -0.5)):
+            assert error(strength, torch.tensor(step)) < 0.13
+        branch.set_strengths([[-1.0]])
+        assert error(-1.0, smoothing=smoothing) < 0.13
+        assert "beside" not in ways()
+        branch.set_strengths([[1.0]])
+        smoothing[3] = 0
+        assert error(1.0, smoothing=smoothing) < 0.13
+        assert ways() == {"beside": 1}
+
+
+@pytest.mark.parametrize(("route_id", "way"), [("int8", "folded"), ("fp8-rowwise", "beside")])
+def test_a_lora_on_rows_that_are_zero_arrives(route_id, way, ways):
+    original = randn(144, 256, seed=0) * 0.02
+    branch, change = lora(original, 1e-3)
+    original[: 144 if route_id == "int8" else 9] = 0
+    packed, x = quantize(original, "fp8-channel"), randn(40, 256, seed=1).bfloat16()
+    with on_emulated_card(route_id, "kitchen", size_limits=TINY_LIMITS):
+        y = layer_linear(x, wrap(packed, x.dtype), None, branch=branch)
+    assert ways() == {way: 1}
+    assert relative_error(y[:, :9], x.double() @ change[:9].t()) < 0.03
+
+
+@pytest.mark.parametrize(
+    ("policy", "dtype", "way"),
+    [
+        ({"matmul": "exact"}, torch.float16, "beside"),
+        ({"full_precision": True}, torch.bfloat16, "beside"),
+        ({"full_precision": True}, torch.float16, "folded"),
+    ],
+)
+def test_exact_layers_stay_exact(policy, dtype, way, route_calls, ways):
+    packed = quantize(randn(512, 512, seed=0) * 0.02, "fp8-tensor")
+    packed, x = replace(packed, scheme=replace(packed.scheme, **policy)), randn(256, 512, seed=1).to(dtype)
+    value = decode(packed, dtype).double()
+    branch, change = lora(value.float(), 1e-3, dtype=dtype)
+    with emulate(RTX_30, triton=False, size_limits=TINY_LIMITS):
+        y = layer_linear(x, wrap(packed, dtype), None, branch=branch).double()
+    assert (route_calls(), ways()) == ({"exact": 1}, {way: 1})
+    assert relative_error(y, x.double() @ (value + change).t()) < torch.finfo(dtype).eps
+    if way == "folded":
+        wanted = x.double() @ change.t()
+        assert ((y - x.double() @ value.t()) * wanted).sum() / wanted.square().sum() == pytest.approx(1, abs=0.01)
+
+
+def test_a_kernel_that_loses_the_lora_fails_its_check(monkeypatch, route_calls):
+    from quantloader.ops.adapters import appending
+
+    join = appending._joined
+    monkeypatch.setattr(appending, "_joined", lambda weight, tail: join(weight, replace(tail, qdata=tail.qdata * 0)))
+    weight, value = random_weight(fp8(PER_CHANNEL))
+    (branch, change), x = lora(value, 0.5), randn(40, 192, seed=1).bfloat16()
+    with emulate(H100, triton=False, size_limits=TINY_LIMITS), only("fp8-rowwise"):
+        y = layer_linear(x, wrap(weight, x.dtype), None, branch=branch)
+        assert "failed its check" in routes.describe(weight.scheme, CPU).reason
+    assert route_calls() == {"exact": 1}
+    assert relative_error(y, x.double() @ (value + change).t()) < 0.01
+
+
+def test_a_compiled_layer_takes_its_lora_in_at_any_step_and_precision(route_calls, ways):
+    packed, value = random_weight(SERVED["nvfp4"][1][0])
+    weight, x = wrap(packed, torch.bfloat16), randn(2, 40, 192, seed=1).bfloat16()
+    branch, change = lora(value, 0.5, strengths=(1.0, -1.0))
+    graphs = []
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+    compiled = torch.compile(
+        lambda x, step: layer_linear(x, weight, None, branch=branch, step=step), backend=backend, fullgraph=True
+    )
+    with emulate(RTX_50, triton=False, size_limits=TINY_LIMITS), torch.no_grad():
+        for step, strength in enumerate((1, -1)):
+            with routes.precise_inputs(step == 0):
+                y = compiled(x, torch.tensor(step))
+            assert relative_error(y, x.double() @ (value + strength * change).t()) < (0.13 if step else 0.02)
+    assert (len(graphs), route_calls(), ways()) == (1, {"int8": 1, "nvfp4": 1}, {"folded": 1, "appended": 1})
+
+
+@pytest.mark.parametrize("needs_gradient", [False, True])
+def test_a_branch_under_autocast_with_a_float32_input(needs_gradient):
+    packed, value = random_weight(fp8())
+    branch, change = lora(value, 0.5, rank=5, dtype=torch.float32)
+    x = randn(4, 192, seed=1).requires_grad_(needs_gradient)
+    with torch.autocast("cpu", torch.bfloat16):
+        y = layer_linear(x, wrap(packed, torch.float32), None, branch=branch)
+    assert (y.dtype, len(branch.up)) == (torch.bfloat16, 8)
+    assert relative_error(y.detach(), x.detach().double() @ (value + change).t()) < 0.01
+    if needs_gradient:
+        y.sum().backward()
+        assert relative_error(x.grad[0], (value + change).sum(0)) < 0.02
