@@ -53,7 +53,7 @@ class Examiner:
             logger.log(level, "quantloader: %s", message)
 
     def switch_off(self, key: str, error: Exception) -> None:
-        """For a key, or a whole route, that passed its check and raised later. The next process gives it another chance."""
+        """For a key or a route that passed its check and raised later. The next process tries it again."""
         self._unstored[key] = Verdict("raised", error_text(error))
 
     def known(self, key: str) -> Verdict | None:
