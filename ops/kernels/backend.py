@@ -17,7 +17,7 @@ from ..packed import PackedWeight
 Shape = tuple[int, int]
 
 SMALLEST_INPUT_PEAK = 2.0**-80  # Stands in for zero, so that a scale and its inverse both stay normal float32 numbers.
-HEADROOM = 4.0  # Over a file's `input_scale`, rounded down to a power of two. Other prompts have larger peaks.
+
 
 
 class Scaling(Enum):

@@ -8,13 +8,12 @@ import torch
 import torch.nn.functional as F
 
 from ..swizzle import joined_columns, swizzled_shape
-from .backend import HEADROOM, SMALLEST_INPUT_PEAK, Activations, Quantizing, Scaling
+from .backend import SMALLEST_INPUT_PEAK, Activations, Quantizing, Scaling
 
 # Gives the codes and block scales for a request with no tail, whose scale is known.
 Encode = Callable[[torch.Tensor, Quantizing], tuple[torch.Tensor, torch.Tensor | None]]
 
 _EXPONENT = 0x7F800000
-_MANTISSA = 0x007FFFFF
 _SAMPLED_TOKENS = 256
 
 
@@ -26,19 +25,22 @@ def _finite_peak(peaks: torch.Tensor) -> torch.Tensor:
     return peaks.nan_to_num_(0, 0).amax((0, 1), keepdim=True)
 
 
+def _power_of_two_below_(values: torch.Tensor) -> torch.Tensor:
+    return values.view(torch.int32).bitwise_and_(_EXPONENT).view(torch.float32)
+
+
 def _measured_scale(peaks: torch.Tensor, top: float) -> torch.Tensor:
-    peak = _finite_peak(peaks).clamp_min_(SMALLEST_INPUT_PEAK)
-    return peak.mul_(1 / top).view(torch.int32).add_(_MANTISSA).bitwise_and_(_EXPONENT).view(torch.float32)
+    # Each launch here costs an image model about 1%. `rsub` scales the peak and keeps it from zero in one.
+    return _power_of_two_below_(torch.rsub(_finite_peak(peaks), SMALLEST_INPUT_PEAK, alpha=-2 / top))
 
 
 def _expected_scale(x: torch.Tensor, hidden: torch.Tensor | None, given: torch.Tensor, top: float) -> torch.Tensor:
-    """The file's scale, raised if a sample of the tokens needs more. Reading them all is the pass that this saves."""
+    """At least the file's scale, and twice what a sample of the tokens needs. Reading them all would take a pass."""
     stride = len(x) // _SAMPLED_TOKENS | 1  # Odd, so that it does not follow one column of a picture.
     peak = _finite_peak(token_peaks(x[::stride]))
     if hidden is not None:
         peak = torch.maximum(peak, _finite_peak(token_peaks(hidden)))
-    scale = torch.add(given, peak, alpha=2 / top)
-    return scale.view(torch.int32).bitwise_and_(_EXPONENT).view(torch.float32).mul_(HEADROOM)
+    return _power_of_two_below_(torch.add(given, peak, alpha=2 / top)).mul_(2)
 
 
 def _scale(x: torch.Tensor, hidden: torch.Tensor | None, wanted: Quantizing) -> torch.Tensor | None:
@@ -46,13 +48,13 @@ def _scale(x: torch.Tensor, hidden: torch.Tensor | None, wanted: Quantizing) -> 
     top = wanted.format.largest_value
     if wanted.scaling in (Scaling.FIXED, Scaling.GAIN):
         return wanted.given
-    if wanted.scaling is Scaling.EXPECTED:
+    if wanted.scaling is Scaling.EXPECTED and len(x) >= 2 * _SAMPLED_TOKENS:
         assert wanted.given is not None
         return _expected_scale(x, hidden, wanted.given, top)
     peaks = token_peaks(x) if hidden is None else torch.maximum(token_peaks(x), token_peaks(hidden))
-    if wanted.scaling is Scaling.MEASURED:
+    if wanted.scaling is not Scaling.TOKEN:
         return _measured_scale(peaks, top)
-    return peaks.clamp_min_(SMALLEST_INPUT_PEAK).mul_(1 / top)
+    return torch.rsub(peaks, SMALLEST_INPUT_PEAK, alpha=-1 / top)
 
 
 def quantize(encode: Encode, x: torch.Tensor, wanted: Quantizing) -> Activations:

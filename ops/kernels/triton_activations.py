@@ -16,9 +16,14 @@ GUESS = tl.constexpr(2)  # As GIVEN, with headroom, and records the true peak.
 MEASURE = tl.constexpr(3)  # Only records the peak.
 CORRECT = tl.constexpr(4)  # After GUESS: writes `scale`, and returns at once if the guess has held.
 FINISH = tl.constexpr(5)  # After MEASURE.
+UNIT = tl.constexpr(6)  # It is 1.
+
+# Each program records its peak in a place of its own, unless they are more than this. Only then is zeroing needed.
+PEAK_PLACES = tl.constexpr(1024)
 
 _SMALLEST_PEAK = tl.constexpr(47 << 23)  # The bits of SMALLEST_INPUT_PEAK.
 _INFINITY = tl.constexpr(0x7F800000)
+_HEADROOM = tl.constexpr(4.0)  # Over a file's scale, rounded down to a power of two. Other prompts have other peaks.
 _MOST_SLACK = tl.constexpr(256.0)  # A guess that is larger than needed by more than this loses small values.
 
 
@@ -88,7 +93,7 @@ def quantize(
     codes: tl.tensor,
     block_scale: tl.tensor,
     scale: tl.tensor,
-    peak: tl.tensor,
+    program_peaks: tl.tensor,
     x: tl.tensor,
     given: tl.tensor,
     down: tl.tensor,
@@ -103,7 +108,6 @@ def quantize(
     SOURCE: tl.constexpr,
     GROUP: tl.constexpr,
     TOP: tl.constexpr,
-    HEADROOM: tl.constexpr,
     RANK: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -111,7 +115,7 @@ def quantize(
 ) -> None:
     """FP8 for a `GROUP` of 1, NVFP4 for 16 and MXFP8 for 32. Each program takes whole rows.
 
-    `RANK` is the tail's width as a power of two, or 0. `width` is that of `block_scale`. `peak` is one int32.
+    `RANK` is the tail's width as a power of two, or 0. `width` is that of `block_scale`. `program_peaks` are int32.
     """
     rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     hidden = tl.zeros((ROWS, RANK if RANK > 0 else 1), tl.float32)
@@ -135,12 +139,16 @@ def quantize(
             row_peaks = tl.maximum(row_peaks, tl.max(bits_of(hidden * hidden_gains), 1))
         divisor = float_of(row_peaks)[:, None] * (1 / TOP)
         tl.store(scale + rows, divisor, rows < tokens)
+    elif SOURCE == UNIT:
+        divisor = tl.full((1, 1), 1.0, tl.float32)
     elif SOURCE == GIVEN:
         divisor = tl.load(given)
     elif SOURCE == GUESS or SOURCE == CORRECT:
-        divisor = float_of(bits_of(tl.load(given)) & _INFINITY) * HEADROOM
+        divisor = float_of(bits_of(tl.load(given)) & _INFINITY) * _HEADROOM
     if SOURCE == CORRECT or SOURCE == FINISH:
-        needed = float_of(exponent_above(float_of(tl.load(peak)) * (1 / TOP)) << 23)
+        places = tl.arange(0, PEAK_PLACES)
+        peak = tl.max(tl.load(program_peaks + places, places < tl.num_programs(0), 0), 0)
+        needed = float_of(exponent_above(float_of(peak) * (1 / TOP)) << 23)
         if SOURCE == CORRECT:
             has_held = (needed <= divisor) & (needed * _MOST_SLACK >= divisor)
             tl.store(scale, tl.where(has_held, divisor, needed), tl.program_id(0) == 0)
@@ -194,4 +202,8 @@ def quantize(
         row_peaks = tl.max(peaks, 1)
         if RANK > 0:
             row_peaks = tl.maximum(row_peaks, tl.max(bits_of(hidden * hidden_gains), 1))
-        tl.atomic_max(peak, tl.max(tl.where(row_peaks < _INFINITY, row_peaks, _SMALLEST_PEAK), 0), sem="relaxed")
+        finite_peak = tl.max(tl.where(row_peaks < _INFINITY, row_peaks, _SMALLEST_PEAK), 0)
+        if tl.num_programs(0) <= PEAK_PLACES:
+            tl.store(program_peaks + tl.program_id(0), finite_peak)
+        else:
+            tl.atomic_max(program_peaks + tl.program_id(0) % PEAK_PLACES, finite_peak, sem="relaxed")

@@ -8,7 +8,7 @@ from triton import cdiv, next_power_of_2
 from ..packed import PackedWeight
 from ..swizzle import swizzled_shape
 from . import triton_activations, triton_outputs, triton_weights
-from .backend import HEADROOM, Activations, Backend, Quantizing, Scaling
+from .backend import Activations, Backend, Quantizing, Scaling
 from .operands import dense
 from .tiles import Tile, tile_for
 
@@ -75,25 +75,26 @@ def quantize(x: torch.Tensor, wanted: Quantizing) -> Activations:
         launched_rows, width = swizzled_shape(rows, columns // format.group)
         block_scale = codes.new_empty((launched_rows, width))
 
-    if scaling in (Scaling.FIXED, Scaling.GAIN):
-        scale = given = x.new_ones((1, 1), dtype=torch.float32) if given is None else given
-    else:
-        scale = x.new_empty((len(x) if scaling is Scaling.TOKEN else 1, 1), dtype=torch.float32)
-    sources = _SOURCES[scaling]
-    peak = x.new_zeros(1, dtype=torch.int32) if len(sources) > 1 else scale
-
-    # A launch ignores the tensors that it has no use for, so any will do in their place.
     tile, rank = _quantize_tile(x, wanted), 0 if tail is None else tail.down.shape[1]
+    programs, sources, scale, program_peaks = cdiv(launched_rows, tile.rows), _SOURCES[scaling], None, None
+    if scaling is Scaling.GAIN and given is None:
+        sources = (triton_activations.UNIT,)
+    if scaling not in (Scaling.FIXED, Scaling.GAIN):
+        scale = x.new_empty((len(x) if scaling is Scaling.TOKEN else 1, 1), dtype=torch.float32)
+    if len(sources) > 1:
+        places = triton_activations.PEAK_PLACES.value
+        program_peaks = (x.new_empty if programs <= places else x.new_zeros)(places, dtype=torch.int32)
+
     for source in sources:
-        triton_activations.quantize[(cdiv(launched_rows, tile.rows),)](
+        triton_activations.quantize[(programs,)](
             codes=codes,
-            block_scale=scale if block_scale is None else block_scale,
+            block_scale=block_scale,
             scale=scale,
-            peak=peak,
+            program_peaks=program_peaks,
             x=x,
-            given=scale if given is None else dense(given),
-            down=scale if tail is None else dense(tail.down),
-            gains=scale if tail is None else dense(tail.gains),
+            given=None if given is None else dense(given),
+            down=None if tail is None else dense(tail.down),
+            gains=None if tail is None else dense(tail.gains),
             tokens=len(x),
             inputs=x.shape[1],
             code_rows=rows,
@@ -104,12 +105,11 @@ def quantize(x: torch.Tensor, wanted: Quantizing) -> Activations:
             SOURCE=source.value,
             GROUP=format.group,
             TOP=format.largest_value,
-            HEADROOM=HEADROOM,
             RANK=max(next_power_of_2(rank), _NARROWEST_TAIL) if rank else 0,
             STAGES=tile.stages,
             **_options(tile),
         )
-    return Activations(codes, None if scaling is Scaling.GAIN else scale, block_scale)
+    return Activations(codes, given if scaling is Scaling.FIXED else scale, block_scale)
 
 
 def rescale(

@@ -131,8 +131,7 @@ class Examiner:
         token_counts = timing.timed_tokens(case.scheme.shape, devices.free_bytes(case.device))
         if not right or token_counts is None:
             return {}
-        if weight.input_scale is not None:  # The file's is for other inputs than ours.
-            weight = replace(weight, input_scale=torch.full_like(weight.input_scale, 0.125))
+        weight = replace(weight, input_scale=None)  # It is for other inputs, and a verdict serves files without one.
         branch = _timed_branch(exact, weight, case) if case.has_lora else None
         still_right = {}
         for key, bound in right.items():

@@ -216,3 +216,13 @@ def test_without_triton_a_weight_is_dequantized_in_one_launch_of_kitchens(scheme
     with emulate(RTX_40, triton=False) as vendor:
         assert torch.equal(routes.dequantize(weight, torch.float16), value.float().half())
     assert vendor.conversions == [kernel] * 2  # The first is its check.
+
+
+def test_the_peak_is_found_among_more_programs_than_it_has_places_for(triton_backend, monkeypatch):
+    from quantloader.ops.kernels import triton_activations
+
+    monkeypatch.setattr(triton_activations, "PEAK_PLACES", type(triton_activations.PEAK_PLACES)(2))
+    for row in (0, 9, 39):
+        x = torch.ones(40, 16)
+        x[row, 3] = 448 * 7
+        assert triton_backend.quantize(x, Quantizing(FP8, (40, 16), Scaling.MEASURED)).scale == 8

@@ -23,12 +23,12 @@ def layer(route_id, input_scale=None, activations="auto"):
     return wrap(packed.with_policy("auto", activations), torch.bfloat16), value
 
 
-def assert_alone_as_in_a_batch(weight):
-    batch = randn(2, 20, weight.shape[1]) * torch.tensor([1, 37.3]).view(2, 1, 1)
+def assert_alone_as_in_a_batch(weight, tokens=20):
+    batch = randn(2, tokens, weight.shape[1]) * torch.tensor([1, 37.3]).view(2, 1, 1)
     batch[1, 3, 5] = torch.inf
     together = layer_linear(batch.bfloat16(), weight, None)
     assert relative_error(together[0], layer_linear(batch[:1].bfloat16(), weight, None)[0]) < 1e-3
-    others = torch.arange(20) != 3
+    others = torch.arange(tokens) != 3
     assert relative_error(together[1, others], layer_linear(batch[1:, others].bfloat16(), weight, None)[0]) < 1e-3
 
 
@@ -43,7 +43,7 @@ def test_a_louder_sample_with_an_infinity_changes_no_other_token(route_id, backe
 def test_nor_does_it_through_a_scale_that_they_share(route_id, backend):
     with on_emulated_card(route_id, backend):
         assert_alone_as_in_a_batch(layer(route_id, activations="per-tensor")[0])
-        assert_alone_as_in_a_batch(layer(route_id, input_scale=0.03)[0])
+        assert_alone_as_in_a_batch(layer(route_id, input_scale=0.03)[0], tokens=520)
 
 
 def test_a_batch_takes_the_route_of_one_sample(route_calls):
