@@ -21,6 +21,7 @@ QUANTIZE_FORMATS = (
     "mixed",
     "fp8w8a8-pt",
     "vllm-fp8w8a8-pt",
+    "int8-convrot",
 )
 CHOICES = {
     "matmul": MATMUL_MODES,

@@ -7,16 +7,31 @@ import nodes
 from comfy_api.latest import io
 
 from ..loaders.options import Options
-from .widgets import CATEGORY, option_inputs
-
-_NO_FILE = "none"
+from .file_inputs import NO_FILE, TEXT_ENCODER, chosen_files
+from .widgets import CATEGORY, option_inputs, precise_steps_input
 
 
 def _file_input(name: str, folder: str, tooltip: str) -> Any:
     return io.Combo.Input(name, options=folder_paths.get_filename_list(folder), tooltip=tooltip)
 
 
-class ModelLoader(io.ComfyNode):
+def _further_file_input(name: str, folder: str, tooltip: str, advanced: bool = True) -> Any:
+    files = [NO_FILE, *folder_paths.get_filename_list(folder)]
+    return io.Combo.Input(name, options=files, default=NO_FILE, optional=True, advanced=advanced, tooltip=tooltip)
+
+
+class _Loader(io.ComfyNode):
+    @classmethod
+    def fingerprint_inputs(cls, **inputs: Any) -> list[str]:
+        """A file that has been written over or replaced loads again by itself."""
+        from ..loaders.files.shards import fingerprint
+
+        named = chosen_files(cls.define_schema().node_id, inputs)
+        paths = [folder_paths.get_full_path(folder, name) for folder, name in named if isinstance(name, str)]
+        return [fingerprint(path) for path in paths if path is not None]
+
+
+class ModelLoader(_Loader):
     @classmethod
     def define_schema(cls) -> io.Schema:
         tooltip = "A model from the diffusion_models folder. Its format is detected for you."
@@ -25,37 +40,33 @@ class ModelLoader(io.ComfyNode):
             display_name="Load FP8/NVFP4 Model",
             category=CATEGORY,
             description="Loads a diffusion model in any FP8 or NVFP4 format, in place of Load Diffusion Model.",
-            inputs=[_file_input("unet_name", "diffusion_models", tooltip), *option_inputs()],
+            inputs=[_file_input("unet_name", "diffusion_models", tooltip), *option_inputs(), precise_steps_input()],
             outputs=[io.Model.Output()],
         )
 
     @classmethod
-    def execute(cls, unet_name: str, **options: str) -> io.NodeOutput:
+    def execute(cls, unet_name: str, **options: Any) -> io.NodeOutput:
         from ..loaders.hosts.comfyui.loading import load_diffusion_model
 
         path = folder_paths.get_full_path_or_raise("diffusion_models", unet_name)
         return io.NodeOutput(load_diffusion_model(path, Options(**options)))
 
 
-class TextEncoderLoader(io.ComfyNode):
+class TextEncoderLoader(_Loader):
     @classmethod
     def define_schema(cls) -> io.Schema:
         stock = (nodes.CLIPLoader, nodes.DualCLIPLoader)
         types = dict.fromkeys(name for loader in stock for name in loader.INPUT_TYPES()["required"]["type"][0])
         return io.Schema(
-            node_id="QuantLoaderTextEncoder",
+            node_id=TEXT_ENCODER,
             display_name="Load FP8/NVFP4 Text Encoder",
             category=CATEGORY,
-            description="Loads one or two text encoders in any FP8 or NVFP4 format, in place of Load CLIP.",
+            description="Loads up to four text encoders in any FP8 or NVFP4 format, in place of Load CLIP.",
             inputs=[
                 _file_input("clip_name", "text_encoders", "A text encoder from the text_encoders folder."),
                 io.Combo.Input("type", options=list(types), tooltip="The family of the model that you will prompt."),
-                io.Combo.Input(
-                    "clip_name2",
-                    options=[_NO_FILE, *folder_paths.get_filename_list("text_encoders")],
-                    default=_NO_FILE,
-                    optional=True,
-                    tooltip="A second text encoder, for models that take two, such as Flux.",
+                _further_file_input(
+                    "clip_name2", "text_encoders", "A second text encoder, for models such as Flux.", advanced=False
                 ),
                 io.Combo.Input(
                     "device",
@@ -66,6 +77,11 @@ class TextEncoderLoader(io.ComfyNode):
                     tooltip="cpu keeps the text encoder off the graphics card: slower, but it takes no VRAM.",
                 ),
                 *option_inputs(matmul="exact"),  # T5's activations reach the thousands.
+                _further_file_input("clip_name3", "text_encoders", "A third text encoder, for SD3 and HiDream."),
+                _further_file_input("clip_name4", "text_encoders", "A fourth text encoder, for HiDream."),
+                _further_file_input(
+                    "ckpt_name", "checkpoints", "For LTX 2, with type ltxv: the checkpoint that goes with your Gemma."
+                ),
             ],
             outputs=[io.Clip.Output()],
         )
@@ -75,19 +91,19 @@ class TextEncoderLoader(io.ComfyNode):
         cls,
         clip_name: str,
         type: str,
-        clip_name2: str = _NO_FILE,
+        clip_name2: str = NO_FILE,
         device: str = "default",
         matmul: str = "exact",
-        **options: str,
+        **options: Any,
     ) -> io.NodeOutput:
         from ..loaders.hosts.comfyui.loading import load_text_encoder
 
-        names = [name for name in (clip_name, clip_name2) if name != _NO_FILE]
-        paths = [folder_paths.get_full_path_or_raise("text_encoders", name) for name in names]
-        return io.NodeOutput(load_text_encoder(paths, type, device == "cpu", Options(matmul, **options)))
+        inputs = options | {"clip_name": clip_name, "clip_name2": clip_name2, "matmul": matmul}
+        paths = [folder_paths.get_full_path_or_raise(*file) for file in chosen_files(TEXT_ENCODER, inputs)]
+        return io.NodeOutput(load_text_encoder(paths, type, device == "cpu", Options.from_inputs(inputs)))
 
 
-class CheckpointLoader(io.ComfyNode):
+class CheckpointLoader(_Loader):
     @classmethod
     def define_schema(cls) -> io.Schema:
         tooltip = "An all-in-one file from the checkpoints folder: model, text encoder and VAE."
@@ -96,12 +112,12 @@ class CheckpointLoader(io.ComfyNode):
             display_name="Load FP8/NVFP4 Checkpoint",
             category=CATEGORY,
             description="Loads an all-in-one checkpoint in any FP8 or NVFP4 format, in place of Load Checkpoint.",
-            inputs=[_file_input("ckpt_name", "checkpoints", tooltip), *option_inputs()],
+            inputs=[_file_input("ckpt_name", "checkpoints", tooltip), *option_inputs(), precise_steps_input()],
             outputs=[io.Model.Output(), io.Clip.Output(), io.Vae.Output()],
         )
 
     @classmethod
-    def execute(cls, ckpt_name: str, **options: str) -> io.NodeOutput:
+    def execute(cls, ckpt_name: str, **options: Any) -> io.NodeOutput:
         from ..loaders.hosts.comfyui.loading import load_checkpoint
 
         path = folder_paths.get_full_path_or_raise("checkpoints", ckpt_name)

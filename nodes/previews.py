@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, Any
 import folder_paths
 
 from ..loaders.errors import CheckpointError, shortened
-from ..loaders.options import CHOICES, Options
+from ..loaders.options import Options
+from .file_inputs import FILE_INPUTS, TEXT_ENCODER, chosen_files
 
 if TYPE_CHECKING:
     from ..loaders.report import Report
@@ -19,13 +20,6 @@ if TYPE_CHECKING:
 INSPECTOR = "QuantLoaderInspect"
 FOLDERS = ("diffusion_models", "text_encoders", "checkpoints")
 
-_TEXT_ENCODER = "QuantLoaderTextEncoder"
-_FILE_INPUTS = {
-    "QuantLoaderModel": ("diffusion_models", "unet_name"),
-    "QuantLoaderWanVideoModel": ("diffusion_models", "model"),
-    "QuantLoaderCheckpoint": ("checkpoints", "ckpt_name"),
-    _TEXT_ENCODER: ("text_encoders", "clip_name"),
-}
 _MOST_METADATA = 200
 _BUNDLED_ENCODERS = ("text_encoders.", "text_encoder.", "cond_stage_model.", "conditioner.")
 
@@ -55,14 +49,19 @@ def inspector_path(file: Any) -> str:
     return listed_path(folder, name)
 
 
-def file_report(path: str, options: Options, device: Any = None) -> tuple[Report, dict[str, str]]:
+def file_report(
+    path: str, options: Options, device: Any = None, is_encoder: bool = False
+) -> tuple[Report, dict[str, str]]:
     """The report and the metadata, from the header: nothing is mapped, and no file stays open."""
     import comfy.model_management
 
+    from ..loaders.hosts.comfyui.encoder_files import encoder_part
     from ..loaders.hosts.comfyui.files import read_file
     from ..loaders.report import describe
 
-    reading = read_file(path, options)
+    reading = read_file(path, options, low_rank=True)
+    if is_encoder:
+        reading = encoder_part(reading)
     device = device or comfy.model_management.get_torch_device()
     report = describe(reading, options, device)
     if any(name.startswith(_BUNDLED_ENCODERS) for name in reading.layers):
@@ -81,11 +80,12 @@ def _loader_report(node: str, paths: list[str], options: Options, on_cpu: bool) 
     from ..loaders.hosts.model_reports import latest_report
 
     live = latest_report(paths[0], options)
-    if node != _TEXT_ENCODER:
+    if node != TEXT_ENCODER:
         return (live, True) if live else (file_report(paths[0], options)[0], False)
     device = torch.device("cpu") if on_cpu else comfy.model_management.text_encoder_device()
-    planned = reduce(lambda one, other: one.joined(other), (file_report(path, options, device)[0] for path in paths))
-    # A loaded model is found by its first file alone, so it may have had another second one, or another device.
+    reports = [file_report(path, options, device, is_encoder=True)[0] for path in paths]
+    planned = reduce(lambda one, other: one.joined(other), reports)
+    # A loaded model is found by its first file alone, so it may have had other further ones, or another device.
     if live and (live.file_bytes, live.device) == (planned.file_bytes, planned.device):
         return live, True
     return planned, False
@@ -109,20 +109,16 @@ def _public(report: Report) -> dict[str, Any]:
 
 
 def _answer(node: str, inputs: Mapping[str, Any]) -> dict[str, Any]:
-    chosen = {name: inputs[name] for name in CHOICES if name in inputs}
+    options = Options.from_inputs(inputs)
     if node == INSPECTOR:
-        report, metadata = file_report(inspector_path(inputs.get("file")), Options(**chosen))
+        report, metadata = file_report(inspector_path(inputs.get("file")), options)
         entries = [[shortened(key), shortened(value, 2000)] for key, value in metadata.items()]
         return {"report": _public(report), "loaded": False, "metadata": entries[:_MOST_METADATA]}
 
-    if node not in _FILE_INPUTS:
-        raise ValueError(f"node must be one of {', '.join([*_FILE_INPUTS, INSPECTOR])}.")
-    folder, file_input = _FILE_INPUTS[node]
-    names = [inputs.get(file_input)]
-    if node == _TEXT_ENCODER and inputs.get("clip_name2", "none") != "none":
-        names.append(inputs["clip_name2"])
-    paths = [listed_path(folder, name) for name in names]
-    report, loaded = _loader_report(node, paths, Options(**chosen), inputs.get("device") == "cpu")
+    if node not in FILE_INPUTS:
+        raise ValueError(f"node must be one of {', '.join([*FILE_INPUTS, INSPECTOR])}.")
+    paths = [listed_path(folder, name) for folder, name in chosen_files(node, inputs)]
+    report, loaded = _loader_report(node, paths, options, inputs.get("device") == "cpu")
     return {"report": _public(report) | {"layers": []}, "loaded": loaded}  # A card needs only the groups.
 
 

@@ -49,9 +49,11 @@ class PackedLayer:
 
     def keep_low_rank(self, down: torch.Tensor, up: torch.Tensor) -> None:
         """Adds `up @ down` to the weight for good. Like a LoRA, it acts on the input before smoothing."""
-        self.low_rank = Adapter(Factors((up, down)))
-        self._resting_branch = SideBranch([LowRank(down, up)], self.low_rank.form.shape, down.device, down.dtype)
-        self._resting_branch.set_strengths([[1.0]])
+        branch = SideBranch([LowRank(down, up)], (up.shape[0], down.shape[1]), down.device, down.dtype)
+        branch.set_strengths([[1.0]])
+        down, up = branch.down.t(), branch.up.t()  # One copy in memory serves both.
+        branch.terms = (LowRank(down, up),)
+        self.low_rank, self._resting_branch = Adapter(Factors((up, down))), branch
 
     def _low_rank_like(self, values: torch.Tensor) -> torch.Tensor | None:
         return None if self.low_rank is None else self.low_rank.form.to(values.device, values.dtype).dense()

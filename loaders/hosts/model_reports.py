@@ -10,11 +10,13 @@ import torch
 from comfy_kitchen.tensor import QuantizedTensor
 
 from ...ops.layouts import is_packed, unwrap
+from ...ops.layouts.exact import is_exact
 from ...ops.routing import routes
 from ..errors import printable
 from ..options import Options
-from ..report import LayerReport, Report, float_layer, foreign_layer, packed_layer
+from ..report import LayerReport, Report, float_layer, foreign_format, foreign_layer, held_bytes, packed_layer
 from ..spec import Notice
+from .layer import PackedLayer
 
 _BY_HAND_REASON = "the model multiplies by this weight itself, so its LoRAs and corrections have to go into it"
 _PATCH_REASON = "a patch on it cannot run as a side branch, so it left its fast kernel"
@@ -37,8 +39,11 @@ def _layer_report(name: str, module: torch.nn.Module, weight: torch.Tensor, devi
         packed = unwrap(weight)
         layer = packed_layer(name, packed.scheme, packed.nbytes, routes.describe(packed.scheme, device))
     else:
-        format = getattr(module, "quant_format", None) or weight._layout_cls
-        layer = foreign_layer(name, format, tuple(weight.shape), weight.nbytes)
+        # A native model's layer knows both. Elsewhere, the weight does.
+        format = getattr(module, "quant_format", None) or foreign_format(weight)
+        reason = getattr(module, "exact_because", "")
+        exact = bool(reason) or is_exact(weight)
+        layer = foreign_layer(name, format, tuple(weight.shape), held_bytes(weight), exact, reason)
     if getattr(module, "left_kernel", False):
         return _off_kernel(
             layer, "a patch on it cannot run as a side branch, so it left its fast kernel", _PATCH_REMEDY
@@ -60,6 +65,15 @@ def model_report(model: torch.nn.Module, loaded: Report) -> Report:
             layer = _layer_report(name.replace("_orig_mod.", ""), module, weight, device)
             layers.append(replace(layer, lora=getattr(module, "lora_note", "")))
     return replace(loaded, layers=layers)
+
+
+def model_bytes(model: torch.nn.Module) -> int:
+    """The memory that the model's own tensors take, without any LoRA's."""
+    tensors = [*model.parameters(), *model.buffers()]
+    for module in model.modules():
+        if isinstance(module, PackedLayer) and module.low_rank is not None:
+            tensors += module.low_rank.form.tensors
+    return sum(held_bytes(each) if isinstance(each, QuantizedTensor) else each.nbytes for each in tensors)
 
 
 def remember(model: torch.nn.Module, loaded: Report, options: Options) -> None:

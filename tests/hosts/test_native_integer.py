@@ -144,7 +144,7 @@ def test_the_report_gives_size_kernel_and_loras(tmp_path):
     report = latest_report(str(tmp_path / "quantized.safetensors"), Options("exact"))
     assert report.loras == {"side branch": LAYERS}
     layer, stored = next(each for each in report.layers if each.lora), load_file(tmp_path / "quantized.safetensors")
-    assert layer.format == "asym_w4a8_int8" and "dequantize" in layer.kernel.lower()
+    assert (layer.format, layer.route, layer.reason) == ("asym_w4a8_int8", "exact", "matmul is exact")
     assert layer.nbytes == sum(value.nbytes for key, value in stored.items() if key.startswith(f"{layer.name}.weight"))
 
 

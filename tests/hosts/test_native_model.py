@@ -1,23 +1,28 @@
 """Our MODEL under ComfyUI's own sampling, offloading, cloning and saving, against a float twin."""
 
 import logging
+import os
 
 import comfy.memory_management
 import comfy.model_management
 import comfy.quant_ops
 import comfy.sd
 import comfy.utils
+import folder_paths
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
 from quantloader import CheckpointError
+from quantloader.loaders.hosts.comfyui.files import load_file as load_file_for_host
 from quantloader.loaders.hosts.comfyui.linear import packed_layers
 from quantloader.loaders.hosts.model_reports import latest_report
 from quantloader.loaders.options import Options
+from quantloader.nodes.loaders import ModelLoader
 from quantloader.ops.layouts import unwrap
 from support import models, reference
 from support.emulator import emulate
+from support.integer_layers import kitchen_kernel_calls
 from support.native import STEPS, load, load_pair, sample, with_lora
 from support.reference import MIXED, WRITERS, quantize_state, relative_error
 
@@ -94,6 +99,47 @@ def test_quantizing_on_load(tmp_path, route_calls):
     ours = load(tmp_path / "twin.safetensors", quantize="fp8-block")
     assert 1e-4 < relative_error(sample(ours), sample(twin)) < 0.05
     assert route_calls() == {"cpu": LAYERS * STEPS}
+
+
+def test_quantizing_on_load_stays_off_a_card_that_comfyui_does_not_use(tmp_path, monkeypatch):
+    load_pair(tmp_path)
+    with monkeypatch.context() as patch:  # As under --cpu. Any use of CUDA raises on a machine that has none.
+        patch.setattr(torch.cuda, "is_available", lambda: True)
+        patch.setattr(torch.cuda, "current_device", lambda: 99)
+        tensors = load_file_for_host(str(tmp_path / "twin.safetensors"), Options(quantize="fp8-tensor"))[1]
+    assert unwrap(tensors["blocks.0.ffn.0.weight"]).scheme.format == "fp8-tensor"
+
+
+def test_quantizing_to_int8_on_load(tmp_path, monkeypatch):
+    _, twin, _ = load_pair(tmp_path, models.wan(dim=256, blocks=1))
+    ours = load(tmp_path / "twin.safetensors", quantize="int8-convrot")
+    with kitchen_kernel_calls(monkeypatch) as calls:
+        assert 1e-4 < relative_error(sample(ours), sample(twin)) < 0.02
+    assert calls.total() == 10 * STEPS
+
+
+def test_saving_keeps_the_way_that_activations_are_scaled(tmp_path):
+    load_pair(tmp_path)
+    ours = load(tmp_path / "twin.safetensors", quantize="fp8w8a8-pt")
+    comfy.sd.save_checkpoint(str(tmp_path / "saved.safetensors"), ours)
+    before, after = (
+        [unwrap(layer.weight).scheme for layer in packed_layers(model.model).values()]
+        for model in (ours, load(tmp_path / "saved.safetensors"))
+    )
+    assert after == before and {scheme.activations for scheme in after} == {"per-token"}
+
+
+def test_a_file_that_was_written_over_stops_the_run_and_makes_the_node_load_again(tmp_path, monkeypatch):
+    monkeypatch.setitem(folder_paths.folder_names_and_paths, "diffusion_models", ([str(tmp_path)], {".safetensors"}))
+    ours, _, _ = load_pair(tmp_path)
+    path, inputs = tmp_path / "quantized.safetensors", {"unet_name": "quantized.safetensors"}
+    before = ModelLoader.fingerprint_inputs(**inputs)
+    sample(ours)
+    assert ModelLoader.fingerprint_inputs(**inputs) == before
+    os.utime(path, (1, 1))
+    assert ModelLoader.fingerprint_inputs(**inputs) != before
+    with pytest.raises(CheckpointError, match="written over"):
+        sample(ours)
 
 
 def test_a_layer_of_the_wrong_shape_is_named(tmp_path):

@@ -1,22 +1,32 @@
 """The text encoder and checkpoint loaders, against the stock loaders on float twins."""
 
 import io
+import re
 
+import comfy.model_management
+import comfy.ops
 import comfy.sd
+import folder_paths
 import pytest
 import sentencepiece
 import torch
 from comfy.ldm.wan.vae import WanVAE
+from comfy.text_encoders import gpt_oss, llama
 from comfy_extras.nodes_model_merging import CLIPSave
 from safetensors.torch import save_file
 
 from quantloader import CheckpointError
 from quantloader.loaders.hosts.comfyui.linear import packed_layers
 from quantloader.loaders.hosts.comfyui.loading import load_checkpoint, load_text_encoder
+from quantloader.loaders.hosts.comfyui.operations import operations
+from quantloader.loaders.hosts.model_reports import latest_report
 from quantloader.loaders.options import Options
-from support import models, reference
+from quantloader.nodes.loaders import TextEncoderLoader
+from quantloader.nodes.previews import preview
+from quantloader.ops.layouts import is_packed
+from support import dynamic_vram, models, reference
 from support.native import sample
-from support.probe_nodes.tiny_encoders import build_tiny
+from support.probe_nodes.tiny_encoders import CONFIGS, build_tiny
 from support.reference import quantize_state, relative_error
 from support.server import node
 from support.wrapper import our_loader, stock_loader, wrapper_graph
@@ -117,9 +127,11 @@ def test_two_files_with_a_lora(tmp_path, tiny_encoders, route_calls):
     assert len(packed_layers(ours.patcher.clone(force_deepcopy=True).model)) == T5_LAYERS + 12 * 6 + 1
 
 
-def test_a_diffusion_model_is_not_taken_for_a_text_encoder(tmp_path, tiny_encoders):
+@pytest.mark.parametrize("is_quantized", [True, False])
+def test_a_diffusion_model_is_not_taken_for_a_text_encoder(tmp_path, tiny_encoders, is_quantized):
+    state = quantize_state(models.wan())[0] if is_quantized else models.wan()
     with pytest.raises(CheckpointError, match="does not recognise it as a wan text encoder"):
-        load_text_encoder(saved(tmp_path, wan=quantize_state(models.wan())[0]), "wan", False, Options())
+        load_text_encoder(saved(tmp_path, wan=state), "wan", False, Options())
 
 
 def test_a_full_checkpoint(tmp_path, tiny_encoders, route_calls, umt5):
@@ -198,3 +210,148 @@ def test_clip_save_includes_the_lora(tmp_path, tiny_encoders):
     reloaded = load([str(path) for path in (tmp_path / "output").iterdir()])
     assert relative_error(encode(reloaded)[0], encode(patched)[0]) < 0.05
     assert relative_error(encode(ours)[0], encode(patched)[0]) > 0.1
+
+
+@pytest.fixture
+def model_folders(tmp_path, monkeypatch):
+    """ComfyUI lists `tmp_path`'s subfolders, and no others."""
+    for name in ("text_encoders", "checkpoints", "custom_nodes"):
+        (tmp_path / name).mkdir()
+        monkeypatch.setitem(folder_paths.folder_names_and_paths, name, ([str(tmp_path / name)], {".safetensors"}))
+    monkeypatch.setattr(folder_paths, "filename_list_cache", {})
+    return tmp_path
+
+
+def wans_own_name(key):
+    for ours, wans in {
+        "shared": "token_embedding",
+        "encoder.final_layer_norm": "norm",
+        "encoder.block": "blocks",
+        "layer.0.SelfAttention.relative_attention_bias": "pos_embedding.embedding",
+        "layer.0.SelfAttention": "attn",
+        "layer.0.layer_norm": "norm1",
+        "layer.1.layer_norm": "norm2",
+        "layer.1.DenseReluDense.wi_0": "ffn.gate.0",
+        "layer.1.DenseReluDense.wi_1": "ffn.fc1",
+        "layer.1.DenseReluDense.wo": "ffn.fc2",
+    }.items():
+        key = key.replace(ours, wans)
+    return key
+
+
+def test_wans_original_umt5_loads_with_a_tokenizer_from_elsewhere(model_folders, tiny_encoders, umt5):
+    folder, tokenizer = model_folders / "text_encoders", umt5[1]["spiece_model"]
+    floats = {key: value.bfloat16() for key, value in umt5[1].items() if key != "spiece_model"}
+    (path,) = saved(folder, original={wans_own_name(key): value for key, value in floats.items()})
+    (folder / "spiece.model").write_text("version 1 of a pointer, and no tokenizer")
+    with pytest.raises(CheckpointError, match=r"umT5 without its tokenizer.*Put spiece\.model"):
+        load_text_encoder([path], "wan", False, Options())
+
+    twin_paths = saved(folder, repackaged=floats | {"spiece_model": tokenizer})
+    expected = encode(comfy.sd.load_clip(twin_paths, clip_type=comfy.sd.CLIPType.WAN))[0]
+    folder_paths.filename_list_cache.clear()
+    assert torch.equal(encode(load_text_encoder([path], "wan", False, Options()))[0], expected)
+
+    (folder / "spiece.model").write_bytes(tokenizer.numpy().tobytes())
+    beside = load_text_encoder([path], "wan", False, Options()).tokenizer.state_dict()["spiece_model"]
+    assert torch.equal(beside, tokenizer)
+
+
+@pytest.mark.parametrize("memory", ["resident", "offloaded", "dynamic"])
+@pytest.mark.parametrize("writer", [legacy_scaled, reference.musubi_channel], ids=["per-tensor", "per-row"])
+def test_embeddings_stay_packed_and_the_report_gives_the_memory_held(
+    tmp_path, tiny_encoders, monkeypatch, little_vram, writer, memory
+):
+    names = [f"text_model.embeddings.{kind}_embedding" for kind in ("token", "position")]
+    path, twin_path = saved(tmp_path, **dict(zip("ab", quantize_state(clip_l(), [writer], names), strict=True)))
+    expected = encode(comfy.sd.load_clip([twin_path]))
+    if memory == "dynamic":
+        dynamic_vram.install(monkeypatch)
+    elif memory == "offloaded":
+        little_vram(0.1)
+    ours = load_text_encoder([path], "stable_diffusion", False, Options())
+    model = ours.cond_stage_model
+    assert max(map(relative_error, encode(ours), expected)) < 1e-5
+    with torch.inference_mode(False):  # As Unload Models runs.
+        comfy.model_management.unload_all_models()
+    assert max(map(relative_error, encode(ours), expected)) < 1e-5
+    assert is_packed(model.clip_l.transformer.text_model.embeddings.token_embedding.weight)
+
+    held = 0
+    for weight in model.parameters():
+        parts = weight.layout_cls.get_plain_tensors(weight) if is_packed(weight) else [weight]
+        held += sum(part.nbytes for part in parts)
+    assert latest_report(path, Options()).loaded_bytes == held < 49408 * 64 + 2_000_000
+    comfy.model_management.unload_all_models()
+
+
+def test_a_patch_on_a_packed_embedding_is_not_rounded_away(tmp_path, tiny_encoders):
+    path, twin_path = saved(tmp_path, **dict(zip("ab", scaled(clip_l()), strict=True)))
+    ours, twin = load_text_encoder([path], "stable_diffusion", False, Options()), comfy.sd.load_clip([twin_path])
+    patch = {"clip_l.transformer.text_model.embeddings.token_embedding.weight": (torch.randn(49408, 64) / 100,)}
+
+    def effect(clip):
+        patched = clip.clone()
+        assert patched.add_patches(patch)
+        return encode(patched)[0] - encode(clip)[0]
+
+    assert relative_error(effect(ours), effect(twin)) < 0.01
+
+
+def test_three_encoders_on_the_node(model_folders, tiny_encoders, monkeypatch, route_calls):
+    narrow = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 4, "projection_dim": 64}
+    monkeypatch.setitem(CONFIGS, "clip_g_model_config", narrow)
+    clip_g = clip_l()
+    for key, value in clip_l().items():  # It is told from CLIP-L by its 32 layers.
+        if found := re.search(r"layers\.(\d+)\.", key):
+            indices = range(int(found[1]), 32, 12)
+            clip_g |= {key.replace(found[0], f"layers.{index}."): value.clone() for index in indices}
+    text, text_twin = scaled(t5(32128, own_bias_per_block=False))
+    paths = saved(model_folders / "text_encoders", l=clip_l(), g=clip_g, text=text, twin=text_twin)
+    inputs = {"clip_name": "l.safetensors", "clip_name2": "g.safetensors", "clip_name3": "text.safetensors"}
+    (ours,) = TextEncoderLoader.execute(type="sd3", clip_name4="none", **inputs).result
+    twin = comfy.sd.load_clip([*paths[:2], paths[3]])
+    assert max(map(relative_error, encode(ours), encode(twin))) < 1e-4
+    assert route_calls() == {"exact": T5_LAYERS}
+    assert preview("QuantLoaderTextEncoder", inputs | {"matmul": "exact"})["loaded"]
+
+
+def test_gemma_with_the_end_of_its_encoder_in_an_fp8_ltx_checkpoint(model_folders, tiny_encoders, monkeypatch, umt5):
+    config = {"vocab_size": 128, "hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 1}
+    config |= {"num_key_value_heads": 1}
+    vision = llama.GEMMA3_VISION_CONFIG | {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
+    monkeypatch.setattr(llama.Gemma3_12B_Config, "vision_config", vision)
+    monkeypatch.setitem(CONFIGS, "_model_config", config)
+    built = llama.Gemma3_12B(config, torch.float32, "cpu", comfy.ops.manual_cast).state_dict()
+    gemma = {key: torch.randn(value.shape) / 8 for key, value in built.items()}
+    projection = {"text_embedding_projection.aggregate_embed.weight": torch.randn(32, 16 * 49) / 28}
+    model = {f"model.diffusion_model.{key}": value for key, value in quantize_state(models.wan())[0].items()}
+    paths = saved(model_folders / "text_encoders", gemma=gemma | {"spiece_model": umt5[1]["spiece_model"]})
+    paths += saved(model_folders / "checkpoints", ltx=model | projection)
+
+    inputs = {"clip_name": "gemma.safetensors", "type": "ltxv", "ckpt_name": "ltx.safetensors"}
+    planned = preview("QuantLoaderTextEncoder", inputs)["report"]
+    (ours,) = TextEncoderLoader.execute(**inputs).result
+    stock = comfy.sd.load_clip(paths, clip_type=comfy.sd.CLIPType.LTXV)
+    tokens = {"gemma3_12b": [[(token, 1.0) for token in (2, 5, 7, 3)]]}
+    assert relative_error(ours.encode_from_tokens(tokens), stock.encode_from_tokens(tokens)) < 1e-5
+    assert set(planned["formats"]) == {"unquantized"}  # The diffusion model's layers are no part of it.
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
+def test_gpt_oss_banks_of_nvfp4_experts_run_in_the_encoders_dtype(like_a_prompt, dtype):
+    config = gpt_oss.GptOss20BConfig(hidden_size=128, intermediate_size=128, num_local_experts=2)
+    quantized, twin = {}, {}
+    for name, outputs in (("gate_up_proj", 256), ("down_proj", 128)):
+        stored, values = zip(*(reference.comfy_nvfp4(torch.randn(outputs, 128) / 11) for _ in range(2)), strict=True)
+        parts = ("weight", "weight_scale", "weight_scale_2")
+        quantized |= {f"{name}.{part}": torch.stack([each[part] for each in stored]) for part in parts}
+        quantized[f"{name}.comfy_quant"] = reference.comfy_quant(format="nvfp4", num_experts=2)
+        twin[f"{name}.weight"] = torch.stack(values)
+        quantized[f"{name}.bias"] = twin[f"{name}.bias"] = torch.randn(2, outputs) / 10
+    ours = gpt_oss.GptOssExperts(config, dtype=dtype, ops=operations(Options("exact"), torch.device("cpu")))
+    stock = gpt_oss.GptOssExperts(config, ops=comfy.ops.mixed_precision_ops({}, torch.float32))
+    ours.load_state_dict(quantized, strict=False)
+    stock.load_state_dict(twin, strict=False)
+    x, routing = torch.randn(3, 128), (torch.tensor([[0, 1]] * 3), torch.full((3, 2), 0.5))
+    assert relative_error(ours(x.to(dtype), *routing), stock(x, *routing)) < 10 * torch.finfo(dtype).eps

@@ -29,21 +29,22 @@ def quantizing_device() -> torch.device:
     return device if device.type == "cuda" else torch.device("cpu")
 
 
-def read_file(path: str, options: Options) -> Reading:
+def read_file(path: str, options: Options, *, low_rank: bool = False) -> Reading:
+    """`low_rank`: the caller applies `Reading.low_rank`."""
     purpose = Purpose(
         renames=True,
         open_file=_open_with_host,
         host_formats=tuple(comfy.quant_ops.QUANT_ALGOS),
         device=quantizing_device(),
+        low_rank=low_rank,
     )
     return open_checkpoint(path, options, purpose)
 
 
-def load_file(
-    path: str, options: Options, dtype: torch.dtype = torch.bfloat16, *, foreign: bool = True
-) -> tuple[Reading, dict[str, torch.Tensor]]:
-    """The file's tensors under the names that the hosts know, with a progress bar that can be cancelled."""
-    reading = read_file(path, options)
+def load_tensors(
+    reading: Reading, options: Options, dtype: torch.dtype, *, foreign: bool = True
+) -> dict[str, torch.Tensor]:
+    """Under the names that the hosts know, with a progress bar that can be cancelled."""
     tensors = materialize(reading, dtype, options, progress_bar(), foreign=foreign)
     for name in reading.layers:
         # The hosts size a model from its weights' shapes, so padding has to go first. A bias gives the true height.
@@ -51,4 +52,11 @@ def load_file(
         if bias is not None and bias.dim() == 1:
             cropped = fitted(weight, (len(bias), weight.scheme.shape[1]))
             tensors[f"{name}.weight"] = wrap(cropped or weight, dtype)
-    return reading, tensors
+    return tensors
+
+
+def load_file(
+    path: str, options: Options, dtype: torch.dtype = torch.bfloat16, *, low_rank: bool = False
+) -> tuple[Reading, dict[str, torch.Tensor]]:
+    reading = read_file(path, options, low_rank=low_rank)
+    return reading, load_tensors(reading, options, dtype)

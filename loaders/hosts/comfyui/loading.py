@@ -21,19 +21,23 @@ from ...serialize import declaration_tensor
 from ...spec import Notice
 from .. import bypass, model_reports
 from ..lazy_weights import Delivery, Pending, unpack_leftovers
-from . import internals
-from .files import load_file
+from . import encoder_files, internals
+from .files import load_tensors, read_file
 from .operations import marker, operations
 from .patcher import adopt
+from .progress import progress_bar
 
 
 class _File:
     """A checkpoint as the state dict that ComfyUI's loading functions take."""
 
-    def __init__(self, path: str, options: Options) -> None:
+    def __init__(self, path: str, options: Options, is_encoder: bool = False) -> None:
         internals.check_host()
         self.path, self.options = path, options
-        self.reading, self.state = load_file(path, options, torch.float32, foreign=False)
+        self.reading = read_file(path, options, low_rank=True)
+        if is_encoder:
+            self.reading = encoder_files.encoder_part(self.reading)
+        self.state = load_tensors(self.reading, options, torch.float32, foreign=False)
         # ComfyUI would apply the header's declarations a second time.
         self.metadata = {key: value for key, value in self.reading.metadata.items() if key != "_quantization_metadata"}
         self.deliveries = []
@@ -42,9 +46,13 @@ class _File:
             low_rank = self.reading.low_rank[name].load() if name in self.reading.low_rank else None
             self.deliveries.append(Delivery(path, name, unwrap(self.state[f"{name}.weight"]), smoothing, low_rank))
             self.state |= {f"{name}.weight": Pending(self.deliveries[-1]), f"{name}.comfy_quant": marker()}
-        for name, layer in self.reading.foreign.items():
+        progress = progress_bar()
+        for done, (name, layer) in enumerate(self.reading.foreign.items(), 1):
             self.state |= {f"{name}.{suffix}": tensor for suffix, tensor in layer.stored().items()}
             self.state[f"{name}.comfy_quant"] = declaration_tensor(layer.declaration)
+            progress(done, len(self.reading.foreign))
+        if is_encoder:
+            self.state = encoder_files.as_comfyui_names(path, self.state)
 
     @property
     def is_quantized(self) -> bool:
@@ -75,13 +83,17 @@ def _take_over(patcher: Any, files: Sequence[_File]) -> None:
         bypass.watch(part)
 
 
-def _finish(files: Sequence[_File], patchers: Sequence[Any]) -> None:
-    """Takes over the patchers, and logs the one summary."""
-    for patcher in patchers:
+def _finish(files: Sequence[_File], patchers: Sequence[Any], vae: Any = None) -> None:
+    """Takes over the patchers, and logs the one summary. A VAE's patcher stays ComfyUI's."""
+    parts = [*patchers] if vae is None else [*patchers, vae]
+    for patcher in parts:
         unpack_leftovers(patcher.model)
     report, *rest = (file.report(patchers[0].load_device) for file in files)
     for other in rest:
         report = report.joined(other)
+    # ComfyUI casts and leaves out tensors as it likes, so the size is counted in the models.
+    models = [getattr(patcher.model, "diffusion_model", patcher.model) for patcher in parts]
+    report.loaded_bytes = sum(map(model_reports.model_bytes, models))
     for patcher in patchers:
         if any(file.is_quantized for file in files):
             _take_over(patcher, files)
@@ -110,21 +122,21 @@ def load_diffusion_model(path: str, options: Options, disable_dynamic: bool = Fa
 def load_text_encoder(
     paths: Sequence[str], family: str, on_cpu: bool, options: Options, disable_dynamic: bool = False
 ) -> Any:
-    files = [_File(path, options) for path in paths]
+    files = [_File(path, options, is_encoder=True) for path in paths]
     device = torch.device("cpu") if on_cpu else comfy.model_management.text_encoder_device()
     model_options = _model_options(files, options, device)
     if on_cpu:
         model_options["load_device"] = model_options["offload_device"] = device
     clip = comfy.sd.load_text_encoder_state_dicts(
-        [file.state for file in files],
+        [dict(file.state) for file in files],  # ComfyUI takes tensors out of these.
         embedding_directory=folder_paths.get_folder_paths("embeddings"),
         clip_type=getattr(comfy.sd.CLIPType, family.upper(), comfy.sd.CLIPType.STABLE_DIFFUSION),
         model_options=model_options,
         disable_dynamic=disable_dynamic,
     )
     for file in files:
-        # ComfyUI takes a file that it does not know for CLIP-L, and encodes prompts with empty weights.
-        if file.deliveries and not any(delivery.arrived for delivery in file.deliveries):
+        arrived = any(delivery.arrived for delivery in file.deliveries)
+        if not arrived and not encoder_files.reached(file.state, clip.cond_stage_model):
             remedy = "Check the node's type, and pick a text encoder made for ComfyUI. For a new one, update ComfyUI."
             raise CheckpointError(file.path, f"ComfyUI does not recognise it as a {family} text encoder.", remedy)
     _finish(files, [clip.patcher])
@@ -159,10 +171,10 @@ def load_checkpoint(
     for part, patcher in patchers.items():
         if patcher is not None:
             patcher.cached_patcher_init = (_reload_part, (path, options, part))
-    if patchers["vae"] is not None:
-        unpack_leftovers(patchers["vae"].model)
     if packed := [patchers[part] for part in ("model", "clip") if patchers[part] is not None]:
-        _finish([file], packed)
+        _finish([file], packed, patchers["vae"])
+    elif patchers["vae"] is not None:
+        unpack_leftovers(patchers["vae"].model)
     return model, clip, vae
 
 

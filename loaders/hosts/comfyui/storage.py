@@ -50,11 +50,9 @@ class QuantizedModule(PackedLayer):
         """The tensors that a file holds for this module, but for its bias, if its weight were `weight`."""
         if not isinstance(weight, QuantizedTensor):
             return {f"{prefix}weight": weight}
-        if is_packed(weight) and self.low_rank is not None:
-            down, up, _ = self.low_rank.form.factors()
-            return layer_tensors(prefix, unwrap(weight), self.pre_quant_scale, (down, up))
         if is_packed(weight):
-            return layer_tensors(prefix, unwrap(weight), self.pre_quant_scale)
+            low_rank = None if self.low_rank is None else self.low_rank.form.factors()[:2]
+            return layer_tensors(prefix, unwrap(weight), self.pre_quant_scale, low_rank)
         stock: dict[str, torch.Tensor] = super().state_dict(prefix=prefix)  # type: ignore[misc]
         stock.pop(f"{prefix}bias", None)
         return stock | weight.state_dict(f"{prefix}weight")

@@ -1,0 +1,28 @@
+"""Which of each loader's inputs name files, and in which of ComfyUI's folders."""
+
+from collections.abc import Mapping
+from typing import Any
+
+NO_FILE = "none"
+TEXT_ENCODER = "QuantLoaderTextEncoder"
+
+# A node needs its first file. The others may be NO_FILE.
+FILE_INPUTS = {
+    "QuantLoaderModel": {"unet_name": "diffusion_models"},
+    "QuantLoaderWanVideoModel": {"model": "diffusion_models"},
+    "QuantLoaderCheckpoint": {"ckpt_name": "checkpoints"},
+    TEXT_ENCODER: {
+        "clip_name": "text_encoders",
+        "clip_name2": "text_encoders",
+        "clip_name3": "text_encoders",
+        "clip_name4": "text_encoders",
+        "ckpt_name": "checkpoints",
+    },
+}
+
+
+def chosen_files(node: str, inputs: Mapping[str, Any]) -> list[tuple[str, Any]]:
+    """The folder and the name of each file that the node will load."""
+    (first, first_folder), *others = FILE_INPUTS[node].items()
+    further = [(folder, inputs[name]) for name, folder in others if inputs.get(name, NO_FILE) != NO_FILE]
+    return [(first_folder, inputs.get(first)), *further]

@@ -1,0 +1,188 @@
+"""Our layers under what newer ComfyUIs do, under code that goes round `forward`, and in a ComfyUI that has changed."""
+
+import re
+from pathlib import Path
+from types import SimpleNamespace
+
+import comfy
+import comfy.ops
+import pytest
+import torch
+import torch.nn.functional as F
+from comfy_api.torch_helpers import set_torch_compile_wrapper
+from comfy_kitchen.tensor import QuantizedTensor
+
+from quantloader.loaders import hosts
+from quantloader.loaders.hosts.comfyui import internals
+from quantloader.loaders.hosts.model_reports import latest_report
+from quantloader.loaders.options import Options
+from support import dynamic_vram, models, newer_host, reference
+from support.integer_layers import HOST_WRITERS, kitchen_kernel_calls
+from support.lora_kinds import lora_file
+from support.native import STEPS, load, load_pair, sample, with_lora
+from support.reference import relative_error
+
+pytestmark = pytest.mark.usefixtures("like_a_prompt")
+
+LAYERS = 10
+WRITERS = {"fp8": reference.comfy_fp8, "smoothed": reference.smoothed_nvfp4, "int8": HOST_WRITERS["int8"]}
+BYPASSED = "used the stored weights of blocks.0.self_attn.o directly"
+
+
+def pair(folder, writer, **options):
+    return load_pair(folder, models.wan(blocks=1), [WRITERS[writer]], **options)
+
+
+def report(folder, **options):
+    return latest_report(str(folder / "quantized.safetensors"), Options(**options))
+
+
+def replace_call(model, multiply):
+    """One layer's own `forward` no longer runs, as if the model or another pack did its work."""
+    layer = model.model.diffusion_model.blocks[0].self_attn.o
+    layer.forward = lambda x: multiply(layer, x)
+
+
+def by_hand(layer, x):
+    weight, bias, stream = comfy.ops.cast_bias_weight(layer, x, offloadable=True)
+    y = F.linear(x, weight.dequantize() if isinstance(weight, QuantizedTensor) else weight, bias)
+    comfy.ops.uncast_bias_weight(layer, weight, bias, stream)
+    return y
+
+
+def test_the_general_fused_path_fetches_our_weight_once_and_compiles_whole(tmp_path, monkeypatch, little_vram):
+    newer_host.install(monkeypatch)
+    ours, twin, state = pair(tmp_path, "smoothed")
+    lora, fetched, cast = models.lora(state, 0.05), [], comfy.ops.cast_bias_weight
+    expected = sample(with_lora(twin, lora))
+    little_vram(0.1)
+    with monkeypatch.context() as patch:
+        patch.setattr(comfy.ops, "cast_bias_weight", lambda s, *a, **k: fetched.append(s) or cast(s, *a, **k))
+        assert relative_error(sample(with_lora(ours, lora)), expected) < 1e-5
+    assert fetched.count(ours.model.diffusion_model.blocks[0].ffn[2]) == STEPS
+
+    torch._dynamo.reset()
+    compiled = with_lora(ours, lora)
+    set_torch_compile_wrapper(compiled, "aot_eager", fullgraph=True, keys=["diffusion_model.blocks.0"])
+    assert relative_error(sample(compiled), expected) < 1e-5
+    torch._dynamo.reset()
+
+
+@pytest.mark.skipif(not hasattr(QuantizedTensor, "linear_input_act"), reason="this comfy-kitchen has no fused hook")
+def test_the_general_fused_path_is_taken_by_an_integer_layer_without_a_lora_alone(tmp_path, monkeypatch):
+    newer_host.install(monkeypatch)
+    ours, twin, state = pair(tmp_path, "int8")
+    for lora, fused in (({}, STEPS), (models.lora(state, 0.5), 0), ({}, STEPS)):
+        with kitchen_kernel_calls(monkeypatch) as calls:
+            result = sample(with_lora(ours, lora))
+        assert (calls["fused"], calls.total()) == (fused, LAYERS * STEPS)
+        assert relative_error(result, sample(with_lora(twin, lora))) < 0.01
+
+
+def test_a_format_that_the_device_lacks_runs_without_its_kernel(tmp_path, monkeypatch):
+    monkeypatch.setattr(comfy.ops, "get_disabled_quant_formats", lambda device: {"int8_tensorwise"}, raising=False)
+    ours, twin, _ = pair(tmp_path, "int8")
+    with kitchen_kernel_calls(monkeypatch) as calls:
+        assert relative_error(sample(ours), sample(twin)) < 1e-5
+    assert not calls
+    assert report(tmp_path).groups[0].reason == "this device has no kernel for it"
+
+
+def test_writing_text_leaves_exact_exact_and_says_that_it_is_slow(tmp_path, caplog):
+    ours, twin, _ = pair(tmp_path, "int8", matmul="exact")
+    sample(ours)
+    with newer_host.generating(ours.model):
+        assert relative_error(sample(ours), sample(twin)) < 1e-5
+    assert caplog.text.count("Set matmul to auto") == 1
+
+
+def test_layers_keep_nothing_that_they_allocate_during_a_call(tmp_path):
+    """Dynamic VRAM replays a block's allocations, so whatever outlives one has to exist before it."""
+    ours, _, state = pair(tmp_path, "smoothed")
+    patched = with_lora(with_lora(ours, lora_file("LoKr", state)), lora_file("DoRA", state))
+    held = []
+
+    def tensors(value, depth=0):
+        if isinstance(value, torch.Tensor):
+            return [value]
+        parts = value.values() if isinstance(value, dict) else value if isinstance(value, (list, tuple)) else None
+        parts = getattr(value, "__dict__", {}).values() if parts is None else parts
+        return [tensor for part in parts for tensor in tensors(part, depth + 1)] if depth < 6 else []
+
+    block = ours.model.diffusion_model.blocks[0]
+    for register in (block.register_forward_pre_hook, block.register_forward_hook):
+        register(lambda *_: held.append(tensors([block.self_attn.q, block.ffn[2]])))
+    sample(patched)
+    assert len(held[0]) > 10 and all(list(map(id, each)) == list(map(id, held[0])) for each in held)
+
+
+@pytest.mark.parametrize("memory", ["resident", "offloaded", "dynamic"])
+@pytest.mark.parametrize("writer", WRITERS)
+def test_a_weight_that_is_multiplied_by_hand_is_whole(tmp_path, monkeypatch, little_vram, caplog, writer, memory):
+    ours, twin, state = pair(tmp_path, writer, matmul="exact")
+    loras = [{}, lora_file("LoKr with DoRA", state, ["blocks.0.self_attn.o"]), {}]
+    expected = [sample(with_lora(twin, lora)) for lora in loras]
+    if memory == "dynamic":
+        dynamic_vram.install(monkeypatch)
+        ours = load(tmp_path / "quantized.safetensors", matmul="exact")
+    elif memory == "offloaded":
+        little_vram(0.1)
+    replace_call(ours, by_hand)
+    for lora, truth in zip(loras, expected, strict=True):
+        assert relative_error(sample(with_lora(ours, lora)), truth) < 1e-5
+        if lora:
+            slow = [layer.name for layer in report(tmp_path, matmul="exact").layers if layer.fallback]
+            assert slow == ["blocks.0.self_attn.o"]
+    assert BYPASSED not in caplog.text
+    comfy.model_management.unload_all_models()
+
+
+DIRECT_USES = {
+    "linear": lambda layer, x: F.linear(x, layer.weight, layer.bias),
+    "dequantize": lambda layer, x: x @ layer.weight.dequantize().t(),
+    "codes": lambda layer, x: x * layer.weight._qdata.numel(),
+}
+
+
+@pytest.mark.parametrize("use", DIRECT_USES)
+@pytest.mark.parametrize("writer", ["fp8", "int8"])
+def test_a_run_that_used_a_weight_without_its_lora_says_so(tmp_path, caplog, writer, use):
+    ours, _, state = pair(tmp_path, writer)
+    replace_call(ours, DIRECT_USES[use])
+    sample(ours)
+    assert not report(tmp_path).warnings
+    sample(with_lora(ours, models.lora(state)))
+    assert caplog.text.count(BYPASSED) == 1
+    assert [BYPASSED in notice.message for notice in report(tmp_path).warnings] == [True]
+
+
+def test_a_layer_that_is_skipped_or_only_measured_is_no_bypass(tmp_path):
+    ours, _, state = pair(tmp_path, "smoothed")
+    replace_call(ours, lambda layer, x: x.new_zeros(*x.shape[:-1], layer.weight.shape[0], dtype=layer.weight.dtype))
+    sample(with_lora(ours, models.lora(state)))
+    assert not report(tmp_path).warnings
+
+
+def changed_host(**operations):
+    return SimpleNamespace(**vars(comfy) | {"ops": SimpleNamespace(**vars(comfy.ops) | operations)})
+
+
+def test_a_host_that_lacks_something_is_refused_and_one_that_adds_is_not():
+    def newer(quant_config, compute_dtype, full_precision_mm=False, disabled=(), disabled_storage=()): ...
+
+    internals.check_host(changed_host(mixed_precision_ops=newer, cast_bias_weight=lambda *args, **kwargs: None))
+    with pytest.raises(internals.HostError, match=r"it has no comfy\.ops\.uncast_bias_weight\. Update"):
+        internals.check_host(changed_host(uncast_bias_weight=None))
+    with pytest.raises(internals.HostError, match="cast_bias_weight takes no dtype"):
+        internals.check_host(changed_host(cast_bias_weight=lambda layer, input: None))
+    with pytest.raises(internals.HostError, match="its model patcher has no patches"):
+        internals.check_patcher(SimpleNamespace())
+
+
+def test_comfyuis_notes_on_models_and_layers_are_named_in_one_file():
+    notes = re.compile(
+        r"comfy_patched_weights|comfy_force_|prev_comfy_cast|current_weight_patches_uuid|model_lowvram|"
+        r"model_loaded_weight_memory|_full_precision_mm\b|\.weight_function\b|\.cast_bias_weight|\"_v\""
+    )
+    sources = [file for file in Path(hosts.__file__).parent.rglob("*.py") if "wanvideo" not in file.parts]
+    assert [file.name for file in sources if notes.search(file.read_text(encoding="utf-8"))] == ["internals.py"]

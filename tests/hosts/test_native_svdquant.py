@@ -1,0 +1,69 @@
+"""ModelOpt's SVDQuant layers, whose low-rank term is always beside the kernel."""
+
+import comfy.model_management
+import comfy.sd
+import pytest
+import torch
+from comfy.model_patcher import ModelPatcher
+from comfy_extras.nodes_model_merging import ModelMergeSimple
+
+from support import dynamic_vram, models, reference
+from support.lora_kinds import lora_file
+from support.native import STEPS, effect_error, load, load_pair, sample, with_lora
+from support.reference import relative_error
+
+pytestmark = pytest.mark.usefixtures("like_a_prompt")
+
+LAYERS = 10
+
+
+def svdquant(weight):
+    smoothing = torch.linspace(0.5, 2, weight.shape[1])
+    left, singular, right = torch.linalg.svd(weight / smoothing, full_matrices=False)
+    down, up = right[:16].contiguous(), (left[:, :16] * singular[:16]).contiguous()
+    stored, rest = reference.comfy_nvfp4(weight / smoothing - up @ down)
+    terms = {"pre_quant_scale": smoothing, "svdquant_lora_a": down, "svdquant_lora_b": up}
+    return stored | terms, (rest + up @ down) * smoothing
+
+
+@pytest.fixture
+def pair(tmp_path, like_a_prompt):
+    return load_pair(tmp_path, models.wan(blocks=1), [svdquant])
+
+
+@pytest.mark.parametrize("memory", ["resident", "offloaded", "dynamic"])
+def test_the_term_runs_alone_and_under_loras(pair, tmp_path, monkeypatch, little_vram, route_calls, memory):
+    ours, twin, state = pair
+    loras = [{}, models.lora(state, 0.05), lora_file("DoRA", state), lora_file("LoKr", state), {}]
+    expected = [sample(with_lora(twin, lora)) for lora in loras]
+    if memory == "dynamic":
+        dynamic_vram.install(monkeypatch)
+        ours = load(tmp_path / "quantized.safetensors")
+    elif memory == "offloaded":
+        little_vram(0.1)
+    for lora, truth in zip(loras, expected, strict=True):
+        assert relative_error(sample(with_lora(ours, lora)), truth) < 1e-5
+        assert route_calls() == {"cpu": LAYERS * STEPS}
+    comfy.model_management.unload_all_models()
+
+
+def test_the_term_is_in_diffs_merges_and_another_packs_patcher(pair):
+    ours, twin, state = pair
+    diff = lora_file("full-size diff", state)
+    assert effect_error(ours, twin, lambda model: with_lora(model, diff)) < 1e-3
+    expected = sample(twin)
+    assert relative_error(sample(ModelMergeSimple().merge(twin, ours, 0.0)[0]), expected) < 1e-5
+    sample(with_lora(ours, models.lora(state, 0.05)))
+    assert relative_error(sample(ModelPatcher(ours.model, ours.load_device, ours.offload_device)), expected) < 1e-5
+
+
+def test_saving_keeps_the_term_and_stock_refuses_the_file(pair, tmp_path):
+    ours, twin, state = pair
+    path, lora = str(tmp_path / "saved.safetensors"), models.lora(state, 1.0)
+    base, expected = sample(twin), sample(with_lora(twin, lora))
+    comfy.sd.save_checkpoint(path, ours)
+    assert relative_error(sample(load(path)), base) < 1e-5
+    with pytest.raises(KeyError, match="quantloader"):
+        comfy.sd.load_diffusion_model(path)
+    comfy.sd.save_checkpoint(path := str(tmp_path / "with-lora.safetensors"), with_lora(ours, lora))
+    assert relative_error(sample(load(path)) - base, expected - base) < 0.3

@@ -1,0 +1,36 @@
+"""Gives an older ComfyUI the behaviours of newer ones that our layers must cope with. A newer one is left as it is.
+
+These are stand-ins for what newer hosts do around a layer, so they test our side of each contract and not a host.
+"""
+
+from contextlib import contextmanager
+
+import comfy.ops
+from comfy_kitchen.tensor import QuantizedTensor
+
+
+def _linear_input_act(layer, x, activation):
+    """Any quantized weight is fetched and offered to its layout, unless the layer asks for its `forward`."""
+    skips_forward = not (layer.comfy_force_forward or getattr(layer, "_full_precision_mm", False))
+    if skips_forward and isinstance(layer.weight, QuantizedTensor):
+        with comfy.ops.CastBiasWeightContext(layer, x, offloadable=True, want_requant=True) as (weight, bias):
+            fused = getattr(weight, "linear_input_act", None)
+            result = NotImplemented if fused is None else fused(x, bias, input_act=activation)
+        if result is not NotImplemented:
+            return result
+    return layer(comfy.ops.INPUT_ACT_EAGER[activation](x))
+
+
+def install(monkeypatch):
+    if not hasattr(comfy.ops.CastWeightBiasOp, "comfy_force_forward"):
+        monkeypatch.setattr(comfy.ops.CastWeightBiasOp, "comfy_force_forward", False, raising=False)
+        monkeypatch.setattr(comfy.ops, "linear_input_act", _linear_input_act)
+
+
+@contextmanager
+def generating(model):
+    """While a text encoder writes text, each layer that agrees has its full-precision flag turned off."""
+    agreeing = [each for each in model.modules() if getattr(each, "can_use_quantized_matmul", lambda _: False)(set())]
+    for layer in agreeing:
+        layer._full_precision_mm = False
+    yield
