@@ -7,7 +7,7 @@ import nodes
 from comfy_api.latest import io
 
 from ..loaders.options import Options
-from .file_inputs import NO_FILE, TEXT_ENCODER, chosen_files
+from .loader_inputs import NO_FILE, TEXT_ENCODER, chosen_files, chosen_options
 from .widgets import CATEGORY, option_inputs, precise_steps_input
 
 
@@ -100,7 +100,7 @@ class TextEncoderLoader(_Loader):
 
         inputs = options | {"clip_name": clip_name, "clip_name2": clip_name2, "matmul": matmul}
         paths = [folder_paths.get_full_path_or_raise(*file) for file in chosen_files(TEXT_ENCODER, inputs)]
-        return io.NodeOutput(load_text_encoder(paths, type, device == "cpu", Options.from_inputs(inputs)))
+        return io.NodeOutput(load_text_encoder(paths, type, device == "cpu", chosen_options(TEXT_ENCODER, inputs)))
 
 
 class CheckpointLoader(_Loader):

@@ -12,7 +12,7 @@ import folder_paths
 
 from ..loaders.errors import CheckpointError, shortened
 from ..loaders.options import Options
-from .file_inputs import FILE_INPUTS, TEXT_ENCODER, chosen_files
+from .loader_inputs import FILE_INPUTS, TEXT_ENCODER, chosen_files, chosen_options
 
 if TYPE_CHECKING:
     from ..loaders.report import Report
@@ -77,11 +77,11 @@ def _loader_report(node: str, paths: list[str], options: Options, on_cpu: bool) 
     import comfy.model_management
     import torch
 
-    from ..loaders.hosts.model_reports import latest_report
+    from ..loaders.hosts.model_reports import latest_report, with_precise_steps
 
     live = latest_report(paths[0], options)
     if node != TEXT_ENCODER:
-        return (live, True) if live else (file_report(paths[0], options)[0], False)
+        return (live, True) if live else (with_precise_steps(file_report(paths[0], options)[0], options), False)
     device = torch.device("cpu") if on_cpu else comfy.model_management.text_encoder_device()
     reports = [file_report(path, options, device, is_encoder=True)[0] for path in paths]
     planned = reduce(lambda one, other: one.joined(other), reports)
@@ -109,7 +109,7 @@ def _public(report: Report) -> dict[str, Any]:
 
 
 def _answer(node: str, inputs: Mapping[str, Any]) -> dict[str, Any]:
-    options = Options.from_inputs(inputs)
+    options = chosen_options(node, inputs)
     if node == INSPECTOR:
         report, metadata = file_report(inspector_path(inputs.get("file")), options)
         entries = [[shortened(key), shortened(value, 2000)] for key, value in metadata.items()]

@@ -13,6 +13,7 @@ from ...ops.adapters.forms import Factors
 from ...ops.adapters.side_branch import LowRank, SideBranch
 from ...ops.adapters.stack import Stack
 from ...ops.layer_call import layer_linear
+from ...ops.sharing import Sharing
 
 
 class Rewrite(Protocol):
@@ -39,6 +40,7 @@ class PackedLayer:
     """
 
     pre_quant_scale: torch.Tensor | None
+    input_sharing = Sharing.ALONE
     low_rank: Adapter | None = None  # The part of the weight that an SVDQuant file keeps out of its codes.
     stack: Stack | None = None
     side_branch: SideBranch | None = None  # The stack's.
@@ -51,7 +53,7 @@ class PackedLayer:
         """Adds `up @ down` to the weight for good. Like a LoRA, it acts on the input before smoothing."""
         branch = SideBranch([LowRank(down, up)], (up.shape[0], down.shape[1]), down.device, down.dtype)
         branch.set_strengths([[1.0]])
-        down, up = branch.down.t(), branch.up.t()  # One copy in memory serves both.
+        down, up = branch.down.t()[: branch.rank], branch.up[: branch.rank].t()  # One copy in memory serves both.
         branch.terms = (LowRank(down, up),)
         self.low_rank, self._resting_branch = Adapter(Factors((up, down))), branch
 
@@ -99,7 +101,7 @@ class PackedLayer:
         branch: SideBranch | None,
         step: torch.Tensor | None,
     ) -> torch.Tensor:
-        return layer_linear(x, weight, bias, smoothing=smoothing, branch=branch, step=step)
+        return layer_linear(x, weight, bias, smoothing=smoothing, branch=branch, step=step, sharing=self.input_sharing)
 
     def go_to_step(self, step: int) -> None:
         """For hosts with scheduled strengths, outside compiled code. A stack follows the `step` given to `run`."""

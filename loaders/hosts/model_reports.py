@@ -12,6 +12,7 @@ from comfy_kitchen.tensor import QuantizedTensor
 from ...ops.layouts import is_packed, unwrap
 from ...ops.layouts.exact import is_exact
 from ...ops.routing import routes
+from ...ops.routing.table import ROUTES
 from ..errors import printable
 from ..options import Options
 from ..report import LayerReport, Report, float_layer, foreign_format, foreign_layer, held_bytes, packed_layer
@@ -37,7 +38,8 @@ def _layer_report(name: str, module: torch.nn.Module, weight: torch.Tensor, devi
         return float_layer(name, tuple(weight.shape), weight.nbytes)
     if is_packed(weight):
         packed = unwrap(weight)
-        layer = packed_layer(name, packed.scheme, packed.nbytes, routes.describe(packed.scheme, device))
+        has_branch = "side branch" in getattr(module, "lora_note", "") or getattr(module, "low_rank", None) is not None
+        layer = packed_layer(name, packed.scheme, packed.nbytes, routes.describe(packed.scheme, device, has_branch))
     else:
         # A native model's layer knows both. Elsewhere, the weight does.
         format = getattr(module, "quant_format", None) or foreign_format(weight)
@@ -45,13 +47,9 @@ def _layer_report(name: str, module: torch.nn.Module, weight: torch.Tensor, devi
         exact = bool(reason) or is_exact(weight)
         layer = foreign_layer(name, format, tuple(weight.shape), held_bytes(weight), exact, reason)
     if getattr(module, "left_kernel", False):
-        return _off_kernel(
-            layer, "a patch on it cannot run as a side branch, so it left its fast kernel", _PATCH_REMEDY
-        )
+        return _off_kernel(layer, _PATCH_REASON, _PATCH_REMEDY)
     if getattr(module, "multiplied_by_hand", False):
-        return _off_kernel(
-            layer, "the model multiplies this weight itself, so LoRAs and smoothing have to go into it", ""
-        )
+        return _off_kernel(layer, _BY_HAND_REASON, "")
     return layer
 
 
@@ -65,6 +63,25 @@ def model_report(model: torch.nn.Module, loaded: Report) -> Report:
             layer = _layer_report(name.replace("_orig_mod.", ""), module, weight, device)
             layers.append(replace(layer, lora=getattr(module, "lora_note", "")))
     return replace(loaded, layers=layers)
+
+
+def note_precise_steps(model: torch.nn.Module, count: int, total: int) -> None:
+    """For the report: how many of the last run's steps `precise_steps` came to, of its whole schedule."""
+    vars(model)["quantloader_precise_steps"] = count, total
+
+
+def with_precise_steps(report: Report, options: Options, last_run: tuple[int, int] | None = None) -> Report:
+    """Says beside each kernel that rounds its input to 4 bits how many of the first steps go without it."""
+    if not options.precise_steps:
+        return report
+    steps = f"first {options.precise_steps:.0%} of steps precise"
+    if last_run is not None:
+        steps = f"{last_run[0]} of {last_run[1]} steps precise"
+    coarse = {route.id for route in ROUTES if route.input_bits < 8}
+    layers = [
+        replace(each, kernel=f"{each.kernel}, {steps}") if each.route in coarse else each for each in report.layers
+    ]
+    return replace(report, layers=layers)
 
 
 def model_bytes(model: torch.nn.Module) -> int:
@@ -111,5 +128,9 @@ def latest_report(path: str, options: Options) -> Report | None:
         return None
     latest = held[-1][1]
     # A full checkpoint gives several models that share one report.
-    parts = [model_report(model, loaded) for model, loaded in held if loaded is latest]
-    return replace(latest, layers=[layer for part in parts for layer in part.layers])
+    layers = []
+    for model, loaded in held:
+        if loaded is latest:
+            last_run = vars(model).get("quantloader_precise_steps")
+            layers += with_precise_steps(model_report(model, loaded), options, last_run).layers
+    return replace(latest, layers=layers)

@@ -29,7 +29,7 @@ def can_stack(adapters: Sequence[Adapter], shape: tuple[int, int]) -> bool:
 
 
 def stack_bytes(adapters: Sequence[Adapter], shape: tuple[int, int], dtype: torch.dtype) -> int:
-    """What a `Stack` of these keeps on the device, but for a few vectors."""
+    """What a `Stack` of these keeps on the device, but for padding and a few vectors."""
     values = 0
     for adapter in adapters:
         form = adapter.form
@@ -92,13 +92,15 @@ class Stack:
         shape: tuple[int, int],
         device: torch.device,
         dtype: torch.dtype,
-        values: Callable[[], torch.Tensor],
+        values: Callable[[], torch.Tensor] | None = None,
     ) -> None:
         self.adapters, self.place = tuple(adapters), (device, dtype)
         self.nbytes = stack_bytes(adapters, shape, dtype)
         self.has_gains = any(adapter.magnitude is not None for adapter in adapters)
         on_weight, on_adapters = Gains(), [Gains() for _ in adapters]
         if self.has_gains:
+            if values is None:
+                raise ValueError("A DoRA needs the weight's values.")
             on_weight, on_adapters = dora_gains(adapters, values())
         self.row_gain, self.column_gain = _moved(on_weight.rows, device), _moved(on_weight.columns, device)
         # The kernel can add the bias and the branch itself, if they are divided by the gain that follows it.

@@ -67,7 +67,7 @@ def test_loras_stack_into_one_branch(pair, tmp_path):
 
     assert effect_error(ours, twin, stack) < 0.01
     sample(stack(ours))
-    assert {branch.up.shape[0] for branch in branches(ours)} == {7}
+    assert {branch.rank for branch in branches(ours)} == {7}
     assert report(tmp_path).loras == {"side branch": LAYERS}
 
 

@@ -126,7 +126,7 @@ def test_saving_keeps_the_way_that_activations_are_scaled(tmp_path):
         [unwrap(layer.weight).scheme for layer in packed_layers(model.model).values()]
         for model in (ours, load(tmp_path / "saved.safetensors"))
     )
-    assert after == before and {scheme.activations for scheme in after} == {"per-token"}
+    assert after == before and {scheme.activations for scheme in after} == {"per-tensor"}
 
 
 def test_a_file_that_was_written_over_stops_the_run_and_makes_the_node_load_again(tmp_path, monkeypatch):

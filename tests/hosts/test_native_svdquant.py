@@ -58,12 +58,18 @@ def test_the_term_is_in_diffs_merges_and_another_packs_patcher(pair):
 
 
 def test_saving_keeps_the_term_and_stock_refuses_the_file(pair, tmp_path):
-    ours, twin, state = pair
-    path, lora = str(tmp_path / "saved.safetensors"), models.lora(state, 1.0)
-    base, expected = sample(twin), sample(with_lora(twin, lora))
+    ours, twin, _ = pair
+    path, base = str(tmp_path / "saved.safetensors"), sample(twin)
     comfy.sd.save_checkpoint(path, ours)
     assert relative_error(sample(load(path)), base) < 1e-5
     with pytest.raises(KeyError, match="quantloader"):
         comfy.sd.load_diffusion_model(path)
-    comfy.sd.save_checkpoint(path := str(tmp_path / "with-lora.safetensors"), with_lora(ours, lora))
-    assert relative_error(sample(load(path)) - base, expected - base) < 0.3
+
+
+@pytest.mark.parametrize(("kind", "strength", "most_error"), [("LoRA", 0.1, 1e-3), ("LoKr", 10, 0.4)])
+def test_saving_puts_a_lora_into_the_term_and_other_kinds_into_the_codes(pair, tmp_path, kind, strength, most_error):
+    ours, twin, state = pair
+    path, lora = str(tmp_path / "saved.safetensors"), lora_file(kind, state)
+    base, expected = sample(twin), sample(with_lora(twin, lora, strength))
+    comfy.sd.save_checkpoint(path, with_lora(ours, lora, strength))
+    assert relative_error(sample(load(path)) - base, expected - base) < most_error

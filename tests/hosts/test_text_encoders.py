@@ -313,7 +313,7 @@ def test_three_encoders_on_the_node(model_folders, tiny_encoders, monkeypatch, r
     twin = comfy.sd.load_clip([*paths[:2], paths[3]])
     assert max(map(relative_error, encode(ours), encode(twin))) < 1e-4
     assert route_calls() == {"exact": T5_LAYERS}
-    assert preview("QuantLoaderTextEncoder", inputs | {"matmul": "exact"})["loaded"]
+    assert preview("QuantLoaderTextEncoder", inputs)["loaded"]
 
 
 def test_gemma_with_the_end_of_its_encoder_in_an_fp8_ltx_checkpoint(model_folders, tiny_encoders, monkeypatch, umt5):

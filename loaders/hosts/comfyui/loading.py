@@ -21,10 +21,12 @@ from ...serialize import declaration_tensor
 from ...spec import Notice
 from .. import bypass, model_reports
 from ..lazy_weights import Delivery, Pending, unpack_leftovers
+from ..shared_inputs import mark_shared_inputs
 from . import encoder_files, internals
 from .files import load_tensors, read_file
 from .operations import marker, operations
 from .patcher import adopt
+from .precise_steps import spare_first_steps
 from .progress import progress_bar
 
 
@@ -58,6 +60,10 @@ class _File:
     def is_quantized(self) -> bool:
         return bool(self.reading.layers or self.reading.foreign)
 
+    @property
+    def has_4_bit_layers(self) -> bool:
+        return any(layer.scheme.code_type.bits < 8 for layer in self.reading.layers.values())
+
     def report(self, device: torch.device) -> Report:
         report = describe(self.reading, self.options, device)
         if unpacked := [delivery.name for delivery in self.deliveries if delivery.unpacked]:
@@ -78,6 +84,9 @@ def _model_options(files: Sequence[_File], options: Options, device: torch.devic
 
 def _take_over(patcher: Any, files: Sequence[_File]) -> None:
     adopt(patcher, [stamp for file in files for stamp in file.reading.stamps])
+    mark_shared_inputs(patcher.model)
+    if hasattr(patcher.model, "diffusion_model") and any(file.has_4_bit_layers for file in files):
+        spare_first_steps(patcher, files[0].options)
     # The parts that ComfyUI calls: a diffusion model, or each encoder of a CLIP.
     for part in patcher.model.children():
         bypass.watch(part)

@@ -11,9 +11,11 @@ import comfy.lora
 import comfy.model_management
 import torch
 
+from ....ops.adapters.stack import Stack
 from ...spec import Notice
 from .. import model_reports
 from . import internals
+from .adapters import Patch, as_adapter
 from .storage import QuantizedModule
 
 _TOLERABLE_NOISE = 0.25  # Rounding error, as a share of the change that the patches make.
@@ -33,6 +35,16 @@ def without_scales(state: dict[str, torch.Tensor], modules: dict[str, QuantizedM
     return {name: value for name, value in state.items() if name not in stored or name.endswith((".weight", ".bias"))}
 
 
+def _term_with_loras(module: QuantizedModule, patches: list[Patch]) -> tuple[torch.Tensor, torch.Tensor] | None:
+    """A layer that has a low-rank term anyway takes LoRAs into it, with no rounding. None for other patches."""
+    adapters = [module.low_rank, *map(as_adapter, patches)]
+    plain = [each for each in adapters if each is not None and each.magnitude is None and each.form.stacked_rank]
+    if len(plain) < len(adapters):
+        return None
+    branch = Stack(plain, module.built_shape, torch.device("cpu"), torch.float32).branch
+    return None if branch is None else ((branch.down * branch.gains).t()[: branch.rank], branch.up[: branch.rank].t())
+
+
 def _merged_tensors(patcher: Any, modules: dict[str, QuantizedModule]) -> dict[str, torch.Tensor]:
     tensors: dict[str, torch.Tensor] = {}
     change = noise = 0.0
@@ -41,7 +53,8 @@ def _merged_tensors(patcher: Any, modules: dict[str, QuantizedModule]) -> dict[s
         prefix, weight = key.removesuffix("weight"), _unpatched_weight(patcher, key, module)
         if module.bias is not None and not internals.is_resident(module):
             tensors[f"{prefix}bias"] = patcher.patch_weight_to_device(f"{prefix}bias", return_weight=True).cpu()
-        if key in patcher.patches:
+        low_rank = _term_with_loras(module, patcher.patches.get(key, []))
+        if key in patcher.patches and low_rank is None:
             weight, wanted = weight.to(patcher.load_device), patched_values(patcher, key, module)
             if wanted.shape != weight.shape:  # A control LoRA has widened the layer.
                 weight = wanted.to(weight.dtype)
@@ -49,7 +62,8 @@ def _merged_tensors(patcher: Any, modules: dict[str, QuantizedModule]) -> dict[s
                 change += (wanted - module.values(weight, torch.float32)).square().sum().item()
                 weight = module.requantized(wanted, weight)
                 noise += (wanted - module.values(weight, torch.float32)).square().sum().item()
-        tensors |= {name: tensor.cpu() for name, tensor in module.stored_as(prefix, weight.to("cpu")).items()}
+        stored = module.stored_as(prefix, weight.to("cpu"), low_rank)
+        tensors |= {name: tensor.cpu() for name, tensor in stored.items()}
 
     if change and (share := math.sqrt(noise / change)) > _TOLERABLE_NOISE:
         message = (

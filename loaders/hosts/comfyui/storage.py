@@ -46,12 +46,15 @@ class QuantizedModule(PackedLayer):
     bias: Any
     built_shape: tuple[int, int]  # A control LoRA can widen the weight.
 
-    def stored_as(self, prefix: str, weight: torch.Tensor) -> dict[str, torch.Tensor]:
-        """The tensors that a file holds for this module, but for its bias, if its weight were `weight`."""
+    def stored_as(
+        self, prefix: str, weight: torch.Tensor, low_rank: tuple[torch.Tensor, torch.Tensor] | None = None
+    ) -> dict[str, torch.Tensor]:
+        """The tensors that a file holds for this module, but for its bias, with this weight and low-rank term."""
         if not isinstance(weight, QuantizedTensor):
             return {f"{prefix}weight": weight}
         if is_packed(weight):
-            low_rank = None if self.low_rank is None else self.low_rank.form.factors()[:2]
+            if low_rank is None and self.low_rank is not None:
+                low_rank = self.low_rank.form.factors()[:2]
             return layer_tensors(prefix, unwrap(weight), self.pre_quant_scale, low_rank)
         stock: dict[str, torch.Tensor] = super().state_dict(prefix=prefix)  # type: ignore[misc]
         stock.pop(f"{prefix}bias", None)

@@ -1,7 +1,9 @@
-"""Which of each loader's inputs name files, and in which of ComfyUI's folders."""
+"""What a loader's inputs ask for: files in ComfyUI's folders, and options."""
 
 from collections.abc import Mapping
 from typing import Any
+
+from ..loaders.options import Options
 
 NO_FILE = "none"
 TEXT_ENCODER = "QuantLoaderTextEncoder"
@@ -26,3 +28,9 @@ def chosen_files(node: str, inputs: Mapping[str, Any]) -> list[tuple[str, Any]]:
     (first, first_folder), *others = FILE_INPUTS[node].items()
     further = [(folder, inputs[name]) for name, folder in others if inputs.get(name, NO_FILE) != NO_FILE]
     return [(first_folder, inputs.get(first)), *further]
+
+
+def chosen_options(node: str, inputs: Mapping[str, Any]) -> Options:
+    if node == TEXT_ENCODER:
+        return Options.from_inputs({"matmul": "exact", **inputs, "precise_steps": 0.0})  # It has no sampling steps.
+    return Options.from_inputs(inputs)
