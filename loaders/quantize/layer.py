@@ -50,7 +50,6 @@ class Conversion:
     statistics: LayerStatistics | None = None
     parts: tuple[int, ...] = ()  # The heights of fused parts that get a scalar scale each.
     may_smooth: bool = True  # Whether the result can keep a `pre_quant_scale`.
-    bias: TensorSpec | None = None  # As it would be written, with any LoRA in it. Only a conversion to a file has it.
 
     @property
     def repacks(self) -> bool:

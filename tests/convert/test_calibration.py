@@ -1,4 +1,5 @@
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
@@ -7,9 +8,11 @@ from torch import nn
 
 import quantloader
 from quantloader.convert import Calibrator, convert, load_calibration, save_calibration
+from quantloader.convert.calibration_file import recorded_runs
 from support.conversion import decibels, float_state, saved
 
 WIDTH = 64
+VERSION_1 = Path(__file__).with_name("stored") / "calibration_version_1.safetensors"  # Of `Model`, by release 0.1.0.
 
 
 class Block(nn.Module):
@@ -25,9 +28,9 @@ class Block(nn.Module):
 class Model(nn.Module):
     """Its middle blocks matter most, which neither names nor weights show."""
 
-    def __init__(self):
+    def __init__(self, seed=0):
         super().__init__()
-        torch.manual_seed(0)
+        torch.manual_seed(seed)
         self.blocks = nn.Sequential(*map(Block, (0.05, 1, 1, 0.05)))
 
     def forward(self, x):
@@ -45,7 +48,7 @@ def files(tmp_path_factory):
     with calibrator.recording(model):
         model(inputs(0)), model(inputs(1))
     calibrator.rank(model, lambda: model(inputs(0)))
-    assert not any(module._forward_hooks for module in model.modules())
+    assert not any(module._forward_hooks or module._forward_pre_hooks for module in model.modules())
     save_calibration(calibrator.statistics(), folder / "calibration.safetensors")
     return saved(folder / "model.safetensors", model.state_dict()), folder / "calibration.safetensors"
 
@@ -101,3 +104,106 @@ def test_a_calibration_that_does_not_fit_is_refused_or_reported(files, wan, tmp_
         load_calibration(saved(tmp_path / "new.safetensors", load_file(files[1]), {"quantloader_calibration": "3"}))
     save_calibration({"blocks.0.loud": layer}, path)
     assert "and 6 more: did not run" in str(convert(files[0], out, "nvfp4", calibration=path))
+
+
+def correlated(seed, width=WIDTH, tokens=200):
+    mixing = torch.randn(6, width, generator=torch.Generator().manual_seed(9))
+    generator = torch.Generator().manual_seed(seed)
+    return torch.randn(tokens, 6, generator=generator) @ mixing + 0.3 * torch.randn(tokens, width, generator=generator)
+
+
+def recorded(model, *batches, resume=None):
+    calibrator = Calibrator(resume)
+    for x in batches:
+        with calibrator.recording(model):
+            model(x)
+        calibrator.finish_run()
+    return calibrator.statistics()
+
+
+def second_moments(layer):
+    directions = layer.directions.float() * layer.mean_square.sqrt()
+    return directions.T @ directions + (layer.mean_square - directions.square().sum(0)).diag()
+
+
+@pytest.mark.parametrize("format", ["nvfp4", "fp8-tensor", "fp8w8a8-pt", "mxfp8"])
+def test_a_calibration_brings_error_feedback_unasked(files, tmp_path, out, format):
+    model, x = Model(), correlated(2)
+    save_calibration(recorded(model, correlated(0), correlated(1)), tmp_path / "c.safetensors")
+    expected, results = model(x), []
+    for calibration in (None, tmp_path / "c.safetensors"):
+        result = convert(files[0], out, format, calibration=calibration, overwrite=True)
+        model.load_state_dict(float_state(out))
+        results.append(decibels(model(x), expected))
+    assert results[1] > results[0] + 4 and not result.warnings
+
+
+def test_a_file_of_version_1_converts_and_resumes(files, out):
+    old, new = load_calibration(VERSION_1), load_calibration(files[1])
+    assert old.keys() == new.keys() and old.runs == recorded_runs(VERSION_1) == 1
+    for name, layer in old.items():
+        assert torch.allclose(layer.mean_square, new[name].mean_square, rtol=1e-4) and layer.directions is None
+        assert (layer.peak, layer.sensitivity) == pytest.approx((new[name].peak, new[name].sensitivity), rel=1e-3)
+    convert(files[0], out, "mixed")
+    without = quality(out)
+    convert(files[0], out, "mixed", calibration=VERSION_1, overwrite=True)
+    assert quality(out) > without + 4
+
+    resumed = recorded(Model(), inputs(3), resume=old)
+    layer = resumed["blocks.1.loud"]
+    assert resumed.runs == 2 and layer.directions is not None and layer.sensitivity == old["blocks.1.loud"].sensitivity
+
+
+def test_resuming_and_merging_give_the_moments_of_all_the_inputs(tmp_path):
+    model, path = nn.Sequential(nn.Linear(700, 16)), tmp_path / "c.safetensors"
+    first, second = correlated(0, 700, 3000), 3 * correlated(1, 700, 500).flip(1)
+    save_calibration(recorded(model, first), path)
+    save_calibration(recorded(model, second, resume=load_calibration(path)), path)
+    both = torch.cat([first, second]).double()
+    for calibration in (load_calibration(path), recorded(model, first).merged(recorded(model, second))):
+        layer = calibration["0"]
+        assert (calibration.runs, layer.tokens, layer.peak) == (2, 3500, both.abs().max().item())
+        assert layer.directions.shape == (320, 700)
+        assert decibels(second_moments(layer), both.T @ both / len(both)) > 25
+    assert recorded_runs(path) == 2
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float8_e4m3fn])
+def test_a_model_is_known_in_any_dtype_and_told_from_its_finetune(tmp_path, dtype):
+    calibration, cast, finetune = recorded(Model(), inputs(0)), Model().to(dtype).float(), Model()
+    for parameter in finetune.parameters():
+        parameter.data += 0.03 * parameter.std() * torch.randn_like(parameter)
+    assert recorded(cast, inputs(1), resume=calibration).runs == 2
+    with pytest.raises(ValueError, match="another model"):
+        recorded(finetune, inputs(1), resume=calibration)
+    with pytest.raises(ValueError, match="different models"):
+        calibration.merged(recorded(finetune, inputs(1)))
+
+
+def test_converting_with_another_models_calibration_warns(files, tmp_path, out):
+    state = {f"model.diffusion_model.{key}": value for key, value in Model(seed=1).state_dict().items()}
+    result = convert(saved(tmp_path / "other.safetensors", state), out, "nvfp4", calibration=files[1])
+    assert "recorded on another model" in str(result)
+
+
+def test_recording_nests_and_leaves_out_ranking_and_broken_calls(caplog):
+    model, calibrator, x = Model(), Calibrator(), inputs(0)
+    random_state = torch.get_rng_state()
+    with calibrator.recording(model), calibrator.recording(model), torch.autocast("cpu"):
+        model(x)
+        calibrator.rank(model, lambda: model(x))
+        model(x * torch.nan)
+    assert torch.equal(torch.get_rng_state(), random_state) and caplog.text.count("NaN") == 1
+    layer, tokens = calibrator.statistics()["blocks.0.loud"], x.flatten(0, 1)
+    assert (layer.tokens, layer.rankings) == (200, 1)
+    assert decibels(second_moments(layer), tokens.T @ tokens / 200) > 55
+
+
+@pytest.mark.parametrize(
+    "directions", [torch.full((2, WIDTH), torch.nan), torch.ones(9, WIDTH), torch.zeros(2, 5), torch.zeros(WIDTH)]
+)
+def test_damaged_directions_are_refused(files, tmp_path, directions):
+    layer = replace(load_calibration(files[1])["blocks.0.loud"], directions=directions)
+    save_calibration({"blocks.0.loud": layer}, tmp_path / "c.safetensors")
+    with pytest.raises(quantloader.CheckpointError, match=r"blocks\.0\.loud.*Record it again"):
+        load_calibration(tmp_path / "c.safetensors")

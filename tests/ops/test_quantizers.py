@@ -78,7 +78,7 @@ def test_importance_lowers_the_error_of_the_output(format):
     st.sampled_from(FORMATS),
     st.tuples(st.integers(1, 150), st.integers(1, 200)),
     st.sampled_from([torch.float32, torch.bfloat16, torch.float64]),
-    st.sampled_from([1e-12, 0.02, 1e12]),
+    st.sampled_from([1e-36, 1e-12, 0.02, 1e12, 1e37]),
     st.booleans(),
 )
 def test_any_shape_and_magnitude(format, shape, dtype, std, search):
@@ -119,6 +119,26 @@ def test_chunks_and_threads_do_not_change_the_bytes(format, monkeypatch):
         torch.set_num_threads(threads)
 
 
+def test_the_search_does_not_shrink_nvfp4_weights():
+    weight = normal(512, 1024)
+    assert ((values(quantize(weight, "nvfp4")) * weight).sum() / weight.square().sum()) == pytest.approx(1, abs=3e-4)
+
+
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize(
+    ("dtype", "peak"),
+    [(torch.bfloat16, 3.38e38), (torch.float32, 3.4e38), (torch.float16, 65504), (torch.bfloat16, 1e-36)],
+)
+def test_the_ends_of_the_float_range_survive(format, dtype, peak):
+    weight = (normal(40, 96, std=0.4).clamp(-1, 1) * peak).to(dtype)
+    calibrated = {"importance": torch.ones(96), "directions": torch.full((1, 96), 0.7)}
+    results = [quantize(weight, format, **options) for options in ({}, {"search": False}, calibrated)]
+    results.append(requantize(weight, quantize(weight / 2, format), seed=1))
+    for packed in results:
+        assert decode(packed, torch.bfloat16).isfinite().all()
+        assert decibels(decode(packed, dtype), weight) > (13 if format == "nvfp4" else 24)
+
+
 def test_bad_arguments_are_named():
     with pytest.raises(ValueError, match="format must be one of"):
         quantize(normal(4, 4), "int3")
@@ -126,6 +146,8 @@ def test_bad_arguments_are_named():
         quantize(normal(4), "nvfp4")
     with pytest.raises(ValueError, match="importance"):
         quantize(normal(4, 4), "nvfp4", importance=torch.ones(5))
+    with pytest.raises(ValueError, match="directions"):
+        quantize(normal(4, 4), "nvfp4", directions=torch.ones(1, 4))
     with pytest.raises(ValueError, match="cannot replace"):
         requantize(normal(4, 5), quantize(normal(4, 4), "nvfp4"))
 

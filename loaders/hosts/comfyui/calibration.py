@@ -1,6 +1,6 @@
 """Calibration inside ComfyUI's sampling.
 
-Clones of a MODEL share their modules, but each has its own wrappers. So the hooks go on in a wrapper, for one call.
+Clones of a MODEL share their modules, but each has its own wrappers. So the hooks go on in a wrapper, for one run.
 """
 
 from __future__ import annotations
@@ -10,10 +10,11 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
 
-import comfy.model_management
-import comfy.utils
 import torch
 from comfy.patcher_extension import WrappersMP
+
+from .internals import calling_forward
+from .progress import progress_bar
 
 _KEY = "quantloader.calibration"
 
@@ -23,9 +24,18 @@ def _is_past_halfway(sigma: torch.Tensor, options: dict[str, Any]) -> bool:
     return sigmas is None or bool(sigma.max().item() <= sigmas[(len(sigmas) - 1) // 2].item() * (1 + 1e-4))
 
 
-def _eager() -> Any:
+def eagerly() -> Any:
     """Compiled code would not call hooks that were added after it was traced."""
     return torch.compiler.set_stance("force_eager") if hasattr(torch.compiler, "set_stance") else nullcontext()
+
+
+def _unpatched_parameters(patcher: Any) -> dict[str, torch.Tensor]:
+    """An earlier run may have left its LoRAs in the model, and speed LoRAs change biases and norms too."""
+    parameters = dict(patcher.model.diffusion_model.named_parameters())
+    for key, backup in patcher.backup.items():
+        if (name := key.removeprefix("diffusion_model.")) in parameters:
+            parameters[name] = backup.weight
+    return parameters
 
 
 def calibrating(patcher: Any, calibrator: Any, rank: bool, on_sampled: Callable[[], None]) -> Any:
@@ -35,27 +45,26 @@ def calibrating(patcher: Any, calibrator: Any, rank: bool, on_sampled: Callable[
     def sample(executor: Any, *args: Any, **kwargs: Any) -> Any:
         nonlocal ranking_due
         ranking_due = rank
-        with _eager():
+        sampled = executor.class_obj.model_patcher
+        calibrator.identify(_unpatched_parameters(sampled))
+        # Some layers run once before the first step, such as MiniMax H3's token refiner.
+        model = sampled.model.diffusion_model
+        with eagerly(), calling_forward(model), calibrator.recording(model):
             result = executor(*args, **kwargs)
+        calibrator.finish_run()
         on_sampled()
         return result
 
     def apply_model(executor: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
         nonlocal ranking_due
-        model = executor.class_obj.diffusion_model
-        with calibrator.recording(model):
+        model = executor.class_obj.diffusion_model  # On a second GPU, it is a copy.
+        with calling_forward(model), calibrator.recording(model):
             result = executor(*args, **kwargs)
-        options = next((arg for arg in (*args, *kwargs.values()) if isinstance(arg, dict) and "sigmas" in arg), {})
-        if ranking_due and _is_past_halfway(args[1], options):
-            ranking_due = False
-            logging.info("quantloader: ranking the layers, which runs the model about 20 more times.")
-            bar = comfy.utils.ProgressBar(1)
-
-            def progress(done: int, total: int) -> None:
-                comfy.model_management.throw_exception_if_processing_interrupted()
-                bar.update_absolute(done, total)
-
-            calibrator.rank(model, lambda: executor(*args, **kwargs), progress)
+            options = next((arg for arg in (*args, *kwargs.values()) if isinstance(arg, dict) and "sigmas" in arg), {})
+            if ranking_due and _is_past_halfway(args[1], options):
+                ranking_due = False
+                logging.info("quantloader: ranking the layers, which runs the model about 20 more times.")
+                calibrator.rank(model, lambda: executor(*args, **kwargs), progress_bar())
         return result
 
     clone = patcher.clone()

@@ -15,7 +15,7 @@ from comfy_execution.progress import ProgressHandler, add_progress_handler
 from comfy_execution.utils import get_executing_context
 
 from ...errors import printable
-from ..comfyui.calibration import _eager
+from ..comfyui.calibration import eagerly
 from ..comfyui.progress import progress_bar
 from .internals import sampler
 from .internals.model import UnderFileNames, correct_widths, transformer_of, unpatched_tensors
@@ -55,7 +55,7 @@ class _Watcher:
         if self._ranking_due and sampler.is_past_halfway(current.kwargs):
             self._ranking_due = False
             arguments = sampler.copied_arguments(current.args, current.kwargs)
-        with _eager():
+        with eagerly():
             with self._calibrator.recording(UnderFileNames(current.transformer)):
                 yield
             if arguments is not None:

@@ -1,0 +1,28 @@
+"""Rounds a layer's inputs as a GPU's 4-bit and 8-bit routes do, on any device."""
+
+import checkout  # noqa: F401
+
+from quantloader.ops.formats import CODE_MAX, NVFP4
+from quantloader.ops.quantizers.blocks import block_peaks, peak_of, row_chunks
+from quantloader.ops.quantizers.codes import round_
+
+FP8_MAX, FP4_MAX = CODE_MAX["e4m3"], CODE_MAX["e2m1"]
+
+
+def in_8_bits(x):
+    """One scale for each token."""
+    tokens = x.reshape(-1, x.shape[-1]).clone()
+    for rows in row_chunks(tokens):
+        scale = block_peaks(tokens[rows].abs()).clamp(min=1e-20)[:, None] / FP8_MAX
+        round_(tokens[rows].div_(scale), "e4m3").mul_(scale)
+    return tokens.view(x.shape)
+
+
+def in_4_bits(x):
+    """NVFP4, under one scale for the whole input."""
+    groups, scale = x.reshape(-1, NVFP4.group).clone(), peak_of(x) / NVFP4.largest_value
+    for rows in row_chunks(groups):
+        peaks = block_peaks(groups[rows].abs())[:, None]
+        steps = round_(peaks / (FP4_MAX * scale), "e4m3").clamp_(min=2.0**-9).mul_(scale)
+        round_(groups[rows].div_(steps), "e2m1").mul_(steps)
+    return groups.view(x.shape)
