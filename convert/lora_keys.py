@@ -49,8 +49,7 @@ class LoraTargets:
     def find(self, module: str, role: str) -> tuple[str, Place] | None:
         """The key that this tensor of a LoRA changes."""
         for prefix in (prefix for prefix in _LORA_PREFIXES if module.startswith(prefix)):
-            name = module.removeprefix(prefix).replace(".", "_")
-            if place := self._places.get(name) or self._places.get(f"{name}_weight"):
+            if place := self._places.get(module.removeprefix(prefix).replace(".", "_")):
                 for suffix in _TARGET_SUFFIXES.get(role, _WEIGHT_SUFFIXES):
                     if self.shapes.get(place.module + suffix):
                         return place.module + suffix, place

@@ -38,9 +38,19 @@ _NAMES = {
     "single_transformer_blocks.#.proj_out": "single_blocks.#.linear2",
     "single_transformer_blocks.#.norm.linear": "single_blocks.#.modulation.lin",
 }
-# Some trainers adapt only the attention's part of a single block's input layer.
-ATTENTION_PART = Naming(
-    dict.fromkeys(("single_blocks.#.linear1_qkv", "single_blocks.#.linear1_mlp"), "single_blocks.#.linear1")
+FLUX2_BLOCKS = {
+    **under("transformer_blocks.#.ff", "double_blocks.#.img_mlp", {"linear_in": "0", "linear_out": "2"}),
+    **under("transformer_blocks.#.ff_context", "double_blocks.#.txt_mlp", {"linear_in": "0", "linear_out": "2"}),
+    "single_transformer_blocks.#.attn.to_qkv_mlp_proj": "single_blocks.#.linear1",
+    "single_transformer_blocks.#.attn.to_out": "single_blocks.#.linear2",
+}
+_NORMS = {key: value for key, value in SHARED_NAMES.items() if value.endswith(".scale")}
+TRAINERS_NAMES = (
+    Naming(FLUX2_BLOCKS),
+    # By module, since a norm's tensor is "scale" in some files and "weight" in others.
+    Naming({key.removesuffix(".weight"): value.removesuffix(".scale") for key, value in _NORMS.items()}),
+    # Some adapt only the attention's part of a single block's input layer.
+    Naming(under("single_blocks.#", "single_blocks.#", {"linear1_qkv": "linear1", "linear1_mlp": "linear1"})),
 )
 
 
@@ -61,5 +71,5 @@ FLUX = Family(
             "single_transformer_blocks.0.proj_mlp.weight",
         )
     ),
-    other_names=lambda _: [ATTENTION_PART],
+    other_names=lambda _: TRAINERS_NAMES,
 )

@@ -50,6 +50,10 @@ def test_plot(files, tmp_path, other):
         ("convert {0} {1} --format nvfp4 --lora {0}:0,8", "not a number"),
         ("convert {0} {1} --format nvfp4 --lora {0}:nan", "finite"),
         ("convert {0} {1} --format nvfp4 --lora {0}", "cannot be merged"),
+        ("convert {0} --format nvfp4", "Name the file to write"),
+        ("convert {0} {1} --format nvfp4 --layer-format attn", "like attn=fp8-tensor"),
+        ("convert {0} {1} --format nvfp4 --layer-format attn=fp9", "must be one of"),
+        ("convert {0} {1} --format mixed --target-size " + "9" * 400, "not a size"),
         ("compare {0} {0} --plot errors.txt", "must end in .png"),
     ],
 )
@@ -57,3 +61,12 @@ def test_a_users_error_is_one_message(files, capsys, words, message):
     assert main([word.format(*files) for word in words.split()]) == 1
     printed = capsys.readouterr()
     assert not printed.out and printed.err.count("\n") == 1 and message in printed.err
+
+
+def test_a_dry_run_needs_no_destination_and_options_may_come_first(files, tmp_path, capsys):
+    options = ["--format", "nvfp4", "--layer-format", "attn=fp8-tensor"]
+    assert main(["convert", files[0], *options, "--dry-run"]) == 0
+    printed = capsys.readouterr().out
+    assert "nothing was written" in printed and "fp8-tensor: 16 layers" in printed and "nvfp4: 4 layers" in printed
+    assert [path.name for path in tmp_path.iterdir()] == ["wan.safetensors"]
+    assert main(["convert", files[0], *options, files[1]]) == 0

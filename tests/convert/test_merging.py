@@ -117,3 +117,29 @@ def test_a_tensor_that_cannot_be_applied_is_an_error(wan, tmp_path, out, key, te
     with pytest.raises(quantloader.CheckpointError, match=rf"lora\.safetensors.*{message}"):
         convert(wan, out, "nvfp4", loras=[path])
     assert not out.exists()
+
+
+def test_unmatched_keys_are_left_out_only_if_that_is_allowed(wan, tmp_path, out):
+    lora = models.lora(models.wan(text=64, blocks=3), 0.5, layers=["blocks.0.ffn.0", "blocks.2.ffn.0"])
+    path = saved(tmp_path / "lora.safetensors", lora)
+    with pytest.raises(quantloader.CheckpointError, match="--allow-unmatched") as caught:
+        convert(wan, out, "same", loras=[path])
+    assert "made for" not in str(caught.value)
+    result = convert(wan, out, "same", loras=[path], allow_unmatched=True)
+    assert result.unmatched_keys == {"lora.safetensors": sorted(key for key in lora if "blocks.2" in key)}
+    expected = small_wan()["blocks.0.ffn.0.weight"] + change(lora, "blocks.0.ffn.0")
+    assert decibels(float_state(out)["blocks.0.ffn.0.weight"], expected) > 50
+
+    saved(path, lora | {"diffusion_model.blocks.0.ffn.0.dora_scale": torch.ones(256, 1)})
+    with pytest.raises(quantloader.CheckpointError, match="not a plain LoRA"):
+        convert(wan, out, "same", loras=[path], allow_unmatched=True, overwrite=True)
+
+
+@pytest.mark.parametrize("format", ["same", "nvfp4", "fp8-tensor"])
+def test_a_zero_in_pre_quant_scale_is_no_damage(tmp_path, out, format):
+    state, name = models.wan(text=64), "blocks.0.ffn.0"
+    stored, _ = reference.quantize_state(state, [reference.smoothed_nvfp4])
+    stored[f"{name}.pre_quant_scale"][5] = 0
+    source, lora = saved(tmp_path / "wan.safetensors", stored), models.lora(state, 0.5, layers=[name])
+    convert(source, out, format, loras=[saved(tmp_path / "lora.safetensors", lora)])
+    assert decibels(float_state(out)[f"{name}.weight"], float_state(source)[f"{name}.weight"] + change(lora, name)) > 14

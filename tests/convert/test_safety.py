@@ -3,6 +3,7 @@ import os
 import shutil
 import signal
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ import torch
 import quantloader
 from quantloader.convert import compare, convert
 from quantloader.convert.atomic import atomic_file
+from quantloader.convert.file_names import refuse_windows_name, without_shard_number
 from support.conversion import saved, small_wan
 
 
@@ -170,3 +172,64 @@ def test_a_source_that_shrinks_meanwhile_is_an_error(wan, tmp_path, existing):
     source = shutil.copy(wan, tmp_path / "source.safetensors")
     with pytest.raises(quantloader.CheckpointError, match="has become shorter"):
         convert(source, existing, "nvfp4", overwrite=True, progress=lambda *_: os.truncate(source, 20_000))
+
+
+@pytest.fixture
+def like_windows(out, monkeypatch):
+    """The output is a loaded model: mapped, so that it can be neither replaced nor deleted, under any name."""
+    out.parent.mkdir()
+    out.write_bytes(b"older")
+    mapped = {out.stat().st_ino}
+
+    def guarded(function, place):
+        def call(*paths, **options):
+            if os.path.exists(paths[place]) and os.stat(paths[place]).st_ino in mapped:
+                raise PermissionError(errno.EACCES, "Access is denied")
+            return function(*paths, **options)
+
+        return call
+
+    monkeypatch.setattr(os, "replace", guarded(os.replace, 1))
+    monkeypatch.setattr(Path, "unlink", guarded(Path.unlink, 0))
+    return mapped, guarded
+
+
+def test_a_loaded_model_is_moved_aside_and_deleted_later(wan, out, like_windows):
+    convert(wan, out, "nvfp4", overwrite=True)
+    (aside,) = set(out.parent.iterdir()) - {out}
+    assert "nvfp4" in quantloader.inspect(out).formats and aside.read_bytes() == b"older"
+    like_windows[0].clear()
+    convert(wan, out, "fp8-tensor", overwrite=True)
+    assert list(out.parent.iterdir()) == [out]
+
+
+def test_the_work_is_kept_if_the_loaded_model_cannot_even_be_renamed(wan, out, like_windows, monkeypatch):
+    monkeypatch.setattr(os, "rename", like_windows[1](os.rename, 0))
+    with pytest.raises(OSError, match=r"is in use.*the new file is converted_2\.safetensors"):
+        convert(wan, out, "nvfp4", overwrite=True)
+    assert out.read_bytes() == b"older" and len(list(out.parent.iterdir())) == 2
+    assert "nvfp4" in quantloader.inspect(out.with_stem("converted_2")).formats
+
+
+def test_names_that_would_not_load_or_that_windows_takes_for_devices(wan, out):
+    with pytest.raises(ValueError, match="one part of several"):
+        convert(wan, out.with_stem("wan-00001-of-00002"), "nvfp4")
+    assert without_shard_number("wan-00001-of-00002") == "wan"
+    for name in ("CON.safetensors", "nul.txt.safetensors", "Com1", "lpt².x", "aux .safetensors", "folder."):
+        with pytest.raises(ValueError, match="Windows allows no"):
+            refuse_windows_name(name)
+    for name in ("console.safetensors", "my.con.safetensors", "com10"):
+        refuse_windows_name(name)
+
+
+def test_a_source_that_is_written_over_meanwhile_is_an_error(wan, tmp_path, existing):
+    source = shutil.copy(wan, tmp_path / "source.safetensors")
+    os.utime(source, (0, 0))
+
+    def write_over(*_):
+        with open(source, "r+b") as file:
+            file.seek(-2, os.SEEK_END)
+            file.write(b"\x01\x01")
+
+    with pytest.raises(quantloader.CheckpointError, match=r"written over|changed"):
+        convert(source, existing, "nvfp4", overwrite=True, progress=write_over)

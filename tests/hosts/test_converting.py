@@ -1,17 +1,20 @@
 """Converted files in stock ComfyUI, and the three nodes."""
 
+import comfy.ops
 import comfy.sd
 import pytest
 import torch
 from safetensors.torch import load_file
 
+import quantloader
 from quantloader.convert import Calibrator, convert, load_calibration, save_calibration
 from quantloader.loaders.hosts.comfyui.calibration import calibrating
 from quantloader.loaders.quantize.layer import LayerStatistics
+from quantloader.ops.layouts import unwrap
 from support import models, native
 from support.conversion import decibels, float_state, metadata_of, saved
 from support.dialect_writers import PRODUCERS
-from support.reference import block_layers
+from support.reference import block_layers, comfy_fp8, quantize_state
 from support.server import PromptFailed, native_graph, node
 
 FLUX_INPUTS = {"text": 64, "pooled": 64, "latent": "1,16,8,8"}
@@ -32,7 +35,7 @@ def assert_stock_reads(path, twin_path, quantized_layers, **inputs):
     assert decibels(native.sample(model, **inputs), native.sample(stock(saved(twin_path, twin)), **inputs)) > 25
 
 
-@pytest.mark.parametrize("format", ["fp8-tensor", "fp8w8a8-pt", "mxfp8", "nvfp4", "mixed", "bf16"])
+@pytest.mark.parametrize("format", ["fp8-tensor", "fp8w8a8-pt", "mxfp8", "nvfp4", "mixed", "int8-convrot", "bf16"])
 @pytest.mark.parametrize("family", ["wan", "flux"])
 def test_the_stock_loader_reads_our_files(tmp_path, family, format):
     state = models.wan() if family == "wan" else {f"model.diffusion_model.{k}": v for k, v in models.flux().items()}
@@ -54,6 +57,48 @@ def test_the_stock_loader_reads_a_repacked_diffusers_export(tmp_path, family):
         assert decibels(written[f"{name}.weight"], twin[f"{name}.weight"]) > least
     inputs = FLUX_INPUTS if family == "flux" else {}
     assert_stock_reads(path, tmp_path / "twin.safetensors", len(result.layers), **inputs)
+
+
+def test_int8_from_fp8_runs_on_kitchens_kernel_in_both_loaders(tmp_path):
+    stored, twin = quantize_state(models.wan(), [comfy_fp8])
+    source, path = saved(tmp_path / "fp8.safetensors", stored), tmp_path / "int8.safetensors"
+    assert convert(source, path, "int8-convrot", for_stock=True).stock_reads_it
+    expected, calls = native.sample(stock(saved(tmp_path / "twin.safetensors", twin))), []
+    for model in (stock(path), native.load(path), native.load(source, quantize="int8-convrot")):
+        params = model.model.diffusion_model.blocks[0].ffn[2].weight._params
+        assert (params.convrot, params.convrot_groupsize) == (True, 256)
+        with torch.profiler.profile() as profile:
+            assert decibels(native.sample(model), expected) > 35
+        calls.append(sum(event.name == "aten::_int_mm" for event in profile.events()))
+    assert calls == [20 * native.STEPS] * 3
+
+
+@pytest.mark.parametrize(("format", "least"), [("nvfp4", 19), ("fp8-tensor", 28), ("int8-convrot", 28)])
+def test_stocks_own_module_runs_our_banks_of_experts(tmp_path, format, least):
+    bank, name, x = (
+        torch.randn(3, 48, 64) * torch.tensor([1, 50, 0.01]).view(3, 1, 1),
+        "layers.0.mlp.experts.down_proj",
+        torch.randn(5, 64),
+    )
+    convert(saved(tmp_path / "moe.safetensors", {f"{name}.weight": bank}), tmp_path / "small.safetensors", format)
+    experts = comfy.ops.mixed_precision_ops({}, torch.float32, full_precision_mm=True).MoEExperts(3, 64, 48, bias=False)
+    experts.load_state_dict(
+        {key.removeprefix(f"{name}."): t for key, t in load_file(tmp_path / "small.safetensors").items()}
+    )
+    assert hasattr(experts.weight, "_qdata")
+    with experts.bank_resident(x):
+        assert all(decibels(experts.expert_linear(x, index), x @ bank[index].T) > least for index in range(3))
+
+
+def test_saving_a_model_keeps_the_activations_that_its_format_set(tmp_path):
+    source = saved(tmp_path / "wan.safetensors", models.wan())
+    for options, expected in (
+        ({"quantize": "fp8w8a8-pt"}, "per-tensor"),
+        ({"quantize": "fp8w8a8-pt", "activations": "per-token"}, "per-tensor"),
+        ({"quantize": "fp8-tensor", "activations": "static"}, "auto"),
+    ):
+        path = saved(tmp_path / "saved.safetensors", native.load(source, **options).model.diffusion_model.state_dict())
+        assert unwrap(quantloader.load_state_dict(path)["blocks.0.ffn.0.weight"]).scheme.activations == expected
 
 
 def test_nvfp4_never_hides_a_width_that_the_stock_loader_measures(tmp_path):
@@ -151,7 +196,13 @@ def test_the_node_writes_only_new_files_inside_the_output_folder(server):
         server.run({"convert": converter(name, calibration=f"../models/diffusion_models/{name}")})
     with pytest.raises(PromptFailed, match="has the same name"):
         server.run({"convert": converter(name, output_name=name, overwrite=True)})
+    for bad in ("CON", "nul.txt", "aux/model"):
+        with pytest.raises(PromptFailed, match="Windows allows no"):
+            server.run({"convert": converter(name, output_name=bad)})
     assert not list(server.base.glob("outside*"))
+
+    dry = converter(name, output_name="sub/mine", dry_run=True, layer_formats="attn=fp8-tensor, ffn.0=bf16")
+    assert "nvfp4: 2 layers" in server.run({"convert": dry})["convert"]["text"][0]
 
     server.run({"convert": converter(name, output_name="sub/mine")})
     with pytest.raises(PromptFailed, match="already exists"):

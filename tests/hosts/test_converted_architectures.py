@@ -1,0 +1,71 @@
+"""Each architecture, converted and then loaded by stock ComfyUI; and its LoRAs' names, against ComfyUI's own map."""
+
+import re
+
+import comfy.lora
+import comfy.sd
+import pytest
+import torch
+
+from quantloader.convert import convert
+from quantloader.convert.lora_keys import LoraTargets
+from quantloader.loaders.hosts.comfyui.lora_merging import _key_map, _sources
+from quantloader.loaders.opening import FOR_CONVERTING, open_checkpoint
+from quantloader.loaders.options import Options
+from support.architectures import narrow
+from support.conversion import decibels
+
+pytestmark = pytest.mark.usefixtures("like_a_prompt")
+
+MODULATION = re.compile(r"_mod\.|modulation|adaln|adain|norm\d*\.linear", re.IGNORECASE)
+IN_16_BITS = re.compile(r"to_gate_logits|before_proj|after_proj|motion_encoder|final_layer|ff_i\.gate$")
+
+
+@pytest.fixture(scope="module", params=narrow.MODELS)
+def model(request, tmp_path_factory):
+    """The architecture's name, its BF16 file, and that as ComfyUI loads it."""
+    path = tmp_path_factory.mktemp("narrow") / "source.safetensors"
+    with narrow.narrowed(request.param), torch.inference_mode():
+        narrow.write(request.param, path)
+        yield request.param, path, comfy.sd.load_diffusion_model(str(path))
+    path.unlink()
+
+
+def test_stock_runs_what_we_write(model, tmp_path, monkeypatch):
+    name, source, original = model
+    monkeypatch.setattr("quantloader.loaders.quantize.rules._LARGE", 0)  # As at the real sizes.
+    keep = ["llm_adapter.blocks.[1-9]"] if name == "anima" else []  # They cannot be narrowed, and take long.
+    result = convert(source, tmp_path / "small.safetensors", "nvfp4", keep=keep, for_stock=True, search=False)
+    assert not [layer for layer in result.layers if IN_16_BITS.search(layer)]
+    assert "nvfp4" in result.layers.values()
+
+    converted = comfy.sd.load_diffusion_model(result.path)
+    for layer, format in result.layers.items():
+        ours, theirs = (each.model.diffusion_model.get_submodule(layer) for each in (converted, original))
+        assert decibels(ours.weight.dequantize(), theirs.weight) > (19 if format == "nvfp4" else 30), layer
+        if MODULATION.search(layer):
+            assert format == "fp8-tensor" and ours._full_precision_mm_config, layer
+    assert decibels(narrow.sample(converted, name), narrow.sample(original, name)) > 15
+    (tmp_path / "small.safetensors").unlink()
+
+
+def test_loras_find_the_layers_that_comfyui_finds(model):
+    _, source, original = model
+    state, reading = original.model.state_dict(), open_checkpoint(source, Options(), FOR_CONVERTING)
+    expected = {}
+    for alias, target in comfy.lora.model_lora_keys_unet(original.model, {}).items():
+        key, offset, function = (target, None, None) if isinstance(target, str) else (*target, None)[:3]
+        if key in state and key.endswith(".weight"):
+            expected[alias] = key, offset, function
+    nodes_map, _ = _key_map(reading, _sources(reading))
+    assert expected and set(expected) <= set(nodes_map)
+
+    targets, wrong = LoraTargets(reading), []
+    for alias, (key, offset, function) in expected.items():
+        rows = range(len(state[key])) if offset is None else range(offset[1], offset[1] + offset[2])
+        found = targets.find(alias, "up")
+        got = found and (f"diffusion_model.{found[0]}", found[1].rows or range(len(state[key])), found[1].swapped)
+        # ComfyUI takes Flux 2's feed-forward part to be as wide as Flux 1's.
+        if got != (key, rows, function is not None) and not (model[0] == "flux2" and alias.endswith("proj_mlp")):
+            wrong.append((alias, got, key, rows))
+    assert not wrong, (len(wrong), wrong[:: len(wrong) // 6 + 1])
