@@ -29,8 +29,8 @@ def _flags(scheme: Scheme) -> dict[str, Any]:
     flags: dict[str, Any] = {}
     if scheme.full_precision:
         flags["full_precision_matrix_mult"] = True
-    if scheme.activations != "auto":
-        flags["activations"] = scheme.activations  # Our own field, which ComfyUI ignores.
+    if scheme.own_activations != "auto":
+        flags["activations"] = scheme.own_activations  # Our own field, which ComfyUI ignores.
     return flags
 
 

@@ -155,5 +155,18 @@ def test_svdquants_low_rank_terms_are_never_lost(tmp_path, out, model):
         result = convert(source, out, format, overwrite=True)
         assert result.stock_reads_it == (format != "same")
         assert min(layer.sqnr_db for layer in compare(expected, out).layers) > least
-    key = f"{layers[0]}.weight"
+    key = next(key for key in twin if key.endswith("to_q.weight"))
     assert decibels(float_state(source, quantize="fp8-channel")[key], twin[key]) > 30
+
+
+def test_svdquant_parts_that_are_smoothed_apart_are_fused_with_their_terms(tmp_path, out):
+    parts = [f"transformer_blocks.0.attn.to_{part}" for part in "qkv"]
+    stored, _ = reference.quantize_state(to_diffusers(models.flux()), [reference.smoothed_nvfp4], parts)
+    stored[f"{parts[1]}.pre_quant_scale"] *= 2
+    plain = float_state(saved(tmp_path / "plain.safetensors", stored))
+    down, up = torch.randn(4, 128) / 8, torch.randn(128, 4) / 4
+    stored |= {f"{parts[1]}.svdquant_lora_a": down, f"{parts[1]}.svdquant_lora_b": up}
+    plain[f"{parts[1]}.weight"] += up @ down * stored[f"{parts[1]}.pre_quant_scale"]
+    convert(saved(tmp_path / "svd.safetensors", stored), out, "bf16")
+    expected = torch.cat([plain[f"{part}.weight"] for part in parts])
+    assert decibels(float_state(out)["double_blocks.0.img_attn.qkv.weight"], expected) > 50
