@@ -4,13 +4,11 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
-
-import support.comfy_host  # noqa: F401
-from support.fake_tensors import CUDA
-
-# isort: split
 from comfy.ldm.flux.layers import DoubleStreamBlock
 from comfy.ldm.wan.model import WanAttentionBlock
+
+from support.fake_layers import empty
+from support.fake_tensors import CUDA
 
 TEXT_TOKENS = 512
 VIDEO_TOKENS = 32760  # 81 frames of 832x480.
@@ -24,19 +22,15 @@ class Block(NamedTuple):
     is_video: bool
 
 
-def _empty(dtype: torch.dtype, *shape: int) -> torch.Tensor:
-    return torch.empty(shape, dtype=dtype, device=CUDA)
-
-
 def _wan(operations: Any, dtype: torch.dtype) -> torch.nn.Module:
     settings = {"operations": operations, "device": CUDA, "dtype": dtype}
     return WanAttentionBlock("t2v_cross_attn", 5120, 13824, 40, cross_attn_norm=True, operation_settings=settings)
 
 
 def _wan_inputs(dtype: torch.dtype) -> tuple[torch.Tensor, ...]:
-    rotations = _empty(torch.float32, 1, VIDEO_TOKENS, 1, _HEAD // 2, 2, 2)
-    video, text = _empty(dtype, 1, VIDEO_TOKENS, 5120), _empty(dtype, 1, TEXT_TOKENS, 5120)
-    return video, _empty(dtype, 1, 1, 6, 5120), rotations, text
+    rotations = empty(1, VIDEO_TOKENS, 1, _HEAD // 2, 2, 2, dtype=torch.float32)
+    video, text = empty(1, VIDEO_TOKENS, 5120, dtype=dtype), empty(1, TEXT_TOKENS, 5120, dtype=dtype)
+    return video, empty(1, 1, 6, 5120, dtype=dtype), rotations, text
 
 
 def _flux(operations: Any, dtype: torch.dtype) -> torch.nn.Module:
@@ -44,9 +38,9 @@ def _flux(operations: Any, dtype: torch.dtype) -> torch.nn.Module:
 
 
 def _flux_inputs(dtype: torch.dtype) -> tuple[torch.Tensor, ...]:
-    rotations = _empty(torch.float32, 1, 1, TEXT_TOKENS + IMAGE_TOKENS, _HEAD // 2, 2, 2)
-    image, text = _empty(dtype, 1, IMAGE_TOKENS, 3072), _empty(dtype, 1, TEXT_TOKENS, 3072)
-    return image, text, _empty(dtype, 1, 3072), rotations
+    rotations = empty(1, 1, TEXT_TOKENS + IMAGE_TOKENS, _HEAD // 2, 2, 2, dtype=torch.float32)
+    image, text = empty(1, IMAGE_TOKENS, 3072, dtype=dtype), empty(1, TEXT_TOKENS, 3072, dtype=dtype)
+    return image, text, empty(1, 3072, dtype=dtype), rotations
 
 
 BLOCKS = {"wan": Block(_wan, _wan_inputs, is_video=True), "flux": Block(_flux, _flux_inputs, is_video=False)}

@@ -3,7 +3,7 @@
 import inspect
 import math
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -15,11 +15,13 @@ class Launch(NamedTuple):
     nbytes: int
     flops: int = 0
     unit: str = ""  # Which of a card's rates the FLOPs run at.
+    reread_bytes: int = 0  # Read a second time, from the L2 cache if the rows in flight fit there.
+    bytes_a_warp: int = 0  # Its share of those rows.
 
 
 Work = tuple[int, str]  # FLOPs, and their unit.
 
-_NO_KERNEL = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "_unsafe_view", "detach_"}
+_NO_KERNEL = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
 _SELF_IS_NOT_READ = {
     *("copy_", "fill_", "zero_"),
     *("new_full", "new_ones", "new_zeros", "full_like", "ones_like", "zeros_like"),
@@ -107,12 +109,37 @@ def _has_dot(kernel: object) -> bool:
     return "dot(" in inspect.getsource(kernel)
 
 
+def _reading_twice(launch: Launch, matrix: torch.Tensor, arguments: dict[str, Any]) -> Launch:
+    nbytes = tensor_bytes(matrix)
+    a_warp = nbytes // len(matrix) * arguments["ROWS"] // arguments["num_warps"]
+    return launch._replace(reread_bytes=nbytes, bytes_a_warp=a_warp)
+
+
+def _triton_quantizer(name: str, arguments: dict[str, Any]) -> Launch:
+    """One kernel with several jobs. A LoRA's columns are worked out in each launch that reads the input."""
+    from quantloader.ops.kernels import triton_activations as sources
+
+    source, x = arguments["SOURCE"], arguments["x"]
+    if source == sources.CORRECT.value:  # Returns at once, unless the file's input_scale has proved wrong.
+        return Launch(f"{name}, guard", 0)
+    flops = 2 * x.numel() * arguments["RANK"]
+    work = flops, "triton-16-bit" if flops else ""
+    if source == sources.MEASURE.value:
+        return Launch(f"{name}, peak only", _distinct_bytes([x, arguments["down"]]), *work)
+    launch = Launch(name, _distinct_bytes(arguments.values()), *work)
+    return _reading_twice(launch, x, arguments) if source == sources.TOKEN.value else launch
+
+
 def _triton_launch(call: Call) -> Launch:
     name, arguments = f"triton {call.name}", call.arguments
     nbytes = _distinct_bytes(arguments.values())
     if call.name == "gemm":
         flops = 2 * arguments["tokens"] * arguments["outputs"] * arguments["inputs"]
         return Launch(name, nbytes, flops, "triton-mxfp8" if arguments["UNIT_SCALES"] else "triton-fp8")
+    if call.name == "quantize":
+        return _triton_quantizer(name, arguments)
+    if call.name == "expand":
+        return _reading_twice(Launch(name, nbytes), arguments["qdata"], arguments)
     if _has_dot(call.kernel):
         raise NotImplementedError(f"Triton's {call.name} multiplies matrices: add its FLOPs to {__file__}")
     return Launch(name, nbytes)

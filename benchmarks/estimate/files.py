@@ -2,12 +2,10 @@
 
 from typing import NamedTuple
 
-import torch
-
 from quantloader.ops.formats import FORMATS
 from quantloader.ops.packed import PackedWeight
 from quantloader.ops.scheme import Scheme
-from support.fake_tensors import CUDA
+from support.fake_layers import fake_weight
 
 
 class File(NamedTuple):
@@ -21,14 +19,6 @@ class File(NamedTuple):
 
     def weight(self, shape: tuple[int, int]) -> PackedWeight:
         return fake_weight(self.scheme(shape), self.has_input_scale)
-
-
-def fake_weight(scheme: Scheme, has_input_scale: bool = False) -> PackedWeight:
-    record = scheme.traits
-    codes = torch.empty(record.code_shape(scheme.shape), dtype=torch.uint8, device=CUDA)
-    block_scale = codes.new_empty(record.block_scale_shape(scheme.shape)) if record.is_grouped else None
-    scale = torch.empty(scheme.grid, device=CUDA)
-    return PackedWeight(scheme, codes, scale, block_scale, scale.new_empty(()) if has_input_scale else None)
 
 
 # MXFP8 has no input_scale to vary: neither side reads one.

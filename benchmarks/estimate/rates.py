@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 
 from .counting import Launch
 
-TRITON_SHARE = 0.85  # Of the vendor's GEMM, on a GeForce.
+TRITON_SHARE = 0.85  # Of the vendor's GEMM.
+RESIDENT_WARPS = 32  # On each multiprocessor.
 SAGE_ATTENTION_GAIN = 2  # Over a GeForce's 16-bit rate.
 
 
@@ -15,6 +16,8 @@ class Gpu:
     capability: tuple[int, int]
     bytes_per_second: float
     teraflops: dict[str, float]  # By `Launch.unit`.
+    multiprocessors: int
+    cache_bytes: int
     launch_seconds: float = 3e-6
     is_geforce: bool = True
 
@@ -23,8 +26,12 @@ class Gpu:
         total = 0.0
         for launch in launches:
             arithmetic = launch.flops / (self.teraflops[launch.unit] * 1e12) if launch.flops else 0.0
-            total += self.launch_seconds + max(launch.nbytes / self.bytes_per_second, arithmetic)
+            total += self.launch_seconds + max(self.bytes_moved(launch) / self.bytes_per_second, arithmetic)
         return total
+
+    def bytes_moved(self, launch: Launch) -> int:
+        in_flight = min(launch.bytes_a_warp * RESIDENT_WARPS * self.multiprocessors, launch.reread_bytes)
+        return launch.nbytes + (launch.reread_bytes if in_flight > self.cache_bytes else 0)
 
     def scaled(self, factors: dict[str, float]) -> "Gpu":
         """With other assumptions: factors for "memory", "launch" or a unit's rate."""
@@ -53,19 +60,21 @@ class Machine:
         return f"{self.gpu.name}, {system}, {build}, {'with' if self.triton else 'without'} Triton"
 
 
-def _geforce(name: str, capability: tuple[int, int], bytes_per_second: float, teraflops: dict[str, float]) -> Gpu:
-    derived = {f"triton-{unit}": TRITON_SHARE * teraflops[unit] for unit in ("fp8", "mxfp8") if unit in teraflops}
-    derived["attention"] = SAGE_ATTENTION_GAIN * teraflops["16-bit"]
-    return Gpu(name, capability, bytes_per_second, teraflops | derived)
+def _geforce(teraflops: dict[str, float]) -> dict[str, float]:
+    units = (unit for unit in ("16-bit", "fp8", "mxfp8") if unit in teraflops)
+    triton = {f"triton-{unit}": TRITON_SHARE * teraflops[unit] for unit in units}
+    return teraflops | triton | {"attention": SAGE_ATTENTION_GAIN * teraflops["16-bit"]}
 
 
-_HOPPER = {"fp32": 67, "16-bit": 798, "fp8": 1300, "fp8-tiles": 1070, "triton-fp8": 470, "int8": 820, "attention": 600}
+_RTX_3090 = _geforce({"fp32": 36, "16-bit": 71, "int8": 284})
+_RTX_4090 = _geforce({"fp32": 83, "16-bit": 165, "fp8": 330, "int8": 661})
+_RTX_5090 = _geforce({"fp32": 105, "16-bit": 246, "fp8": 480, "mxfp8": 660, "int8": 726, "nvfp4": 1306})
+_H100 = {"fp32": 67, "16-bit": 798, "fp8": 1300, "fp8-tiles": 1070, "int8": 820, "attention": 600}
+_H100 |= {"triton-fp8": 470, "triton-16-bit": 470}  # Our kernels' small tiles bound these.
 
 GPUS = {
-    "3090": _geforce("RTX 3090", (8, 6), 0.84e12, {"fp32": 36, "16-bit": 71, "int8": 284}),
-    "4090": _geforce("RTX 4090", (8, 9), 0.9e12, {"fp32": 83, "16-bit": 165, "fp8": 330, "int8": 661}),
-    "5090": _geforce(
-        "RTX 5090", (12, 0), 1.51e12, {"fp32": 105, "16-bit": 246, "fp8": 480, "mxfp8": 660, "int8": 726, "nvfp4": 1306}
-    ),
-    "h100": Gpu("H100", (9, 0), 2.9e12, _HOPPER, is_geforce=False),
+    "3090": Gpu("RTX 3090", (8, 6), 0.84e12, _RTX_3090, multiprocessors=82, cache_bytes=6 << 20),
+    "4090": Gpu("RTX 4090", (8, 9), 0.9e12, _RTX_4090, multiprocessors=128, cache_bytes=72 << 20),
+    "5090": Gpu("RTX 5090", (12, 0), 1.51e12, _RTX_5090, multiprocessors=170, cache_bytes=96 << 20),
+    "h100": Gpu("H100", (9, 0), 2.9e12, _H100, multiprocessors=132, cache_bytes=50 << 20, is_geforce=False),
 }

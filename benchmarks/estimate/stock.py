@@ -3,6 +3,8 @@
 from types import SimpleNamespace
 from unittest import mock
 
+import comfy.model_management
+import comfy.ops
 import torch
 
 from quantloader.loaders.serialize import layer_tensors
@@ -10,10 +12,6 @@ from support.fake_tensors import CUDA
 
 from .blocks import Block, linear_layers
 from .files import File
-
-# isort: split
-import comfy.model_management
-import comfy.ops
 
 
 def _operations(dtype: torch.dtype, is_quantized: bool) -> type:

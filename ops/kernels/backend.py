@@ -19,7 +19,6 @@ Shape = tuple[int, int]
 SMALLEST_INPUT_PEAK = 2.0**-80  # Stands in for zero, so that a scale and its inverse both stay normal float32 numbers.
 
 
-
 class Scaling(Enum):
     """Where an input's float32 scale comes from.
 

@@ -7,14 +7,17 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from quantloader.ops.formats import FP8
+from quantloader.ops.kernels.backend import Quantizing, Scaling, load_backend
 from support.fake_cuda import fake_card, skip_on_a_real_card
+from support.fake_layers import card_of, empty, identified_as
 from support.fake_tensors import CUDA
 from support.paths import ROOT
 
 sys.path.append(str(ROOT / "benchmarks"))
 
 from estimate.counting import Launch, count
-from estimate.rates import Gpu
+from estimate.rates import RESIDENT_WARPS, Gpu
 
 M, K, N = 128, 512, 256
 E4M3 = torch.float8_e4m3fn
@@ -25,10 +28,6 @@ def calls():
     skip_on_a_real_card()
     with fake_card((12, 0)) as recorded:
         yield recorded
-
-
-def empty(*shape, dtype=torch.bfloat16):
-    return torch.empty(shape, dtype=dtype, device=CUDA)
 
 
 def test_views_and_allocations_are_free(calls):
@@ -65,7 +64,7 @@ def test_a_linear_layer_is_one_product(calls):
 def test_attention_is_two_products(calls):
     F.scaled_dot_product_attention(empty(1, 4, M, 64), empty(1, 4, N, 64), empty(1, 4, N, 64))
     [launch] = count(calls)
-    assert launch[1:] == (2 * 4 * 64 * (2 * M + 2 * N), 2 * 2 * 4 * M * N * 64, "attention")
+    assert launch[1:4] == (2 * 4 * 64 * (2 * M + 2 * N), 2 * 2 * 4 * M * N * 64, "attention")
 
 
 def test_scales_decide_a_products_rate(calls):
@@ -73,7 +72,7 @@ def test_scales_decide_a_products_rate(calls):
     groups = (empty(rows, K // 32, dtype=torch.float8_e8m0fnu) for rows in (M, N))
     torch._scaled_mm(x, weight, one, one, out_dtype=torch.bfloat16)
     torch._scaled_mm(x, weight, *groups, out_dtype=torch.bfloat16)
-    assert [launch[2:] for launch in count(calls)] == [(2 * M * K * N, "fp8"), (2 * M * K * N, "mxfp8")]
+    assert [launch[2:4] for launch in count(calls)] == [(2 * M * K * N, "fp8"), (2 * M * K * N, "mxfp8")]
 
 
 def test_kitchens_nvfp4_launches(calls):
@@ -83,13 +82,13 @@ def test_kitchens_nvfp4_launches(calls):
     comfy_kitchen.scaled_mm_nvfp4(codes, weight, one, one, groups, weight_groups, out_dtype=torch.bfloat16)
     packed = K // 2 + K // 16
     assert Launch("kitchen quantize_nvfp4", M * (2 * K + packed) + 4) in count(calls)
-    assert count(calls)[-1][1:] == ((M + N) * packed + 2 * M * N + 4, 2 * M * K * N, "nvfp4")
+    assert count(calls)[-1][1:4] == ((M + N) * packed + 2 * M * N + 4, 2 * M * K * N, "nvfp4")
 
 
 def test_kitchens_int8_launches(calls):
     weight, scale = empty(N, K, dtype=torch.int8), empty(N, 1, dtype=torch.float32)
     comfy_kitchen.int8_linear(empty(M, K), weight, scale, out_dtype=torch.bfloat16, convrot=True)
-    assert [launch[1:] for launch in count(calls)] == [
+    assert [launch[1:4] for launch in count(calls)] == [
         (3 * M * K + 4 * M, 0, ""),
         ((M + N) * (K + 4) + 2 * M * N, 2 * M * K * N, "int8"),
     ]
@@ -107,6 +106,31 @@ def test_a_triton_launch_moves_each_tensor_once(calls):
     assert count(calls) == [Launch("triton double", 3 * M * K)]
 
 
+@pytest.mark.parametrize(
+    ("scaling", "nbytes", "reread"),
+    [
+        (Scaling.FIXED, [3 * M * K], 0),
+        (Scaling.TOKEN, [3 * M * K + 4 * M], 2 * M * K),
+        (Scaling.MEASURED, [2 * M * K, 3 * M * K], 0),
+        (Scaling.EXPECTED, [3 * M * K, 0], 0),
+    ],
+)
+def test_our_triton_quantizers_launches(calls, scaling, nbytes, reread):
+    pytest.importorskip("triton")
+    given = empty(1, 1, dtype=torch.float32) if scaling in (Scaling.FIXED, Scaling.EXPECTED) else None
+    with identified_as(card_of((12, 0))):
+        load_backend("triton").quantize(empty(M, K), Quantizing(FP8, (M, K), scaling, given))
+    launches = count(calls)
+    assert [launch.nbytes for launch in launches] == pytest.approx(nbytes, abs=5000)  # Scales and peaks.
+    assert sum(launch.reread_bytes for launch in launches) == reread
+
+
+def test_a_second_reading_is_free_while_its_rows_fit_the_cache():
+    gpu = Gpu("card", (8, 9), 1e12, {}, multiprocessors=100, cache_bytes=100 * RESIDENT_WARPS * 1000)
+    moved = [gpu.bytes_moved(Launch("", 3 << 30, reread_bytes=2 << 30, bytes_a_warp=each)) for each in (1000, 1001)]
+    assert moved == [3 << 30, 5 << 30]
+
+
 def test_a_product_with_no_formula_is_refused(calls):
     torch.baddbmm(empty(1, M, N), empty(1, M, K), empty(1, K, N))
     with pytest.raises(NotImplementedError, match="baddbmm"):
@@ -114,7 +138,7 @@ def test_a_product_with_no_formula_is_refused(calls):
 
 
 def test_time_is_the_slower_of_memory_and_arithmetic():
-    gpu = Gpu("card", (8, 9), bytes_per_second=1e12, teraflops={"fp8": 100}, launch_seconds=1e-3)
+    gpu = Gpu("card", (8, 9), 1e12, {"fp8": 100}, multiprocessors=1, cache_bytes=0, launch_seconds=1e-3)
     launches = [Launch("waits for memory", 5 * 10**9, 10**11, "fp8"), Launch("multiplies", 10**9, 10**12, "fp8")]
     assert gpu.seconds(launches) == pytest.approx((5 + 10 + 2) * 1e-3)
     assert gpu.scaled({"fp8": 0.5, "launch": 0}).seconds(launches) == pytest.approx((5 + 20) * 1e-3)

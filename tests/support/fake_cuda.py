@@ -117,7 +117,8 @@ def _record_triton(stack, calls):
         def launch(*args, **kwargs):
             signature = _signature(kernel.fn)
             named = {name: value for name, value in kwargs.items() if name in signature.parameters}
-            calls.append(Call("triton", kernel.fn.__name__, signature.bind(*args, **named).arguments, None, kernel.fn))
+            arguments = signature.bind(*args, **named).arguments | kwargs  # With options such as `num_warps`.
+            calls.append(Call("triton", kernel.fn.__name__, arguments, None, kernel.fn))
 
         return launch
 

@@ -1,16 +1,21 @@
-"""CUDA tensors without a card. They have shapes but no values, and each call on them is checked and recorded."""
+"""CUDA tensors without a card. They have layouts but no values, and each call on them is checked and recorded.
 
+The checks are those of torch's `FakeTensor`. It is slow, so it sees each distinct call once.
+"""
+
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, in_kernel_invocation_manager
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.utils._mode_utils import no_dispatch
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
 
 aten = torch.ops.aten
 
 CUDA = torch.device("cuda", 0)
-FAKE_MODE = FakeTensorMode(allow_non_fake_inputs=True)  # One for the process, since libraries cache tensors.
+FAKE_MODE = FakeTensorMode(allow_non_fake_inputs=True)
 
 # Written in terms of other ops, but a card runs each as one fused kernel.
 _FUSED = (aten.scaled_dot_product_attention.default, aten.rms_norm.default)
@@ -25,7 +30,45 @@ class Call(NamedTuple):
     name: str
     arguments: dict[Any, Any]  # By name. Kitchen's are by position.
     result: Any = None
-    kernel: Any = None  # Torch's op, or Triton's function.
+    kernel: Any = None  # Triton's function.
+
+
+class Layout(NamedTuple):
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int
+    dtype: torch.dtype
+
+    @classmethod
+    def of(cls, tensor):
+        return cls(tuple(tensor.shape), tensor.stride(), tensor.storage_offset(), tensor.dtype)
+
+    def as_fake(self):
+        last = sum((length - 1) * stride for length, stride in zip(self.shape, self.strides, strict=True))
+        with no_dispatch():
+            storage = torch.empty(self.offset + max(last, 0) + 1, dtype=self.dtype, device="meta")
+            return FakeTensor(FAKE_MODE, storage.as_strided(self.shape, self.strides, self.offset), CUDA)
+
+
+class OnCard(torch.Tensor):
+    __torch_function__ = torch._C._disabled_torch_function_impl
+
+    def __new__(cls, layout):
+        shape, strides, offset, dtype = layout
+        tensor = torch.Tensor._make_wrapper_subclass(cls, shape, strides, offset, dtype=dtype, device=CUDA)
+        tensor.fixed_layout = layout
+        return tensor
+
+    @classmethod
+    def __torch_dispatch__(cls, op, types, args=(), kwargs=None):
+        return NotImplemented  # The recorder does the work.
+
+    def data_ptr(self):
+        """Every allocation is aligned."""
+        return self.storage_offset() * self.element_size()
+
+    def __repr__(self):
+        return f"OnCard{tuple(self.fixed_layout)}"
 
 
 def tensors_in(values):
@@ -37,53 +80,84 @@ def tensors_in(values):
 
 
 def _signature(value):
-    if isinstance(value, FakeTensor):
-        return value.shape, value.stride(), value.dtype
-    if isinstance(value, torch.Tensor):
-        return value.shape, value.dtype
+    if type(value) is OnCard:
+        return value.fixed_layout
     if isinstance(value, (list, tuple)):
         return tuple(map(_signature, value))
+    if isinstance(value, torch.Tensor):
+        return "cpu", Layout.of(value)
     return type(value), value
 
 
-def _on_card(meta):
-    return FakeTensor(FAKE_MODE, meta, CUDA)
+def _with_tensors(result):
+    if isinstance(result, Layout):
+        return OnCard(result)
+    return type(result)(map(_with_tensors, result)) if isinstance(result, (list, tuple)) else result
+
+
+_results = {}  # As layouts, for each call that has passed torch's checks.
+
+
+def _checked_result(op, args, kwargs):
+    key = op, _signature(args), _signature(tuple(kwargs.items()))
+    if key not in _results:
+        if torch.Tag.inplace_view in op.tags and op is not aten.detach_.default:
+            raise NotImplementedError(f"{op} changes a tensor's layout in place, which a fake card cannot follow")
+        fake_args, fake_kwargs = tree_map_only(OnCard, lambda tensor: tensor.fixed_layout.as_fake(), (args, kwargs))
+        _results[key] = tree_map_only(torch.Tensor, Layout.of, op(*fake_args, **fake_kwargs))
+    if _traits(op).is_mutable:
+        return kwargs["out"] if "out" in kwargs else args[0]
+    return _with_tensors(_results[key])
+
+
+class _Traits(NamedTuple):
+    argument_names: list[str]
+    is_custom: bool
+    is_made_of_other_ops: bool
+    is_mutable: bool
+    is_view: bool
+
+
+@cache
+def _traits(op):
+    return _Traits(
+        argument_names=[argument.name for argument in op._schema.arguments],
+        is_custom=op.namespace != "aten",
+        is_made_of_other_ops=op.has_kernel_for_dispatch_key(_COMPOSITE) and op not in _FUSED,
+        is_mutable=op._schema.is_mutable,
+        is_view=op.is_view or op in (aten._unsafe_view.default, aten.detach_.default),
+    )
 
 
 class Recorder(TorchDispatchMode):
-    """Follows each op down to the kernels that it launches. Tensors on the CPU stay real."""
-
-    _checked: dict = {}  # noqa: RUF012  The result's layout, for each call that has passed torch's checks.
+    """Follows each op down to the kernels that it launches. Tensors on the CPU stay real. Enter `FAKE_MODE` first."""
 
     def __init__(self):
         super().__init__()
         self.calls = []
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        kwargs = kwargs or {}
-        if op is torch.ops.prim.device.default:
-            return op(*args)
-        if any(kind not in (FakeTensor, torch.Tensor) for kind in types):
+        if any(kind not in (OnCard, torch.Tensor) for kind in types):
             return NotImplemented  # A quantized tensor's own handler goes first, and its calls come back here.
-        if op.namespace != "aten":
-            with self:  # A custom op's real body, where the fake mode would run only its shape function.
+        kwargs, traits = kwargs or {}, _traits(op)
+        if traits.is_custom:
+            with self:  # Its real body, where the fake mode would run only its shape function.
                 return op.redispatch(_CUDA_KERNEL, *args, **kwargs)
-        if op.has_kernel_for_dispatch_key(_COMPOSITE) and op not in _FUSED:
+        if traits.is_made_of_other_ops:
             with self:
                 return op._op_dk(_COMPOSITE, *args, **kwargs)
 
-        has_fakes = any(isinstance(tensor, FakeTensor) for tensor in tensors_in((*args, *kwargs.values())))
-        target = torch.device(kwargs.get("device") or (CUDA if has_fakes else "cpu"))
-        if not has_fakes and target.type != "cuda":
+        reads_card, target = OnCard in types, kwargs.get("device")
+        writes_card = reads_card if target is None else target.type == "cuda"
+        if not reads_card and not writes_card:
             with no_dispatch():
                 return op(*args, **kwargs)
-        if op is aten._local_scalar_dense.default or target.type == "cpu":
+        if not writes_card or op is aten._local_scalar_dense.default:
             return self._read_back(op, args[0], kwargs)
-        if op.is_view:
-            return self._view(op, args, kwargs)
-        result = self._checked_result(op, args, kwargs)
-        names = (argument.name for argument in op._schema.arguments)
-        self.calls.append(Call("torch", op._opname, dict(zip(names, args, strict=False)) | kwargs, result, op))
+        result = _checked_result(op, args, kwargs)
+        if not traits.is_view:
+            arguments = dict(zip(traits.argument_names, args, strict=False)) | kwargs
+            self.calls.append(Call("torch", op._opname, arguments, result))
         return result
 
     def _read_back(self, op, tensor, kwargs):
@@ -92,20 +166,3 @@ class Recorder(TorchDispatchMode):
         with no_dispatch():
             ones = torch.ones(tensor.shape, dtype=kwargs.get("dtype") or tensor.dtype)
             return ones.item() if op is aten._local_scalar_dense.default else ones
-
-    def _view(self, op, args, kwargs):
-        with in_kernel_invocation_manager(FAKE_MODE):
-            result = op(*args, **kwargs)
-        return list(map(_on_card, result)) if isinstance(result, list) else _on_card(result)
-
-    def _checked_result(self, op, args, kwargs):
-        """Torch's checks take most of the time, so a call that has passed them once is not checked again."""
-        key = op, _signature(args), _signature(tuple(kwargs.items()))
-        if layout := self._checked.get(key):
-            shape, strides, dtype = layout
-            with no_dispatch():
-                return _on_card(torch.empty_strided(shape, strides, dtype=dtype, device="meta"))
-        result = op(*args, **kwargs)
-        if isinstance(result, FakeTensor) and not op._schema.is_mutable and op is not aten._unsafe_view.default:
-            self._checked[key] = _signature(result)
-        return result
