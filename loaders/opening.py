@@ -16,8 +16,6 @@ from .quantize.plan import quantized
 from .reading.reader import read_checkpoint
 from .spec import Reading
 
-_PLAIN = "Use a plain FP8 or NVFP4 version of the model."
-
 
 @dataclass(frozen=True)
 class Purpose:
@@ -37,10 +35,10 @@ FOR_SCRIPTS = Purpose(low_rank=True)  # `load_state_dict` hands the terms over, 
 FOR_CONVERTING = Purpose(renames=True, streams=True, low_rank=True)
 
 
-def _refuse_low_rank(reading: Reading, names: list[str], why: str, remedy: str) -> None:
+def _refuse_low_rank(reading: Reading, names: list[str], why: str) -> None:
     if names:
         cause = f"It is a ModelOpt SVDQuant model, and {why}."
-        raise CheckpointError(reading.path, cause, remedy, names[0])
+        raise CheckpointError(reading.path, cause, "Use a plain FP8 or NVFP4 version of the model.", names[0])
 
 
 def open_checkpoint(path: str | os.PathLike[str], options: Options, purpose: Purpose = AS_STORED) -> Reading:
@@ -56,13 +54,11 @@ def open_checkpoint(path: str | os.PathLike[str], options: Options, purpose: Pur
         whole=purpose.whole,
     )
     if not purpose.low_rank:
-        _refuse_low_rank(reading, list(reading.low_rank), "its low-rank terms cannot be applied here", _PLAIN)
+        _refuse_low_rank(reading, list(reading.low_rank), "its low-rank terms cannot be applied here")
     if purpose.renames:
         reading = native_names(reading)
     if quantizes:
-        stored, reading = reading.layers, quantized(reading, options.quantize, device=purpose.device)
-        replaced = [name for name in reading.low_rank if reading.layers.get(name) is not stored.get(name)]
-        _refuse_low_rank(reading, replaced, "it cannot be quantized again as it loads", 'Set quantize to "none".')
+        reading = quantized(reading, options.quantize, device=purpose.device)
     orphans = [name for name in reading.low_rank if name not in reading.layers]
-    _refuse_low_rank(reading, orphans, "this layer's low-rank term would be lost", _PLAIN)
+    _refuse_low_rank(reading, orphans, "this layer's low-rank term would be lost")
     return reading

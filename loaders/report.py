@@ -12,11 +12,12 @@ import torch
 from comfy_kitchen.tensor import QuantizedTensor
 
 from ..ops.layouts.exact import kitchen_layout
-from ..ops.routing import routes
+from ..ops.routing import Choice, routes
 from ..ops.scheme import Scheme
 from .errors import printable
 from .opening import FOR_SCRIPTS, open_checkpoint
 from .options import Options
+from .provenance import Provenance, read_provenance
 from .reading.kitchen_formats import label_of
 from .spec import Notice, Reading, TensorSpec
 
@@ -64,6 +65,7 @@ class Report:
     layers: list[LayerReport]
     evidence: list[str] = field(default_factory=list)
     warnings: list[Notice] = field(default_factory=list)
+    provenance: Provenance | None = None  # How our converter made the file, if it did.
 
     @property
     def formats(self) -> dict[str, int]:
@@ -94,7 +96,8 @@ class Report:
 
     def to_dict(self) -> dict[str, Any]:
         summary = {"formats": self.formats, "loras": self.loras, "groups": [asdict(group) for group in self.groups]}
-        return {"version": REPORT_VERSION, **asdict(self), **summary}
+        made = self.provenance and {"record": self.provenance.to_dict(), "lines": self.provenance.lines()}
+        return {"version": REPORT_VERSION, **asdict(self), **summary, "provenance": made}
 
     def text(self, layers: bool = False) -> str:
         share = f", {self.loaded_bytes / self.bf16_bytes:.0%} of BF16" if self.bf16_bytes else ""
@@ -105,6 +108,8 @@ class Report:
                 line += f" -> {group.kernel} on {self.device}{' [fallback]' * group.fallback} ({group.reason})"
             lines.append(f"{line} {group.remedy}".rstrip())
         lines += [f"  LoRA: {_layers_text(count)}, {how}" for how, count in self.loras.items()]
+        if self.provenance is not None:
+            lines += [f"  {sentence}" for sentence in self.provenance.lines()]
         lines += [f"  Evidence: {sentence}" for sentence in self.evidence]
         lines += [f"  Warning: {notice.message} {notice.remedy}".rstrip() for notice in self.warnings]
         if layers:
@@ -134,7 +139,7 @@ def default_device() -> torch.device:
     return torch.device("mps" if torch.backends.mps.is_available() else "cpu")
 
 
-def packed_layer(name: str, scheme: Scheme, nbytes: int, choice: routes.Choice) -> LayerReport:
+def packed_layer(name: str, scheme: Scheme, nbytes: int, choice: Choice) -> LayerReport:
     route = (choice.route, choice.title, choice.reason, choice.fallback, choice.remedy)
     return LayerReport(name, scheme.format, scheme.shape, nbytes, *route)
 
@@ -170,7 +175,7 @@ def _loaded_bytes(spec: TensorSpec) -> int:
 def describe(reading: Reading, options: Options, device: torch.device) -> Report:
     """The report of a checkpoint that is not loaded yet."""
     layers = []
-    choices: dict[Scheme, routes.Choice] = {}
+    choices: dict[Scheme, Choice] = {}
     for name, spec in reading.layers.items():
         if spec.scheme not in choices:
             choices[spec.scheme] = routes.describe(spec.scheme.with_policy(options.matmul, options.activations), device)
@@ -188,7 +193,9 @@ def describe(reading: Reading, options: Options, device: torch.device) -> Report
     bf16_bytes = 2 * sum(map(math.prod, shapes))
     sizes = (reading.file_bytes, loaded_bytes, bf16_bytes)
     notes = (list(reading.evidence), [*reading.warnings, *reading.load_warnings])
-    return Report(str(reading.path), reading.producer, str(device), *sizes, layers, *notes)
+    return Report(
+        str(reading.path), reading.producer, str(device), *sizes, layers, *notes, read_provenance(reading.metadata)
+    )
 
 
 def inspect(

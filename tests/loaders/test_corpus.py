@@ -20,11 +20,10 @@ def assert_matches(path, case, corpus):
     for key, expected in load_file(corpus / case / "expected.safetensors").items():
         rows, columns = expected.shape
         weight, tolerance = state[key], 1e-5 if expected.dtype == torch.float32 else 5e-3
-        integer = CASES[case]["layers"][key.removesuffix(".weight")]["scheme"].startswith("int8")
         assert relative_error(weight.dequantize()[:rows, :columns], expected) < tolerance, key
         inputs = torch.randn(3, weight.shape[1], generator=torch.Generator().manual_seed(0))
         outputs = F.linear(inputs, weight)[:, :rows]
-        assert relative_error(outputs, inputs[:, :columns] @ expected.float().T) < (0.03 if integer else tolerance), key
+        assert relative_error(outputs, inputs[:, :columns] @ expected.float().T) < tolerance, key
     assert {key.rpartition(".")[2] for key in state} <= {"weight", "bias", "pre_quant_scale"}
 
 

@@ -2,7 +2,6 @@
 
 import json
 from dataclasses import replace
-from functools import partial
 
 import pytest
 import torch
@@ -11,7 +10,9 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 
 import quantloader
+from quantloader.loaders.options import Options
 from quantloader.loaders.reading.reader import read_checkpoint
+from quantloader.loaders.report import describe
 from quantloader.loaders.serialize import layer_tensors
 from quantloader.ops.decode import decode
 from quantloader.ops.fuse import concat_rows
@@ -114,7 +115,17 @@ def test_each_prefix_has_its_own_legacy_marker(tmp_path):
     assert not reading.tensors
 
 
-@pytest.mark.parametrize(("in_keys", "in_header"), [("model.diffusion_model.", ""), ("", "model.diffusion_model.")])
+@pytest.mark.parametrize(
+    ("in_keys", "in_header"),
+    [
+        ("model.diffusion_model.", ""),
+        ("", "model.diffusion_model."),
+        ("transformer.", ""),
+        ("transformer.", "model.diffusion_model."),
+        ("pipe.dit.", ""),
+        ("", "pipe.dit."),
+    ],
+)
 def test_header_names_may_carry_or_omit_the_prefix_and_outrank_the_tensor(tmp_path, in_keys, in_header):
     stored, value = reference.comfy_nvfp4(randn(128, 64))
     table = {f"{in_header}a": {"format": "nvfp4", "full_precision_matrix_mult": True}}
@@ -262,28 +273,6 @@ def test_our_declaration_can_ask_for_per_tensor_activations(tmp_path):
     assert read_checkpoint(saved(tmp_path, a=stored)).layers["a"].scheme.activations == "per-tensor"
 
 
-@pytest.mark.parametrize(
-    ("format", "layout", "options"),
-    [
-        ("int8_tensorwise", "TensorWiseINT8Layout", {}),
-        ("int8_tensorwise", "TensorWiseINT8Layout", {"per_channel": True, "convrot": True, "convrot_groupsize": 64}),
-        ("convrot_w4a4", "TensorCoreConvRotW4A4Layout", {"convrot_groupsize": 64}),
-        ("asym_w4a8_int8", "AsymW4A8Int8Layout", {"convrot_groupsize": 64}),
-    ],
-)
-def test_integer_formats_pass_through_to_kitchen(tmp_path, format, layout, options):
-    import comfy_kitchen.tensor as kitchen
-
-    if not hasattr(kitchen, layout):
-        pytest.skip(f"this comfy-kitchen has no {layout}")
-    original = kitchen.QuantizedTensor.from_float(randn(64, 256), layout, **options)
-    stored = original.state_dict("weight")
-    path = saved(tmp_path, a=stored | {"comfy_quant": comfy_quant(format=format, params=options)})
-    layer = read_checkpoint(path).foreign["a"]
-    assert (layer.format, layer.shape) == (format, (64, 256)) and set(layer.stored()) == set(stored)
-    assert torch.equal(layer.load(torch.float32).dequantize(), original.dequantize())
-
-
 @pytest.mark.parametrize("writer", [reference.comfy_fp8, reference.comfy_nvfp4, reference.comfy_mxfp8])
 def test_a_bank_of_experts_goes_to_the_host(tmp_path, writer):
     experts, values = zip(*(writer(randn(32, 64, seed=seed) * seed) for seed in (1, 2, 3)), strict=True)
@@ -316,6 +305,11 @@ def test_canonical_codes_are_the_hosts_own_memory_and_nothing_is_written_to_it(t
     assert weights["b"].scale.data_ptr() != hosts["b.weight_scale"].data_ptr()
 
 
-def test_a_shard_that_the_host_cannot_open_is_mapped_by_safetensors(tmp_path):
+def test_a_failure_of_the_hosts_reader_is_reported_and_the_file_still_loads(tmp_path):
+    def host(_):
+        raise KeyError("F8_E8M0")
+
     stored, value = reference.comfy_mxfp8(randn(32, 32))
-    assert_reads(saved(tmp_path, a=stored), {"a.weight": value}, open_file=partial(dict.__getitem__, {}))
+    reading = assert_reads(saved(tmp_path, a=stored), {"a.weight": value}, open_file=host)
+    [notice] = describe(reading, Options(), torch.device("cpu")).warnings
+    assert "own reader failed on model.safetensors (KeyError: 'F8_E8M0')" in notice.message

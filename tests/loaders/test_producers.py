@@ -1,11 +1,18 @@
-"""Files written by torchao and ModelOpt themselves, where they are installed."""
+"""Files written by torchao, ModelOpt, compressed-tensors and SDNQ themselves, where they are installed."""
+
+import copy
+import json
 
 import pytest
 import torch
+import torch.nn.functional as F
 from safetensors.torch import save_file
 
+import quantloader
+from quantloader.loaders.reading.reader import read_checkpoint
 from support import dialect_writers as writers
 from support.reading import assert_reads, randn
+from support.reference import relative_error
 
 
 def torchao_tensors():
@@ -52,3 +59,128 @@ def test_modelopts_nvfp4_padding_and_swizzle(tmp_path, shape, padding, swizzle):
 
     state, config = {"blocks.0.weight": randn(*shape)}, writers.modelopt_config("NVFP4")
     assert not assert_reads(*writers.write(state, tmp_path, writers=[write], config=config, labels="modelopt")).warnings
+
+
+def _tiny_wan():
+    diffusers = pytest.importorskip("diffusers")
+    torch.manual_seed(0)
+    return diffusers.WanTransformer3DModel(num_attention_heads=1, ffn_dim=256, num_layers=1, text_dim=64).eval()
+
+
+def _run(wan, seed):
+    with torch.no_grad():
+        return wan(randn(1, 16, 1, 8, 8, seed=seed), torch.tensor([500]), randn(1, 8, 64, seed=seed)).sample
+
+
+@pytest.fixture(scope="module")
+def svdquant(tmp_path_factory):
+    """A Wan that ModelOpt calibrated and exported, with the output of ModelOpt's own model on unquantized inputs."""
+    quantization = pytest.importorskip("modelopt.torch.quantization")
+    from modelopt.torch.export import export_hf_checkpoint
+    from modelopt.torch.export.unified_export_hf import _fuse_qkv_linears_diffusion
+    from modelopt.torch.quantization.qtensor import NVFP4QTensor
+
+    def round_trip(values, block_size, amax, *_):
+        """ModelOpt simulates NVFP4 only on CUDA, so its exporter's quantizer stands in for that one function."""
+        outer = amax.float().amax() / (6 * 448)
+        packed, scales, _ = NVFP4QTensor.quantize(values, block_size, weights_scaling_factor_2=outer)
+        return packed.dequantize(values.dtype, scale=scales, double_scale=outer, block_sizes={-1: block_size})
+
+    wan, folder = _tiny_wan(), tmp_path_factory.mktemp("svdquant")
+    config = copy.deepcopy(quantization.NVFP4_SVDQUANT_DEFAULT_CFG)
+    config["quant_cfg"].append({"quantizer_name": "*patch_embedding*", "cfg": {"num_bits": 8}, "enable": False})
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("modelopt.torch.quantization.tensor_quant.dynamic_block_quantize_op", round_trip)
+        quantization.quantize(wan, config, lambda model: _run(model, seed=1))
+        # The export starts with this step, which factors q, k and v anew. It is moved up, to before the outputs.
+        _fuse_qkv_linears_diffusion(wan)
+        patch.setattr("modelopt.torch.export.unified_export_hf._fuse_qkv_linears_diffusion", lambda *_, **__: None)
+        inputs = [module for name, module in wan.named_modules() if name.endswith("input_quantizer")]
+        for quantizer in inputs:
+            quantizer.disable_quant()
+        with torch.no_grad():
+            linears = {name: each for name, each in wan.named_modules() if isinstance(each, torch.nn.Linear)}
+            outputs = {name: layer(randn(5, layer.in_features)) for name, layer in linears.items()}
+        whole = _run(wan, seed=2)
+        for quantizer in inputs:
+            quantizer.enable_quant()
+        export_hf_checkpoint(wan, export_dir=folder)
+    return folder, outputs, whole
+
+
+def test_modelopts_svdquant_layers(svdquant):
+    folder, outputs, _ = svdquant
+    state, reading = quantloader.load_state_dict(folder, torch.float32, matmul="exact"), read_checkpoint(folder)
+    assert reading.producer == "NVIDIA ModelOpt" and not reading.warnings and len(reading.low_rank) >= 10
+    for name, term in reading.low_rank.items():
+        x = randn(5, state[f"{name}.weight"].shape[1])
+        smoothed = x * state[f"{name}.pre_quant_scale"]
+        codes_only = F.linear(smoothed, state[f"{name}.weight"], state[f"{name}.bias"])
+        by_keys = smoothed @ state[f"{name}.svdquant_lora_a"].T @ state[f"{name}.svdquant_lora_b"].T
+        down, up = term.load()
+        for low_rank in (by_keys, x @ down.T @ up.T):
+            assert relative_error(codes_only + low_rank, outputs[name]) < 1e-5, name
+        assert relative_error(codes_only, outputs[name]) > 0.1, name
+
+
+def test_modelopts_svdquant_model(svdquant):
+    folder, _, whole = svdquant
+    quantloader.load_model(wan := _tiny_wan(), folder, matmul="exact")
+    assert relative_error(_run(wan, seed=2), whole) < 1e-5
+
+
+@pytest.mark.parametrize("preset", ["FP8", "FP8_DYNAMIC", "FP8_BLOCK", "NVFP4", "NVFP4A16", "MXFP8"])
+def test_compressed_tensors_presets(tmp_path, preset):
+    quantization = pytest.importorskip("compressed_tensors.quantization")
+    from compressed_tensors.compressors import ModelCompressor
+    from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
+
+    model = torch.nn.ModuleDict({"a": (layer := torch.nn.Linear(384, 256, bias=False))})
+    layer.weight.data = weight = randn(256, 384)
+    config = quantization.QuantizationConfig(config_groups={preset: ["Linear"]})
+    quantization.apply_quantization_config(model, config)
+    for name, parameter in layer.named_parameters():
+        if name.startswith("input_") and "scale" in name:
+            parameter.data.fill_(2)
+    arguments, outer = layer.quantization_scheme.weights, None
+    if hasattr(layer, "weight_global_scale"):
+        layer.weight_global_scale.data = outer = generate_gparam(weight.min(), weight.max())
+    grid = layer.weight_scale.shape if layer.weight_scale.dim() == 2 else (1, 1)
+    peaks = F.max_pool2d(weight.abs()[None], (256 // grid[0], 384 // grid[1]))[0].view(layer.weight_scale.shape)
+    layer.weight_scale.data = calculate_qparams(-peaks, peaks, arguments, outer)[0].float()
+    value = quantization.fake_quantize(weight, layer.weight_scale, None, arguments, global_scale=outer).detach()
+
+    compressor = ModelCompressor.from_pretrained_model(model)
+    compressor.compress_model(model)
+    save_file(model.state_dict(), tmp_path / "model.safetensors")
+    (tmp_path / "config.json").write_text("{}")
+    compressor.update_config(tmp_path)
+    assert "config_groups" in (tmp_path / "config.json").read_text()
+    assert not assert_reads(tmp_path, {"a.weight": value}).warnings
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{}, {"group_size": 64}, {"weights_dtype": "float8_e5m2"}, {"use_quantized_matmul": True}, {"use_hadamard": True}],
+    ids=str,
+)
+@pytest.mark.parametrize("shape", [(128, 128), (64, 2048)])
+def test_sdnq(tmp_path, shape, settings):
+    sdnq = pytest.importorskip("sdnq")
+    from sdnq.quantizer import sdnq_quantize_layer_weight
+
+    settings = {"weights_dtype": "float8_e4m3fn"} | settings
+    decoder, stored = sdnq_quantize_layer_weight(randn(*shape), "Linear", **settings)
+    tensors = {f"a.{key}": tensor.contiguous() for key, tensor in stored.items() if tensor is not None}
+    save_file(tensors, tmp_path / "model.safetensors")
+    config = sdnq.SDNQConfig(**settings).to_dict()
+    (tmp_path / "config.json").write_text(json.dumps({"quantization_config": config}, default=str))
+    if "use_hadamard" in settings:
+        with pytest.raises(quantloader.CheckpointError, match="rotated"):
+            read_checkpoint(tmp_path)
+        return
+    value = decoder(
+        stored["weight"], stored["scale"], skip_quantized_matmul=decoder.use_quantized_matmul, skip_compile=True
+    )
+    reading = assert_reads(tmp_path, {"a.weight": value})
+    assert list(reading.layers) == ["a"] and not reading.warnings

@@ -128,6 +128,16 @@ def modelopt_nvfp4(weight, swizzle=False, padding=(1, 1)):
     return stored | {"input_scale": _static(448 * 6)}, value
 
 
+def modelopt_svdquant(weight, rank=8):
+    """Its value is the whole weight: smoothing, codes and low-rank term. `SVDQUANT` writes a model with it."""
+    smoothing = torch.rand(weight.shape[1], generator=torch.Generator().manual_seed(weight.shape[1])) + 0.5
+    left, singular, right = torch.linalg.svd(weight / smoothing, full_matrices=False)
+    down, up = right[:rank].contiguous(), (left[:, :rank] * singular[:rank]).contiguous()
+    stored, rest = modelopt_nvfp4(weight / smoothing - up @ down)
+    stored |= {"pre_quant_scale": smoothing, "svdquant_lora_a": down, "svdquant_lora_b": up}
+    return stored, (rest + up @ down) * smoothing
+
+
 def ct_nvfp4(weight):
     codes, scales, outer, value = nvfp4(weight)
     stored = {"weight_packed": codes, "weight_scale": scales, "weight_global_scale": 1 / outer[None]}
@@ -220,6 +230,8 @@ _bf16 = partial(fp8, dtype=torch.bfloat16)
 _legacy = partial(fp8, key="scale_weight", shape=scalar)
 _as_bytes = _with(reference.comfy_fp8, weight=lambda stored, _: stored["weight"].view(torch.uint8))
 
+# Not among `PRODUCERS`, whose weights are whole by themselves.
+SVDQUANT = _modelopt(modelopt_svdquant, config=modelopt_config("NVFP4_SVD"))
 PRODUCERS = {
     "plain": _producer(reference.plain_fp8, lambda weight: ({"weight": weight.to(E5M2)}, weight.to(E5M2).float())),
     "legacy": _producer(
