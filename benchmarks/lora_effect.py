@@ -8,12 +8,14 @@ import torch
 
 import support.comfy_host  # noqa: F401
 from support import models, reference
+from support.integer_layers import HOST_WRITERS
 from support.native import comfy, effect_error, load, load_pair, with_lora
 
 FORMATS = {
     "FP8": [reference.comfy_fp8],
     "NVFP4": [reference.comfy_nvfp4],
     "NVFP4 and FP8": [reference.comfy_nvfp4, reference.comfy_fp8],
+    "INT8 ConvRot": [HOST_WRITERS["int8-convrot"]],
 }
 
 
@@ -22,9 +24,9 @@ def main():
     print("| Format | LoRA's size | Side branch | `lora_mode=merge` | Stock ComfyUI |\n|---|---|---|---|---|")
     for name, writers in FORMATS.items():
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-            ours, twin, state = load_pair(Path(folder), writers=writers)
+            ours, twin, state = load_pair(Path(folder), writers=writers, matmul="exact")
             path = str(Path(folder) / "quantized.safetensors")
-            loaders = (ours, load(path, lora_mode="merge"), comfy.sd.load_diffusion_model(path))
+            loaders = (ours, load(path, matmul="exact", lora_mode="merge"), comfy.sd.load_diffusion_model(path))
             for share in (0.001, 0.01, 0.05):
                 lora = models.lora(state, share)
                 errors = [effect_error(each, twin, lambda model, x=lora: with_lora(model, x)) for each in loaders]

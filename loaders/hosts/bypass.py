@@ -6,8 +6,7 @@ a twin of the parameter that notes any use of its values. Asking for a shape, a 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -46,14 +45,15 @@ class _WatchedWeight(QuantizedTensor):
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        is_copy = func is torch.ops.aten.copy_.default
         for operand in tree_leaves(args):
-            if isinstance(operand, cls):
+            if isinstance(operand, cls) and not (is_copy and operand.sighting.host_reads_codes):
                 operand.sighting.used = True
         return super().__torch_dispatch__(func, types, args, kwargs)
 
 
 class Watched:
-    """A mixin for a `PackedLayer`. The layer itself reads its weight from `_parameters`, or under `unwatched`."""
+    """A mixin for a `PackedLayer`, which reads its own weight from `_parameters` or after `stop_watching`."""
 
     _parameters: dict[str, Any]
     is_more_than_its_weight: bool
@@ -75,16 +75,10 @@ class Watched:
         """Whether the host takes the codes from `weight` just to move them."""
         return False
 
-    @contextmanager
-    def unwatched(self) -> Iterator[None]:
-        if torch.compiler.is_compiling():
-            yield
-            return
-        sighting, vars(self)["sighting"] = self.sighting, None
-        try:
-            yield
-        finally:
-            vars(self)["sighting"] = sighting
+    def stop_watching(self) -> None:
+        """Until the model's next call: the layer has run whole, or the host is moving it."""
+        if not torch.compiler.is_compiling():
+            vars(self).pop("sighting", None)
 
 
 class _Watch:

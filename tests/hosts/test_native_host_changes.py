@@ -5,6 +5,8 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import comfy
+import comfy.model_management
+import comfy.model_prefetch
 import comfy.ops
 import pytest
 import torch
@@ -12,14 +14,15 @@ import torch.nn.functional as F
 from comfy_api.torch_helpers import set_torch_compile_wrapper
 from comfy_kitchen.tensor import QuantizedTensor
 
+from quantloader import CheckpointError
 from quantloader.loaders import hosts
 from quantloader.loaders.hosts.comfyui import internals
 from quantloader.loaders.hosts.model_reports import latest_report
 from quantloader.loaders.options import Options
 from support import dynamic_vram, models, newer_host, reference
-from support.integer_layers import HOST_WRITERS, kitchen_kernel_calls
+from support.integer_layers import HOST_WRITERS, W6A8, kitchen_kernel_calls
 from support.lora_kinds import lora_file
-from support.native import STEPS, load, load_pair, sample, with_lora
+from support.native import STEPS, effect_error, load, load_pair, sample, with_lora
 from support.reference import relative_error
 
 pytestmark = pytest.mark.usefixtures("like_a_prompt")
@@ -27,6 +30,9 @@ pytestmark = pytest.mark.usefixtures("like_a_prompt")
 LAYERS = 10
 WRITERS = {"fp8": reference.comfy_fp8, "smoothed": reference.smoothed_nvfp4, "int8": HOST_WRITERS["int8"]}
 BYPASSED = "used the stored weights of blocks.0.self_attn.o directly"
+needs_newer_kitchen = pytest.mark.skipif(
+    not hasattr(QuantizedTensor, "linear_input_act"), reason="needs a newer comfy-kitchen, such as 0.2.44"
+)
 
 
 def pair(folder, writer, **options):
@@ -68,7 +74,7 @@ def test_the_general_fused_path_fetches_our_weight_once_and_compiles_whole(tmp_p
     torch._dynamo.reset()
 
 
-@pytest.mark.skipif(not hasattr(QuantizedTensor, "linear_input_act"), reason="this comfy-kitchen has no fused hook")
+@needs_newer_kitchen
 def test_the_general_fused_path_is_taken_by_an_integer_layer_without_a_lora_alone(tmp_path, monkeypatch):
     newer_host.install(monkeypatch)
     ours, twin, state = pair(tmp_path, "int8")
@@ -77,6 +83,23 @@ def test_the_general_fused_path_is_taken_by_an_integer_layer_without_a_lora_alon
             result = sample(with_lora(ours, lora))
         assert (calls["fused"], calls.total()) == (fused, LAYERS * STEPS)
         assert relative_error(result, sample(with_lora(twin, lora))) < 0.01
+
+
+@needs_newer_kitchen
+def test_w6a8_has_its_real_size_its_kernel_and_the_side_branch(tmp_path, monkeypatch):
+    state = models.wan(dim=256, blocks=1)
+    if "w6a8_int8" not in internals.host_formats():
+        with pytest.raises(CheckpointError, match=r"w6a8_int8.*Update ComfyUI"):
+            load_pair(tmp_path, state, [W6A8])
+    newer_host.add_w6a8(monkeypatch)
+    exact, twin, state = load_pair(tmp_path, state, [W6A8], matmul="exact")
+    lora, ours = models.lora(state, 0.01), load(tmp_path / "quantized.safetensors")
+    assert effect_error(exact, twin, lambda model: with_lora(model, lora)) < 1e-3
+    with kitchen_kernel_calls(monkeypatch) as calls:
+        assert relative_error(sample(with_lora(ours, lora)), sample(with_lora(twin, lora))) < 0.02
+    layer = next(each for each in report(tmp_path).layers if each.lora)
+    assert (calls.total(), layer.format, layer.shape) == (LAYERS * STEPS, "w6a8_int8", (256, 256))
+    assert 0.75 < layer.nbytes / 256**2 < 0.85
 
 
 def test_a_format_that_the_device_lacks_runs_without_its_kernel(tmp_path, monkeypatch):
@@ -161,6 +184,27 @@ def test_a_layer_that_is_skipped_or_only_measured_is_no_bypass(tmp_path):
     replace_call(ours, lambda layer, x: x.new_zeros(*x.shape[:-1], layer.weight.shape[0], dtype=layer.weight.dtype))
     sample(with_lora(ours, models.lora(state)))
     assert not report(tmp_path).warnings
+
+
+def test_prefetching_a_layer_that_then_does_not_run_is_no_bypass(tmp_path, monkeypatch):
+    _, _, state = pair(tmp_path, "fp8")
+    dynamic_vram.install(monkeypatch)
+    ours, sent = load(tmp_path / "quantized.safetensors"), []
+
+    def prefetch_alone(layer, x):
+        before = dynamic_vram.AddressSpace.transfers
+        comfy.ops.cast_modules_with_vbar([layer], None, dynamic_vram.CARD, None, False)
+        comfy.model_prefetch.cleanup_prefetched_modules(layer, [layer])
+        sent.append(dynamic_vram.AddressSpace.transfers - before)
+        return x
+
+    replace_call(ours, prefetch_alone)
+    sample(with_lora(ours, models.lora(state)))
+    assert any(sent) and not report(tmp_path).warnings
+    replace_call(ours, DIRECT_USES["linear"])
+    sample(with_lora(ours, models.lora(state)))
+    assert report(tmp_path).warnings
+    comfy.model_management.unload_all_models()
 
 
 def changed_host(**operations):

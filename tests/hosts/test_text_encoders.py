@@ -311,7 +311,14 @@ def test_three_encoders_on_the_node(model_folders, tiny_encoders, monkeypatch, r
     inputs = {"clip_name": "l.safetensors", "clip_name2": "g.safetensors", "clip_name3": "text.safetensors"}
     (ours,) = TextEncoderLoader.execute(type="sd3", clip_name4="none", **inputs).result
     twin = comfy.sd.load_clip([*paths[:2], paths[3]])
-    assert max(map(relative_error, encode(ours), encode(twin))) < 1e-4
+
+    def each_encoders_result(clip):  # SD3 joins them only at their real widths.
+        clip.load_model()
+        tokens, model = clip.tokenize(PROMPT), clip.cond_stage_model
+        parts = {"l": model.clip_l, "g": model.clip_g, "t5xxl": model.t5xxl}
+        return [part.encode_token_weights(tokens[key])[0] for key, part in parts.items()]
+
+    assert max(map(relative_error, each_encoders_result(ours), each_encoders_result(twin))) < 1e-4
     assert route_calls() == {"exact": T5_LAYERS}
     assert preview("QuantLoaderTextEncoder", inputs)["loaded"]
 

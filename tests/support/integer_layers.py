@@ -28,6 +28,8 @@ HOST_WRITERS = {
     "w4a8": _writer("AsymW4A8Int8Layout", {"format": "asym_w4a8_int8"}),
 }
 
+W6A8 = _writer("AsymW4A8Int8Layout", {"format": "w6a8_int8"}, bits=6)  # For newer kitchens.
+
 
 @contextmanager
 def kitchen_kernel_calls(monkeypatch):

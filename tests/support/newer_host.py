@@ -6,7 +6,10 @@ These are stand-ins for what newer hosts do around a layer, so they test our sid
 from contextlib import contextmanager
 
 import comfy.ops
+import comfy.quant_ops
 from comfy_kitchen.tensor import QuantizedTensor
+
+from .reference import comfy_quant
 
 
 def _linear_input_act(layer, x, activation):
@@ -34,3 +37,21 @@ def generating(model):
     for layer in agreeing:
         layer._full_precision_mm = False
     yield
+
+
+def add_w6a8(monkeypatch):
+    """It shares W4A8's layout and tensors. Kitchen tells the two apart by the width of the codes."""
+    formats, load = comfy.quant_ops.QUANT_ALGOS, comfy.ops._load_quantized_module
+    if "w6a8_int8" in formats:
+        return
+
+    def load_as_w4a8(module, load_rest, state, prefix, *args, **kwargs):
+        is_w6a8 = f"{prefix}comfy_quant" in state and b"w6a8" in state[f"{prefix}comfy_quant"].numpy().tobytes()
+        if is_w6a8:
+            state[f"{prefix}comfy_quant"] = comfy_quant(format="asym_w4a8_int8")
+        load(module, load_rest, state, prefix, *args, **kwargs)
+        if is_w6a8:
+            module.quant_format = "w6a8_int8"
+
+    monkeypatch.setitem(formats, "w6a8_int8", formats["asym_w4a8_int8"])
+    monkeypatch.setattr(comfy.ops, "_load_quantized_module", load_as_w4a8)

@@ -5,7 +5,6 @@ from __future__ import annotations
 from pathlib import Path
 
 import comfy.model_management
-import comfy.quant_ops
 import comfy.utils
 import torch
 
@@ -15,6 +14,7 @@ from ...opening import Purpose, open_checkpoint
 from ...options import Options
 from ...spec import Reading
 from ...state_dict import materialize
+from .internals import host_formats
 from .progress import progress_bar
 
 
@@ -34,7 +34,7 @@ def read_file(path: str, options: Options, *, low_rank: bool = False) -> Reading
     purpose = Purpose(
         renames=True,
         open_file=_open_with_host,
-        host_formats=tuple(comfy.quant_ops.QUANT_ALGOS),
+        host_formats=host_formats(),
         device=quantizing_device(),
         low_rank=low_rank,
     )

@@ -165,6 +165,10 @@ def disabled_formats(device: torch.device) -> frozenset[str]:
     return frozenset(() if ask is None else ask(device))
 
 
+def host_formats() -> tuple[str, ...]:
+    return tuple(comfy.quant_ops.QUANT_ALGOS)
+
+
 def host_format(layer: Any) -> str | None:
     """The format of a layer that ComfyUI's own code has loaded quantized."""
     return getattr(layer, "quant_format", None)

@@ -41,7 +41,8 @@ class _WholeWeight:
         if layer is None:
             return weight
         if not torch.compiler.is_compiling():
-            layer.note_use_by_hand()
+            layer.multiplied_by_hand = True
+            layer.stop_watching()
         values = layer.values(weight, weight.dtype)
         return patched(self.key, self.patches, values) if self.patches else values
 
@@ -80,16 +81,13 @@ class QuantizedLinear(Watched, QuantizedModule):
     def _fetch(self, input: torch.Tensor) -> tuple[Any, Any, Any]:
         if not self._has_whole_weight:
             return internals.fetch_weights(self, input, input.dtype)
-        # Our own fetch wants the weight as it is stored, and is no bypass.
-        functions = internals.weight_functions(self)
-        sighting = None if torch.compiler.is_compiling() else vars(self).pop("sighting", None)
+        self.stop_watching()
+        functions = internals.weight_functions(self)  # Our own fetch wants the weight as it is stored.
         internals.set_weight_functions(self, self.host_functions())
         try:
             return internals.fetch_weights(self, input, input.dtype)
         finally:
             internals.set_weight_functions(self, functions)
-            if sighting is not None:
-                vars(self)["sighting"] = sighting
 
     def _for_input(self, weight: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
         return weight if isinstance(weight, QuantizedTensor) else weight.to(dtype)
@@ -100,14 +98,10 @@ class QuantizedLinear(Watched, QuantizedModule):
     def guard_weight(self, key: str = "", patches: Sequence[Patch] = ()) -> None:
         """Readies the layer for host code that goes round `forward`. `patches` are those that run beside it."""
         self._has_whole_weight = self.is_more_than_its_weight
+        self.multiplied_by_hand = self.multiplied_by_hand and (self._has_whole_weight or bool(self.lora_note))
         whole = [_WholeWeight(self, key, patches)] if self._has_whole_weight else []
         internals.set_weight_functions(self, [*self.host_functions(), *whole])
         internals.force_forward(self, "layer", self.needs_forward)
-
-    def note_use_by_hand(self) -> None:
-        self.multiplied_by_hand = True
-        if self.sighting is not None:
-            self.sighting.used = False  # The fetch counted as a use, and it loses nothing.
 
     def drop_patches(self) -> None:
         self.free_lora()

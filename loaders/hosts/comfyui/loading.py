@@ -14,7 +14,7 @@ import folder_paths
 import torch
 
 from ....ops.layouts import unwrap
-from ...errors import CheckpointError
+from ...errors import CheckpointError, shortened
 from ...options import Options
 from ...report import Report, describe
 from ...serialize import declaration_tensor
@@ -48,13 +48,20 @@ class _File:
             low_rank = self.reading.low_rank[name].load() if name in self.reading.low_rank else None
             self.deliveries.append(Delivery(path, name, unwrap(self.state[f"{name}.weight"]), smoothing, low_rank))
             self.state |= {f"{name}.weight": Pending(self.deliveries[-1]), f"{name}.comfy_quant": marker()}
+        self._add_host_layers()
+        if is_encoder:
+            self.state = encoder_files.as_comfyui_names(path, self.state)
+
+    def _add_host_layers(self) -> None:
+        """Layers in ComfyUI's own formats go to it as the file has them."""
         progress = progress_bar()
         for done, (name, layer) in enumerate(self.reading.foreign.items(), 1):
+            if layer.format not in internals.host_formats():
+                cause = f'Its format, "{shortened(layer.format)}", is newer than this ComfyUI.'
+                raise CheckpointError(self.path, cause, "Update ComfyUI, then restart it.", name)
             self.state |= {f"{name}.{suffix}": tensor for suffix, tensor in layer.stored().items()}
             self.state[f"{name}.comfy_quant"] = declaration_tensor(layer.declaration)
             progress(done, len(self.reading.foreign))
-        if is_encoder:
-            self.state = encoder_files.as_comfyui_names(path, self.state)
 
     @property
     def is_quantized(self) -> bool:

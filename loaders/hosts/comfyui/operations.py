@@ -183,6 +183,9 @@ def _experts_class(stock: type) -> type:
             if self.bias is not None:
                 self.bias = parameter(self.bias.to(self.factory_kwargs["dtype"]))
 
+        def can_use_quantized_matmul(self, *args: Any, **kwargs: Any) -> bool:
+            return False  # As in our linear layers, the `matmul` option decides.
+
     return MoEExperts
 
 

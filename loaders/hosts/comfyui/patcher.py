@@ -106,9 +106,11 @@ class SideBranchPatcher(_Host):
         if self._view is not View.WHOLE:
             yield
             return
+        layers, patches = packed_layers(self.model), self.patches
+        for layer in layers.values():
+            layer.stop_watching()  # A model that loads another from within its own call may be offloaded meanwhile.
         for module in quantized_modules(self.model).values():
             module.rewrap()
-        layers, patches = packed_layers(self.model), self.patches
         self.patches = {k: v for k, v in patches.items() if k not in layers or not self._is_diverted(k, layers[k])}
         self._view = View.HOST
         try:
