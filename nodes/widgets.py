@@ -26,7 +26,7 @@ def option_inputs(**defaults: str) -> list[Any]:
         io.Combo.Input(
             name,
             options=list(CHOICES[name]),
-            default=getattr(Options(**defaults), name),
+            default=getattr(Options.from_inputs(defaults), name),
             tooltip=tooltip,
             optional=True,
             advanced=name not in ("matmul", "quantize"),

@@ -83,7 +83,7 @@ def test_what_still_leaves_the_kernel_is_right_and_reported(pair, tmp_path, rout
 
 @pytest.mark.parametrize("kind", ["LoKr", "LoHa", "DoRA"])
 def test_another_models_file_is_refused_for_every_kind(pair, kind):
-    with pytest.raises(ValueError, match=rf"A {kind} does not fit layer .*another model"):
+    with pytest.raises(ValueError, match=r"A LoRA does not fit layer .*another model"):
         sample(with_lora(pair[0], lora_file(kind, models.wan(dim=256))))
 
 

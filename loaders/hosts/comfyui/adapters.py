@@ -109,7 +109,7 @@ def fitting_adapter(key: str, patch: Patch, shape: tuple[int, int]) -> Adapter |
     if list(adapter.form.shape) != size or not adapter.form.is_whole:
         held, wanted = ("x".join(map(str, each)) for each in (adapter.form.shape, size))
         raise ValueError(
-            f"A {kind(patch)} does not fit layer {key}: it is {held}, and the layer is {wanted}. "
+            f"A LoRA does not fit layer {key}: it is {held}, and the layer is {wanted}. "
             "It was made for another model or model size; remove it or pick the matching one."
         )
     return adapter

@@ -42,6 +42,11 @@ def _quantized_class(built: type, base: type, mixin: type) -> type:
     return quantized if built is base else type(built.__name__, (built, quantized), {})
 
 
+def _mix_in(module: Any, base: Any, mixin: Any) -> None:
+    if not isinstance(module, mixin):
+        module.__class__ = _quantized_class(module.__class__, base, mixin)
+
+
 def _take_packed(module: Any, state_dict: dict[str, Any], prefix: str, *args: Any) -> Delivery:
     """Loads all but the module's weight, which is `Pending`."""
     delivery: Delivery = state_dict.pop(f"{prefix}weight").delivery
@@ -111,8 +116,7 @@ def _linear_class(stock: type, options: Options, disabled: frozenset[str]) -> ty
             self.guard_weight()
 
         def _become(self, mixin: type, smoothing: torch.Tensor | None) -> None:
-            if not isinstance(self, mixin):
-                self.__class__ = _quantized_class(type(self), Linear, mixin)
+            _mix_in(self, Linear, mixin)
             self.register_parameter("pre_quant_scale", None if smoothing is None else parameter(smoothing))
 
         def set_weight(self, weight: torch.Tensor, inplace_update: bool = False, **kwargs: Any) -> Any:
@@ -155,6 +159,8 @@ class PackedEmbedding(MovesParameters, QuantizedModule):
 
 def _embedding_class(stock: type) -> type:
     class Embedding(stock):  # type: ignore[valid-type,misc]
+        weight: Any
+
         def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
             _drop_marker(state_dict, prefix)
             weight, dtype = state_dict.get(f"{prefix}weight"), _compute_dtype(self.weight.dtype)
@@ -163,7 +169,7 @@ def _embedding_class(stock: type) -> type:
                 if weight.delivery.is_plain and self.max_norm is None:
                     delivery = _take_packed(self, state_dict, prefix, *args)
                     self.weight = as_parameter(wrap(delivery.weight, dtype))
-                    self.__class__ = _quantized_class(type(self), Embedding, PackedEmbedding)
+                    _mix_in(self, Embedding, PackedEmbedding)
                     return
                 weight.delivery.fit(self.built_shape)
                 state_dict[f"{prefix}weight"] = weight.unpack()
@@ -176,6 +182,8 @@ def _embedding_class(stock: type) -> type:
 
 def _experts_class(stock: type) -> type:
     class MoEExperts(MovesParameters, stock):  # type: ignore[valid-type,misc]
+        bias: Any
+
         def __init__(self, *args: Any, dtype: Any = None, **kwargs: Any) -> None:
             super().__init__(*args, dtype=dtype, **kwargs)
             # In another dtype than its input's, ComfyUI would dequantize the whole bank as if it were one matrix.
