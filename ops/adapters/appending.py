@@ -14,7 +14,7 @@ from typing import NamedTuple
 import torch
 
 from ..decode import decode
-from ..formats import FP8_DTYPES, WHOLE
+from ..formats import FP8_DTYPES, MXFP8, WHOLE
 from ..kernels import torch_backend
 from ..kernels.backend import Activations, Backend, Kernel, Quantizing, Scaling, Tail
 from ..kernels.operands import padded
@@ -44,7 +44,9 @@ def _column_step(scheme: Scheme) -> int:
 
 
 def _tail_start(scheme: Scheme) -> int:
-    return round_up(scheme.shape[1], math.lcm(_column_step(scheme), TILE_COLUMNS * scheme.traits.group))
+    """On the edge of a tile of block scales. A weight that has none may still meet an MXFP8 input."""
+    group = (scheme.traits if scheme.traits.is_grouped else MXFP8).group
+    return round_up(scheme.shape[1], math.lcm(_column_step(scheme), TILE_COLUMNS * group))
 
 
 def _quantized(units: torch.Tensor, scheme: Scheme, scale: torch.Tensor) -> PackedWeight:

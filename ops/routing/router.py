@@ -50,8 +50,6 @@ def _is_capturing(device: torch.device) -> bool:
 
 
 class Router:
-    Choice = Choice
-
     def __init__(self) -> None:
         self.calls: defaultdict[Scheme, Counter[str]] = defaultdict(Counter)
         self.lora_calls: Counter[str] = Counter()  # By the way that the branch arrived.

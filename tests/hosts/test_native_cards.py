@@ -84,6 +84,10 @@ def test_each_layer_runs_on_its_route_with_its_lora_inside(wan, card, triton):
 @pytest.mark.parametrize("card", [RTX_40, RTX_50, H100], ids=str)
 def test_a_seed_gives_the_same_latent_whether_or_not_comfyui_batches_its_prompts(wan, card, monkeypatch):
     ours, batches = wan[0], []
+    # Torch's own 16-bit convolution rounds a batch differently in the last bit, and any later rounding amplifies that.
+    convolution = ours.model.diffusion_model.patch_embedding
+    whole = convolution.forward
+    monkeypatch.setattr(convolution, "forward", lambda x: torch.cat([whole(each) for each in x.split(1)]))
     hook = ours.model.diffusion_model.blocks[0].register_forward_pre_hook(lambda _, args: batches.append(len(args[0])))
     with emulate(card, triton=False, size_limits=(4, 100)):  # Two samples together would count as long.
         together = sample(ours, latent=LATENT, cfg=3.0)

@@ -55,7 +55,7 @@ def test_every_route_takes_a_lora_in(route_id, backend, route_calls, ways):
     with on_emulated_card(route_id, backend, size_limits=TINY_LIMITS):
         for scheme, rank in zip(SERVED[route_id][1], (64, 5, 130), strict=False):
             if rank != 64 and route_id != "fp8-tiles":
-                scheme = replace(scheme, shape=(37, 205))
+                scheme = replace(scheme, shape=(37, 141))
             weight, value = random_weight(scheme)
             stored = weight.qdata.clone()
             branch, change = lora(value, 0.5, rank)
