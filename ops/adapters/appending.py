@@ -91,8 +91,9 @@ def _appendix(weight: PackedWeight, branch: BranchCall) -> _Appendix | None:
 def _joined(weight: PackedWeight, tail: PackedWeight) -> PackedWeight:
     scheme, start = weight.scheme, _tail_start(weight.scheme)
     body = padded(weight.qdata, (len(weight.qdata), start // scheme.code_type.per_byte))
-    scale = weight.scale if scheme.block[1] == WHOLE else torch.cat([weight.scale, tail.scale], dim=1)
-    block_scale = None
+    scale, block_scale = weight.scale, None
+    if scheme.block[1] != WHOLE:
+        scale = torch.cat([padded(scale, (len(scale), start // scheme.block[1])), tail.scale], dim=1)
     if weight.block_scale is not None and tail.block_scale is not None:
         block_scale = joined_columns(weight.block_scale, tail.block_scale)
     wider = replace(scheme, shape=(scheme.shape[0], start + tail.scheme.shape[1]))

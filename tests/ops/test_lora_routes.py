@@ -58,7 +58,7 @@ def test_every_route_takes_a_lora_in(route_id, backend, route_calls, ways):
                 scheme = replace(scheme, shape=(37, 141))
             weight, value = random_weight(scheme)
             stored = weight.qdata.clone()
-            branch, change = lora(value, 0.5, rank)
+            branch, change = lora(value, 0.3, rank)
             x = randn(40, scheme.shape[1], seed=1).bfloat16()
             y = layer_linear(x, wrap(weight, x.dtype), None, branch=branch)
             assert (route_calls(), ways()) == ({route_id: 1}, {"folded" if route_id == "int8" else "appended": 1})
