@@ -84,7 +84,7 @@ def main():
         print(f"| {format} | `exact` | {decibels(layers, weights, 'exact')} |")
         for case in cases:
             route, *activations = case.split()
-            with emulate(SERVED[route][0]), only(route):
+            with emulate(SERVED[route][0], triton="triton" in route), only(route):
                 label = ", ".join([f"`{route}`", *activations])
                 print(f"| | {label} | {decibels(layers, weights, route, *activations)} |", flush=True)
 

@@ -8,6 +8,7 @@ import torch
 
 from support import paths
 from support.host_relay import HostRelay, can_import_host
+from support.skips import StrictSkips
 
 paths.import_checkout()
 if not torch.cuda.is_available():
@@ -18,6 +19,7 @@ if can_import_host():
 
 def pytest_configure(config):
     config.pluginmanager.register(HostRelay(config))
+    config.pluginmanager.register(StrictSkips())
 
 
 def pytest_runtest_setup(item):

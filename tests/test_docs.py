@@ -28,9 +28,20 @@ def test_the_readme_lists_every_page():
     assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []
 
 
+def messages(source):
+    """The strings that the code can show: every literal but the docstrings."""
+    nodes = list(ast.walk(ast.parse(source)))
+    docstrings = {node.value for node in nodes if isinstance(node, ast.Expr)}
+    literals = (node for node in nodes if isinstance(node, ast.Constant) and node not in docstrings)
+    return [node.value for node in literals if isinstance(node.value, str)]
+
+
+def test_a_docstring_is_no_message():
+    assert messages('"""Not said."""\ndef f(x):\n    """Nor this."""\n    raise E(f"Said {x}")') == ["Said "]
+
+
 def test_troubleshooting_quotes_real_messages():
     files = [path for package in ("ops", "loaders", "convert", "nodes") for path in (ROOT / package).rglob("*.py")]
-    constants = (node for path in files for node in ast.walk(ast.parse(path.read_text("utf-8"))))
-    text = "\n".join(str(node.value) for node in constants if isinstance(node, ast.Constant))
+    said = [message for path in files for message in messages(path.read_text("utf-8"))]
     quotes = re.findall(r'"([^"]+)"', (ROOT / "docs" / "troubleshooting.md").read_text("utf-8"))
-    assert quotes and [quote for quote in quotes if quote not in text] == []
+    assert quotes and [quote for quote in quotes if not any(quote in message for message in said)] == []
