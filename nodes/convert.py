@@ -64,7 +64,7 @@ class Convert(io.ComfyNode):
                     options=list(FORMATS),
                     default="nvfp4",
                     tooltip="nvfp4: the smallest, and the fastest on RTX 50. fp8-tensor: half size, for any loader. "
-                    "int8-convrot: half size, and the fastest on RTX 20 and 30. "
+                    "int8-convrot: half size, for cards without FP8, such as RTX 30. "
                     "fp8-block: the most faithful FP8. mixed: NVFP4, with FP8 where it matters most. bf16: back to 16 "
                     "bits. same: keep the format, and only repack or merge LoRAs.",
                 ),

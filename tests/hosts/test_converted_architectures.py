@@ -9,7 +9,7 @@ import torch
 
 from quantloader.convert import convert
 from quantloader.convert.lora_keys import LoraTargets
-from quantloader.loaders.hosts.comfyui.lora_merging import _key_map, _sources
+from quantloader.loaders.hosts.comfyui.lora_key_map import host_key_map
 from quantloader.loaders.opening import FOR_CONVERTING, open_checkpoint
 from quantloader.loaders.options import Options
 from support.architectures import narrow
@@ -57,10 +57,10 @@ def test_loras_find_the_layers_that_comfyui_finds(model):
         key, offset, function = (target, None, None) if isinstance(target, str) else (*target, None)[:3]
         if key in state and key.endswith(".weight"):
             expected[alias] = key, offset, function
-    nodes_map, _ = _key_map(reading, _sources(reading))
-    assert expected and set(expected) <= set(nodes_map)
-
     targets, wrong = LoraTargets(reading), []
+    patchable = {key: shape for key, shape in targets.shapes.items() if shape and all(shape)}
+    assert expected and set(expected) <= set(host_key_map(reading, patchable).names)
+
     for alias, (key, offset, function) in expected.items():
         rows = range(len(state[key])) if offset is None else range(offset[1], offset[1] + offset[2])
         found = targets.find(alias, "up")

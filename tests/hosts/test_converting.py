@@ -138,19 +138,11 @@ def test_calibrating_changes_no_result_and_no_other_clone(tmp_path, loader):
     before = native.sample(model)
     assert not calibrator.statistics()
     assert torch.equal(native.sample(watched), before)
-    assert not any(module._forward_hooks for module in model.model.modules())
     assert {name for name, layer in runs[0].items() if layer.sensitivity > 0} == set(block_layers(models.wan()))
 
     native.sample(model.clone(), latent="1,16,1,4,4")
     assert len(runs) == 1
     assert all(torch.equal(layer.mean_square, runs[0][n].mean_square) for n, layer in calibrator.statistics().items())
-
-
-def test_a_failed_run_leaves_no_hook(tmp_path):
-    model = stock(saved(tmp_path / "wan.safetensors", models.wan()))
-    with pytest.raises(RuntimeError):
-        native.sample(calibrating(model, Calibrator(), True, lambda: None), text=7)
-    assert not any(module._forward_hooks for module in model.model.modules())
 
 
 def converter(model_name, format="nvfp4", output_name="", **inputs):

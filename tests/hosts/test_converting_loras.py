@@ -141,3 +141,20 @@ def test_a_control_lora_widens_the_first_layer(tmp_path):
     assert merged["img_in.weight"].shape == (128, 128)
     assert decibels(merged["img_in.weight"], expected["img_in.weight"]) > 110
     assert torch.equal(merged["single_blocks.0.norm.key_norm.scale"], lora["single_blocks.0.norm.key_norm.scale"])
+
+
+def test_the_node_merges_into_a_checkpoints_text_encoders(tmp_path):
+    source = tmp_path / "sdxl.safetensors"
+    clip_l = "conditioner.embedders.0.transformer.text_model.encoder.layers.0.mlp.fc1.weight"
+    clip_g = "conditioner.embedders.1.model.transformer.resblocks.0.attn.in_proj_weight"  # ComfyUI splits this one.
+    up, down, lora = noise(64, 2), noise(2, 96), {}
+    for name in ("te1_text_model_encoder_layers_0_mlp_fc1", "te2_text_model_encoder_layers_0_self_attn_k_proj"):
+        lora |= {f"lora_{name}.lora_up.weight": up.clone(), f"lora_{name}.lora_down.weight": down.clone()}
+    with narrow.narrowed("sdxl"):
+        narrow.write("sdxl", source)
+        state = {f"model.diffusion_model.{key}": tensor for key, tensor in float_state(source).items()}
+        state |= {clip_l: noise(64, 96), clip_g: noise(192, 96)}
+        result, merged = merge(saved(tmp_path / "checkpoint.safetensors", state), [(lora, 0.5)], **AS_THE_NODE)
+    state[clip_l] += up @ down / 2
+    state[clip_g][64:128] += up @ down / 2
+    assert not result.unmatched_keys and all(decibels(merged[key], state[key]) > 110 for key in (clip_l, clip_g))

@@ -11,7 +11,6 @@ from typing import Any
 
 import comfy.lora
 import comfy.lora_convert
-import comfy.model_detection
 import comfy.utils
 import torch
 
@@ -22,8 +21,7 @@ from ...quantize.patches import Lora, Merge
 from ...quantize.plan import without_layers
 from ...quantize.values import LayerValues, layer_values
 from ...spec import Reading, TensorSpec
-
-_MOST_READ = 1 << 12  # Elements. ComfyUI tells some models apart by the values of a small tensor.
+from .lora_key_map import host_key_map
 
 
 class _Watched(dict[str, torch.Tensor]):
@@ -61,32 +59,6 @@ def _sources(reading: Reading) -> dict[str, LayerValues]:
         if spec.dtype.is_floating_point and spec.shape and all(spec.shape)
     }
     return sources | {f"{name}.weight": source for name, source in layer_values(reading, {}).items()}
-
-
-def _key_map(reading: Reading, sources: dict[str, LayerValues]) -> tuple[dict[str, Any], dict[str, str]] | None:
-    """ComfyUI's map from a LoRA's names to the model's keys, and the file's key for each of those."""
-    state = {key: torch.empty(source.shape, device="meta") for key, source in sources.items()}
-    for key, spec in reading.tensors.items():
-        if math.prod(spec.shape) <= _MOST_READ:
-            state[key] = spec.load().clone()
-    file_keys = {id(tensor): key for key, tensor in state.items() if key in sources}
-    prefix = comfy.model_detection.unet_prefix_from_state_dict(state)
-    inner = comfy.utils.state_dict_prefix_replace(dict(state), {prefix: ""}, filter_keys=True) or dict(state)
-    config = comfy.model_detection.model_config_from_unet(inner, "", metadata=reading.metadata)
-    if config is None:
-        return None
-    # The map needs only the model's class, its settings and its keys.
-    config.unet_config["disable_unet_model_creation"] = True
-    config.set_inference_dtype(torch.float32, None)
-    model = config.get_model(inner, "", device=torch.device("cpu"))
-    keys = {
-        f"diffusion_model.{key}": file_keys[id(tensor)]
-        for key, tensor in config.process_unet_state_dict(inner).items()
-        if id(tensor) in file_keys
-    }
-    model.state_dict = lambda: keys
-    everything = comfy.lora.model_lora_keys_unet(model, {})
-    return {name: to for name, to in everything.items() if (to if isinstance(to, str) else to[0]) in keys}, keys
 
 
 def _read_lora(lora: Lora) -> _Watched:
@@ -154,20 +126,20 @@ class _Merger:
 def merge_as_comfyui(reading: Reading, loras: Sequence[Lora]) -> Merge | None:
     """None if ComfyUI recognises no diffusion model in the file."""
     sources = _sources(reading)
-    if (found := _key_map(reading, sources)) is None:
+    if (key_map := host_key_map(reading, {key: source.shape for key, source in sources.items()})) is None:
         return None
-    key_map, file_keys = found
     merge = Merge(reading)
     patches: dict[str, list[_Patch]] = defaultdict(list)
     for lora in loras:
         tensors = _read_lora(lora)
-        loaded = comfy.lora.load_lora(tensors, key_map, log_missing=False)
+        loaded = comfy.lora.load_lora(tensors, key_map.names, log_missing=False)
         for target, change in loaded.items():
-            key, *place = (target,) if isinstance(target, str) else target
-            if key not in file_keys:  # A change to a bias that the layer does not have.
+            key, offset, function = (target, None, None) if isinstance(target, str) else (*target, None)[:3]
+            if key not in key_map.places:  # A change to a bias that the layer does not have.
                 merge.unmatched[lora.path.name].add(key)
             elif lora.strength:
-                patches[file_keys[key]].append(_Patch(lora, change, *place))
+                file_key, part = key_map.places[key]
+                patches[file_key].append(_Patch(lora, change, offset or part, function))
         merge.leftovers[lora] = {key: value for key, value in tensors.items() if key not in tensors.read}, bool(loaded)
     merge.reading = _widened(reading, sources, patches)
     merger = _Merger(merge, patches)
