@@ -1,5 +1,6 @@
 """A part of a model is never taken for the whole, and a reader stays with the file that it opened."""
 
+import filecmp
 import json
 import os
 import shutil
@@ -10,6 +11,7 @@ from safetensors.torch import load_file, save_file
 
 import quantloader
 from quantloader import CheckpointError
+from quantloader.convert import convert
 from quantloader.loaders.files.shards import fingerprint
 from quantloader.loaders.files.stamps import check_unchanged
 from quantloader.loaders.reading.reader import read_checkpoint
@@ -156,6 +158,21 @@ def test_a_file_renamed_over_the_source_changes_nothing(tmp_path, way, started):
 def test_a_file_that_is_replaced_while_the_host_opens_it_changes_nothing(tmp_path):
     (path, twin), (other, _) = two_layers(tmp_path / "one", 0), two_layers(tmp_path / "two", 5)
     assert_reads(path, twin, open_file=lambda file: os.replace(other, file) or load_file(file))
+
+
+@on_posix
+def test_a_conversion_has_all_its_layers_from_the_file_that_it_opened(tmp_path):
+    source, other = tmp_path / "source.safetensors", tmp_path / "other.safetensors"
+    for seed, path in enumerate((source, other)):
+        save_file(models.wan(blocks=1, text=8, seed=seed), path)
+    expected = convert(source, tmp_path / "undisturbed.safetensors", "fp8-tensor")
+
+    def replace_once(*_):
+        if other.exists():
+            os.replace(other, source)
+
+    result = convert(source, tmp_path / "disturbed.safetensors", "fp8-tensor", progress=replace_once)
+    assert not other.exists() and filecmp.cmp(result.path, expected.path, shallow=False)
 
 
 def test_a_file_copied_over_in_place_is_noticed(tmp_path):
