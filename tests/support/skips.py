@@ -10,7 +10,7 @@ from . import paths
 _ALWAYS_ALLOWED = (
     "no CUDA device",
     "this comfy-kitchen",
-    "needs comfy-kitchen",
+    "a newer comfy-kitchen",
     "this disk has no",
     "this file system does not",
     "this build of torch names no Triton",
