@@ -7,7 +7,7 @@ import folder_paths
 from comfy_api.latest import io
 
 from ..loaders.hosts.wanvideo.internals.loader import PRECISIONS, attention_modes
-from ..loaders.options import CHOICES, Options
+from ..loaders.options import OPTION_NAMES, Options
 from . import folders
 from .convert import Calibrate
 from .widgets import CATEGORY, option_inputs
@@ -77,9 +77,17 @@ class WanVideoModelLoader(io.ComfyNode):
     def execute(cls, model: str, **inputs: Any) -> io.NodeOutput:
         from ..loaders.hosts.wanvideo.loading import load_wan_model
 
-        options = Options(**{name: inputs.pop(name) for name in CHOICES if name in inputs})
+        wrappers_own = {name: value for name, value in inputs.items() if name not in OPTION_NAMES}
         path = folder_paths.get_full_path_or_raise("diffusion_models", model)
-        return io.NodeOutput(load_wan_model(path, options, model=model, **inputs))
+        return io.NodeOutput(load_wan_model(path, Options.from_inputs(inputs), model=model, **wrappers_own))
+
+    @classmethod
+    def fingerprint_inputs(cls, model: str | None = None, **_: Any) -> str:
+        """So that a file which was replaced is loaded again."""
+        from ..loaders.files.shards import fingerprint
+
+        path = folder_paths.get_full_path("diffusion_models", model) if model else None
+        return fingerprint(path) if path else ""
 
 
 class WanVideoCalibrate(io.ComfyNode):

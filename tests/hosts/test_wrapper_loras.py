@@ -5,6 +5,7 @@ import torch
 from safetensors.torch import load_file
 
 from support import models, reference, wan_variants
+from support.lora_kinds import ON_THE_KERNEL, lora_file
 from support.reference import WRITERS, relative_error
 from support.server import PromptFailed, node
 from support.wrapper import (
@@ -111,27 +112,49 @@ def test_a_modulation_diff_applies(pair):
     assert pair.effect_error(latent, expected) < 1e-3
 
 
-@pytest.mark.parametrize("kind", ["LoHa", "LoKr", "DoRA", "full-size diff"])
-def test_patches_with_no_side_branch_are_right_and_reported(pair, kind):
-    layers = ["blocks.0.self_attn.o", "blocks.1.ffn.2", "text_embedding.2"]
-    name = pair.add_lora(kind, wan_variants.adapter(STATE, kind, layers))
+LAYERS = ["blocks.0.self_attn.o", "blocks.1.ffn.2", "text_embedding.2"]
+
+
+def after_a_plain_lora(pair, kind, strength=0.8):
+    name = pair.add_lora(kind, lora_file(kind, STATE, LAYERS))
     plain = lora_select(pair.add_lora(f"beside {kind}", models.lora(STATE, 0.01)))
-    nodes = {"plain": plain, "lora": lora_select(name, 0.8, prev_lora=["plain", 0])}
+    return {"plain": plain, "lora": lora_select(name, strength, prev_lora=["plain", 0])}
+
+
+@pytest.mark.parametrize("kind", ON_THE_KERNEL)
+def test_every_kind_of_lora_keeps_the_kernel(pair, kind):
+    nodes = after_a_plain_lora(pair, kind)
+    expected = pair.twin_with(nodes)
+    latent, calls, state = pair.in_loader(nodes)
+    assert relative_error(latent, expected) < 1e-5 and pair.effect_error(latent, expected) < 1e-3 and calls == CALLS
+    assert sum(state["report"]["loras"].values()) == 20 and not state["report"]["warnings"]
+    assert all(note.startswith("side branch") for note in state["report"]["loras"])
+
+
+@pytest.mark.parametrize("kind", ["LoHa of high rank", "full-size diff"])
+def test_patches_with_no_side_branch_are_right_and_reported(pair, kind):
+    nodes = after_a_plain_lora(pair, kind)
     expected = pair.twin_with(nodes)
     logged = len(pair.server.log)
     for _ in range(2):
         latent, calls, state = pair.in_loader(nodes)
         assert pair.effect_error(latent, expected) < 1e-3 and calls == CALLS - 4
     assert state["report"]["loras"] == {"side branch": 18, f"patched on the fly ({kind})": 2}
-    assert [layer["name"] for layer in state["report"]["layers"] if layer["route"] == "patched"] == layers[:2]
+    assert [layer["name"] for layer in state["report"]["layers"] if layer["route"] == "patched"] == LAYERS[:2]
     assert pair.server.log[logged:].count("2 layers left their fast kernel") == 1
 
 
 def test_schedules_reach_every_kind_of_patch(pair):
-    layers = ["blocks.1.ffn.0", "time_embedding.2"]
+    kinds = {
+        **{"blocks.1.ffn.0": "LoKr", "blocks.0.ffn.0": "LoHa", "time_embedding.2": "LoKr"},
+        **{"blocks.0.ffn.2": "DoRA", "blocks.1.ffn.2": "LoHa with DoRA by columns"},
+        "blocks.0.self_attn.v": "full-size diff",  # The only one to leave its kernel.
+    }
     tensors = wan_variants.distillation_lora(STATE)
-    tensors = {key: t for key, t in tensors.items() if not any(f"{layer}.lora" in key for layer in layers)}
-    name = pair.add_lora("scheduled", tensors | wan_variants.adapter(STATE, "LoKr", layers))
+    tensors = {key: t for key, t in tensors.items() if not any(f"{layer}.lora" in key for layer in kinds)}
+    for layer, kind in kinds.items():
+        tensors |= lora_file(kind, STATE, [layer])
+    name = pair.add_lora("scheduled", tensors)
     # The twin samples in two parts, with the LoRA merged at each part's strength.
     rest = {
         "lora": lora_select(name, 2.0),
@@ -272,3 +295,33 @@ def test_a_lora_under_animates_own_names_for_its_face_fusers(wrapper_server):
     expected = run("fuser-renamed.safetensors", renamed, our_loader(name), SET_LORAS)
     assert torch.equal(run("fuser-set.safetensors", original, our_loader(name), SET_LORAS), expected)
     assert torch.equal(run("fuser-loader.safetensors", original, our_loader(name, **LORA)), expected)
+
+
+def test_a_layer_that_another_node_bypasses_is_reported(pair):
+    nodes = {"lora": lora_select(pair.add_lora("bypassed", models.lora(STATE)), merge=False)}
+    loader, by_hand = our_loader(pair.name, activations="static"), node("ProbeWanByHand", layer="blocks.0.self_attn.q")
+    harmless = sample_and_look(pair.server, short_graph(loader, by_hand))[2]
+    (warning,) = sample_and_look(pair.server, short_graph(loader, by_hand, SET_LORAS, nodes=nodes))[2]["report"][
+        "warnings"
+    ]
+    assert not harmless["report"]["warnings"]
+    assert "blocks.0.self_attn.q directly" in warning["message"] and warning["message"] in pair.server.log
+
+
+def test_a_weight_that_the_wrapper_multiplies_by_hand_has_its_smoothing_and_its_lora(wrapper_server):
+    state, layers = wan_variants.animate(), ["motion_encoder.enc.fc.0"]
+    name, twin = add_pair(wrapper_server, "by-hand", state, [reference.smoothed_nvfp4], layers)
+    lora = wrapper_server.add_model("by-hand.safetensors", models.lora(state, 1.0, layers=layers), "loras")
+    embeds = I2V_EMBEDS | {"pose_latents": randn(1, 16, 1, 8, 8), "face_pixels": randn(1, 3, 1, 512, 512)}
+    graph = {"nodes": {"lora": lora_select(lora, merge=False)}, "blocks": 1, "embeds": embeds, "steps": 1}
+    (up,), (down,) = (
+        [t for key, t in models.lora(state, 1.0, layers=layers).items() if part in key] for part in ("up", "down")
+    )
+    merged = load_file(wrapper_server.base / "models" / "diffusion_models" / twin)
+    merged[f"{layers[0]}.weight"] = merged[f"{layers[0]}.weight"] + up @ down
+    expected, _ = wrapper_server.sample(
+        short_graph(stock_loader(wrapper_server.add_model("by-hand-merged.safetensors", merged)), **graph)
+    )
+    without, _ = wrapper_server.sample(short_graph(our_loader(name), **graph))
+    latent, _ = wrapper_server.sample(short_graph(our_loader(name), SET_LORAS, **graph))
+    assert relative_error(latent, expected) < relative_error(without, expected) / 100

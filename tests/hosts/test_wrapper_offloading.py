@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from support import models, reference, wan_variants
+from support.lora_kinds import lora_file
 from support.reference import relative_error
 from support.server import PromptFailed, node
 from support.wrapper import (
@@ -159,12 +160,17 @@ def test_compiled_vace_takes_new_loras_schedules_and_lengths(wrapper_server):
     assert graphs[0] == graphs[1] < graphs[2]
 
 
-def test_patches_with_no_side_branch_compile_without_a_break(wrapper_server):
+def test_every_kind_of_patch_compiles_without_a_break(wrapper_server):
     state = wan_variants.t2v(BLOCKS)
     name, twin = add_pair(wrapper_server, "compiled-lokr", state, [reference.comfy_fp8])
     tensors = {}
-    for kind, part in (("LoKr", "ffn.0"), ("LoHa", "ffn.2"), ("DoRA", "self_attn.v"), ("diff", "self_attn.o")):
-        tensors |= wan_variants.adapter(state, kind, [f"blocks.{index}.{part}" for index in range(BLOCKS)])
+    for kind, part in (
+        ("LoKr", "ffn.0"),
+        ("LoHa", "ffn.2"),
+        ("DoRA", "self_attn.v"),
+        ("full-size diff", "self_attn.o"),
+    ):
+        tensors |= lora_file(kind, state, [f"blocks.{index}.{part}" for index in range(BLOCKS)])
     lora = wrapper_server.add_model("compiled-lokr.safetensors", tensors, "loras")
     nodes = {"lora": lora_select(lora), "compile": compile_settings("cudagraphs")}
     expected, _ = wrapper_server.sample(short_graph(stock_loader(twin, **WITH_LORA), blocks=BLOCKS, nodes=nodes))
@@ -174,7 +180,7 @@ def test_patches_with_no_side_branch_compile_without_a_break(wrapper_server):
     latent, calls, seen = sample_and_look(wrapper_server, graph)
 
     assert relative_error(latent, expected) < 1e-4
-    assert calls == CALLS - 2 * 4 * BLOCKS
+    assert calls == CALLS - 2 * BLOCKS  # Only the diff leaves its kernel.
     assert seen["graphs"] - before == 1
 
 
@@ -189,3 +195,18 @@ def test_compiling_the_whole_model(wrapper_server):
         for loader in (stock_loader(twin), our_loader(name, compile_args=["compile", 0]))
     )
     assert relative_error(latent, expected) < 1e-4 and sum(calls.values()) == 20
+
+
+def test_scheduled_lokr_and_dora_compile_once(wrapper_server):
+    state = wan_variants.t2v(1)
+    name, _ = add_pair(wrapper_server, "compiled-dora", state, [reference.comfy_fp8])
+    tensors = lora_file("LoKr", state, ["blocks.0.ffn.0"]) | lora_file("DoRA", state, ["blocks.0.ffn.2"])
+    lora = lora_select(wrapper_server.add_model("compiled-dora.safetensors", tensors, "loras"), ["schedule", 0], False)
+    nodes = {"schedule": value([0.9, 0.7, 0.4]), "lora": lora, "compile": compile_settings("cudagraphs")}
+    (expected, _, before), (latent, calls, after) = (
+        sample_and_look(
+            wrapper_server, short_graph(our_loader(name, **WITH_LORA, **more), blocks=1, nodes=nodes, steps=3)
+        )
+        for more in ({}, {"compile_args": ["compile", 0]})
+    )
+    assert relative_error(latent, expected) < 1e-5 and calls == 30 and after["graphs"] - before["graphs"] == 1

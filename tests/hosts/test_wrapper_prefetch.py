@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from support import models, reference, timeline, wan_variants
+from support.lora_kinds import lora_file
 from support.reference import relative_error
 from support.server import PromptFailed, node
 from support.timeline import Rates, copied_bytes
@@ -167,7 +168,7 @@ def test_skipped_blocks_and_skipped_passes(model):
 
 def test_a_pinned_weight_follows_its_patches(model):
     """`ffn.2` is unquantized, so a scheduled patch rewrites it between steps; merging replaces the other weights."""
-    tensors = wan_variants.adapter(STATE, "diff", ["blocks.4.ffn.2"])
+    tensors = lora_file("full-size diff", STATE, ["blocks.4.ffn.2"])
     scheduled = lora_select(model.server.add_model("rewriting.safetensors", tensors, "loras"), ["schedule", 0], False)
     set_loras = node("WanVideoSetLoRAs", lora=["other", 0])
     merged = lora_select(model.nodes["lora"]["inputs"]["lora"], 4.0, False)

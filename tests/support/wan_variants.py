@@ -95,28 +95,6 @@ def animate():
     return i2v(blocks=6) | model.state
 
 
-def adapter(state, kind, layers):
-    """A LoRA file of a kind that has no side branch, with a change of a few percent to each layer."""
-    model = Builder(6)
-    for name in layers:
-        weight, key = state[f"{name}.weight"], f"diffusion_model.{name}"
-        outputs, inputs = weight.shape
-        if kind == "LoHa":
-            for half in ("w1", "w2"):
-                model.tensor(f"{key}.hada_{half}_a", outputs, 4, std=0.2)
-                model.tensor(f"{key}.hada_{half}_b", 4, inputs, std=0.2)
-        elif kind == "LoKr":
-            model.tensor(f"{key}.lokr_w1", 4, 4, std=0.07)
-            model.tensor(f"{key}.lokr_w2", outputs // 4, inputs // 4, std=0.07)
-        elif kind == "DoRA":
-            model.tensor(f"{key}.lora_up.weight", outputs, 4, std=0.05)
-            model.tensor(f"{key}.lora_down.weight", 4, inputs, std=0.05)
-            model.state[f"{key}.dora_scale"] = 1.05 * weight.norm(dim=1, keepdim=True)
-        else:
-            model.tensor(f"{key}.diff", outputs, inputs, std=0.005)
-    return model.state
-
-
 def distillation_lora(state):
     """Like Wan's step-distillation LoRAs: factors for every linear layer, and diffs for biases, norms and the rest."""
     model = Builder(7)

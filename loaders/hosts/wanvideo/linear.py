@@ -9,6 +9,7 @@ import torch
 from comfy_kitchen.tensor import QuantizedTensor
 
 from ....ops.layouts import as_parameter, is_packed
+from ..bypass import Watched
 from ..layer import PackedLayer
 from .internals.model import is_offloading, vacancy
 
@@ -16,7 +17,7 @@ from .internals.model import is_offloading, vacancy
 _VACANCY = vacancy(as_parameter)
 
 
-class WanLinear(PackedLayer, torch.nn.Linear):
+class WanLinear(Watched, PackedLayer, torch.nn.Linear):
     """`source` is the weight where it was loaded, usually still mapped from the file. `weight` is where it runs."""
 
     def __init__(
@@ -32,8 +33,17 @@ class WanLinear(PackedLayer, torch.nn.Linear):
         quantized = isinstance(source, QuantizedTensor)
         self._parameters["weight"] = as_parameter(source) if quantized else torch.nn.Parameter(source, False)
 
+    @property
+    def own_weight(self) -> Any:
+        """To compute with `weight` instead is to bypass the layer, and is reported."""
+        return self._parameters["weight"]
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.out_features, self.in_features
+
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        weight, bias = self.weight, self.bias
+        weight, bias = self.own_weight, self.bias
         # Two calls, since kitchen's own layouts dequantize when given a device and a dtype at once.
         if weight.device != x.device:
             weight = weight.to(x.device)
@@ -43,7 +53,7 @@ class WanLinear(PackedLayer, torch.nn.Linear):
 
     def make_way_for(self, source: QuantizedTensor) -> QuantizedTensor:
         """Returns what the wrapper should assign next: `source`, or the copy of it that is on the GPU already."""
-        current = self.weight
+        current = self.own_weight
         is_loaded = source is self._source[0] and isinstance(current, QuantizedTensor) and not current.is_meta
         self._source = [source]
         self._parameters["weight"] = _VACANCY
@@ -56,7 +66,7 @@ class WanLinear(PackedLayer, torch.nn.Linear):
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> WanLinear:
         """Moves a quantized weight by replacing it. Torch would swap it in place, and with it the file's own tensor."""
-        weight, source = self.weight, self._source[0]
+        weight, source = self.own_weight, self._source[0]
         if not isinstance(weight, QuantizedTensor):
             return super()._apply(fn, recurse)
         target = fn(torch.empty(0, dtype=weight.dtype, device=weight.device))

@@ -4,16 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
-import comfy.lora
 import torch
 from comfy_kitchen.tensor import QuantizedTensor
 
-from ....ops.adapters.merging import merged
-from ....ops.layouts import is_packed, unwrap, wrap
-from ..comfyui.patches import Patch, PatchedOnTheFly, attach, has_effect, low_rank
-from ..layer import float_weight
+from ....ops.adapters.merging import merged_tensor
+from ..comfyui.adapters import Patch, has_effect, kind
+from ..comfyui.patches import attach, is_plain_lora, patched
 from .internals.model import follows_file_dtype
 from .linear import WanLinear
 
@@ -31,6 +28,14 @@ def _are_same(first: Sequence[Patch], second: Sequence[Patch]) -> bool:
     return len(first) == len(second) and all(a[0] == b[0] and a[1] is b[1] for a, b in zip(first, second, strict=True))
 
 
+def _strengths_differ(patches: Sequence[Patch], one_step: int, other_step: int) -> bool:
+    return not _are_same(_at_step(patches, one_step), _at_step(patches, other_step))
+
+
+def _has_dora(patches: Sequence[Patch]) -> bool:
+    return any(kind(patch) == "DoRA" for patch in patches)
+
+
 def diff_fits(patch: Patch, shape: torch.Size) -> bool:
     """False only for a full-size diff that cannot be added to a tensor of this shape."""
     value, offset = patch[1], patch[3]
@@ -45,14 +50,14 @@ class _Patched:
 
 
 class Loras:
-    """Plain LoRAs run beside their linear layer. Other patches go into a copy of the tensor, unless it is quantized."""
+    """Patches run beside a quantized layer, and plain LoRAs beside any. The rest go into a copy of their tensor."""
 
     def __init__(self, device: torch.device, dtype: torch.dtype, merge: bool) -> None:
         self.device, self.dtype, self.merge = device, dtype, merge
         self.step = torch.zeros((), dtype=torch.long, device=device)
         self.folded_keys: set[str] = set()
         self._step_now = 0
-        self._scheduled_layers: dict[str, WanLinear] = {}
+        self._scheduled_layers: dict[str, tuple[WanLinear, Sequence[Patch]]] = {}
         self._scheduled_tensors: dict[str, _Patched] = {}  # Each holds the unpatched tensor.
         self._merged: dict[str, _Patched] = {}  # Each holds the result, so that queueing again re-quantizes nothing.
 
@@ -71,17 +76,15 @@ class Loras:
 
     def for_layer(self, key: str, layer: WanLinear, source: torch.Tensor, patches: Sequence[Patch]) -> torch.Tensor:
         """Sets up the layer's patches, and returns the weight that goes with them."""
-        shape = (layer.out_features, layer.in_features)
-        all_plain = all([low_rank(key, patch, shape) for patch in patches])  # A list, so that each one is checked.
+        all_plain = all([is_plain_lora(key, patch, layer.shape) for patch in patches])  # A list, so each is checked.
         merging = self.merge and any(map(has_effect, patches)) and not _is_scheduled(patches)
         quantized = isinstance(source, QuantizedTensor)
         beside = patches if not merging and (quantized or all_plain) else []
 
-        attach(layer, key, beside, shape, self.device, self.dtype)
+        self._attach(key, layer, source, beside)
         self._scheduled_layers.pop(key, None)
         if _is_scheduled(beside):
-            self._scheduled_layers[key] = layer
-            self._tell_step(layer)
+            self._scheduled_layers[key] = layer, beside
         if not quantized:
             return self.for_tensor(key, source, [] if beside else patches)
         if not merging:
@@ -98,27 +101,26 @@ class Loras:
         if before == step:
             return
         self.step.fill_(step)
-        for layer in self._scheduled_layers.values():
-            self._tell_step(layer)
+        for key, (layer, patches) in self._scheduled_layers.items():
+            layer.go_to_step(step)
+            if _has_dora(patches) and _strengths_differ(patches, before, step):
+                self._attach(key, layer, layer.own_weight, patches)
         for key, entry in self._scheduled_tensors.items():
-            if not _are_same(_at_step(entry.patches, before), _at_step(entry.patches, step)):
+            if _strengths_differ(entry.patches, before, step):
                 parameter = transformer.get_parameter(key)
                 # New memory, by which block swap knows that its pinned copy is out of date.
                 parameter.data = self._fold(key, entry.tensor, entry.patches).to(parameter)
 
-    def _tell_step(self, layer: WanLinear) -> None:
-        if layer.rewrite is not None and isinstance(layer.rewrite.apply, PatchedOnTheFly):
-            layer.rewrite.apply.step = self._step_now
+    def _attach(self, key: str, layer: WanLinear, weight: torch.Tensor, patches: Sequence[Patch]) -> None:
+        """A DoRA's gains depend on every strength on its layer, so they are worked out for one step at a time."""
+        now = _at_step(patches, self._step_now) if _has_dora(patches) else patches
+        attach(layer, key, now, layer.shape, self.device, self.dtype, weight)
+        layer.go_to_step(self._step_now)
 
     def _fold(self, key: str, source: torch.Tensor, patches: Sequence[Patch]) -> torch.Tensor:
-        copy = source.to(self.device, torch.float32, copy=True)
-        return comfy.lora.calculate_weight(_at_step(patches, self._step_now), copy, key)
+        return patched(key, _at_step(patches, self._step_now), source.to(self.device, torch.float32, copy=True))
 
-    def _requantized(self, key: str, layer: WanLinear, source: Any, patches: Sequence[Patch]) -> torch.Tensor:
-        packed, smoothing = source.to(self.device), layer.pre_quant_scale
-        values = comfy.lora.calculate_weight(_at_step(patches, 0), float_weight(packed, smoothing, torch.float32), key)
-        if is_packed(packed):
-            return wrap(merged(values, unwrap(packed), smoothing).to(source.device), source.dtype)
-        if smoothing is not None:
-            values /= smoothing.to(values)
-        return packed.requantize_from_float(values, stochastic_rounding=1).to(source.device).to(source.dtype)
+    def _requantized(self, key: str, layer: WanLinear, source: torch.Tensor, patches: Sequence[Patch]) -> torch.Tensor:
+        weight = source.to(self.device)
+        values = patched(key, _at_step(patches, 0), layer.values(weight, torch.float32))
+        return merged_tensor(layer.without_low_rank(values), weight, layer.pre_quant_scale).to(source.device)

@@ -16,7 +16,8 @@ from ...errors import CheckpointError
 from ...files.stamps import FileStamp, check_unchanged
 from ...spec import Notice
 from .. import model_reports
-from ..comfyui.patches import Patch
+from ..bypass import watch
+from ..comfyui.adapters import Patch
 from .internals import model as internals
 from .linear import WanLinear
 from .loras import diff_fits
@@ -38,6 +39,7 @@ class SharedModel:
         self._summary = ""
         self._first_key, *_, self._last_key = internals.loading_order(transformer)
         surround_passes(transformer, sampling.during)
+        watch(transformer)
         transformer._register_state_dict_hook(internals.offer_names_to_loras)
 
     def hand_over(self, key: str, source: torch.Tensor, patches: Sequence[Patch]) -> torch.Tensor:

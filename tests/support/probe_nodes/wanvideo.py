@@ -6,6 +6,7 @@ import hashlib
 import importlib
 import json
 import sys
+from collections import Counter
 from functools import cache
 from pathlib import Path
 from types import SimpleNamespace
@@ -248,6 +249,48 @@ class ProbeWanStreams:
             yield
 
 
+class ProbeWanByHand:
+    """Does what a speed-up pack might: multiplies by a layer's weight without calling the layer."""
+
+    RETURN_TYPES = MODEL
+    FUNCTION = "arrange"
+
+    @classmethod
+    def INPUT_TYPES(cls):
+        return {"required": {"model": MODEL, "layer": ("STRING", {})}}
+
+    def arrange(self, model, layer):
+        module = model.model.diffusion_model.get_submodule(layer)
+        module.forward = lambda x: torch.nn.functional.linear(x, module.weight, module.bias)
+        return (model,)
+
+
+class ProbeWanKitchenCalls:
+    """Counts the calls of comfy-kitchen's own linear kernels."""
+
+    RETURN_TYPES = MODEL
+    FUNCTION = "arrange"
+
+    @classmethod
+    def INPUT_TYPES(cls):
+        return {"required": {"model": MODEL}}
+
+    def arrange(self, model):
+        if not hasattr(model.model.diffusion_model, "kitchen_calls"):
+            model.model.diffusion_model.kitchen_calls = Counter()
+            _around_passes(model, self._counting)
+        return (model,)
+
+    @staticmethod
+    @contextlib.contextmanager
+    def _counting(current):
+        import pytest
+
+        with _support("integer_layers").kitchen_kernel_calls(pytest.MonkeyPatch()) as calls:
+            yield
+        current.transformer.kitchen_calls += calls
+
+
 def _distinct(tensors):
     return len({tensor.data_ptr() for tensor in tensors if tensor is not None})
 
@@ -292,8 +335,10 @@ class ProbeWanState(_EveryTime):
             },
             "graphs": counters["stats"]["unique_graphs"],
             "passes": list(getattr(transformer, "passes", ())),
+            "kitchen_calls": getattr(transformer, "kitchen_calls", Counter()).total(),
         }
-        getattr(transformer, "passes", []).clear()
+        for record in ("passes", "kitchen_calls"):
+            getattr(transformer, record, []).clear()
         return {"ui": {"state": [state]}}
 
 
@@ -308,6 +353,8 @@ NODE_CLASS_MAPPINGS = {
         ProbeWanReload,
         ProbeWanEmulate,
         ProbeWanStreams,
+        ProbeWanByHand,
+        ProbeWanKitchenCalls,
         ProbeWanState,
     )
 }
