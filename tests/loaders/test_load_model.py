@@ -1,11 +1,14 @@
 import pytest
 import torch
+import torch.nn.functional as F
 from safetensors.torch import save_file
 from torch import nn
 
 from quantloader import CheckpointError, inspect, load_model
 from quantloader.ops.layouts import is_packed
 from support import reference
+from support.dialect_writers import modelopt_svdquant
+from support.integer_layers import HOST_WRITERS, kitchen_kernel_calls
 from support.reference import quantize_state, relative_error
 
 LAYERS = {
@@ -165,3 +168,58 @@ def test_quantizing_on_load_never_maps_the_whole_file(tmp_path, monkeypatch):
     save_file(model.state_dict(), tmp_path / "big.safetensors")
     monkeypatch.setattr("quantloader.loaders.files.checkpoint.safe_open", lambda *_, **__: pytest.fail("mapped whole"))
     assert load_model(model, tmp_path / "big.safetensors", quantize="nvfp4").formats == {"nvfp4": 1}
+
+
+def loaded_pair(tmp_path, build, writer, layers, **options):
+    torch.manual_seed(0)
+    twin, model = build(), build()
+    quantized, values = quantize_state(twin.state_dict(), [writer], layers)
+    twin.load_state_dict(values)
+    save_file(quantized, tmp_path / "model.safetensors")
+    return model, twin, load_model(model, tmp_path / "model.safetensors", **options)
+
+
+def test_svdquants_term_is_added_beside_the_kernel_and_into_expanded_layers(tmp_path, route_calls):
+    model, twin, _ = loaded_pair(tmp_path, Network, modelopt_svdquant, ["first", "attention.out_proj"])
+    load_model(model, tmp_path / "model.safetensors")
+    with torch.inference_mode():
+        assert relative_error(model(TOKENS), twin(TOKENS)) < 1e-5 and route_calls() == {"cpu": 1}
+        x = torch.randn(3, 64)
+        compiled = torch.compile(nn.Sequential(model.first), fullgraph=True, backend="aot_eager")
+        assert relative_error(compiled(x), twin.first(x)) < 1e-5
+
+
+class ByHand(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.called, self.read = nn.Linear(64, 64), nn.Linear(64, 64)
+
+    def forward(self, x):
+        return F.linear(self.called(x.to(self.called.weight.dtype)), self.read.weight)
+
+
+@pytest.mark.parametrize("writer", [reference.smoothed_nvfp4, modelopt_svdquant, reference.comfy_nvfp4])
+def test_a_module_that_multiplies_by_hand_is_right_or_warned_of(tmp_path, caplog, writer):
+    model, twin, report = loaded_pair(tmp_path, ByHand, writer, ["called", "read"])
+    x = torch.randn(3, 64)
+    with torch.inference_mode():
+        is_right = relative_error(model(x), twin(x)) < 1e-5
+    assert is_right == (writer is reference.comfy_nvfp4)
+    warned = [notice.message for notice in report.warnings]
+    assert len(warned) == (not is_right)
+    assert all("weights of read directly" in message and message in caplog.text for message in warned)
+
+
+@pytest.mark.parametrize("format", HOST_WRITERS)
+@pytest.mark.parametrize("mode", [torch.inference_mode, torch.no_grad])
+def test_integer_layers_keep_their_kernel_or_are_exact(tmp_path, monkeypatch, format, mode):
+    def build():
+        return nn.Sequential(nn.Linear(256, 256))
+
+    x = torch.randn(2, 5, 256)
+    for matmul, least, most, kernel_calls in (("auto", 1e-4, 0.3, 1), ("exact", 0, 1e-5, 0)):
+        model, twin, report = loaded_pair(tmp_path, build, HOST_WRITERS[format], ["0"], matmul=matmul)
+        with mode(), kitchen_kernel_calls(monkeypatch) as calls:
+            assert least <= relative_error(model(x), twin(x)) < most and calls.total() == kernel_calls
+        stored, _ = HOST_WRITERS[format](twin[0].weight.detach())
+        assert report.layers[0].nbytes == sum(t.nbytes for key, t in stored.items() if key != "comfy_quant")

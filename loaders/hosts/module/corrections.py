@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import torch
 import torch.nn.functional as F
+from comfy_kitchen.tensor import QuantizedTensor
 from torch import nn
 
+from ..bypass import Watched
 from ..layer import float_weight
 
 _INSTALLED = "_quantloader_corrections"
@@ -54,6 +57,29 @@ def _add_low_rank(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any], y: 
     return y + F.linear(F.linear(x, layer.low_rank_down.to(x.dtype)), layer.low_rank_up.to(x.dtype))
 
 
+class _Corrected(Watched):
+    """Its hooks run only if it is called. Any other use of its weight is a bypass."""
+
+    @property
+    def is_more_than_its_weight(self) -> bool:  # type: ignore[override]
+        return _INSTALLED in vars(self)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        call = super().__call__  # type: ignore[misc]
+        if torch.compiler.is_compiling():
+            return call(*args, **kwargs)
+        sighting = vars(self).pop("sighting", None)
+        try:
+            return call(*args, **kwargs)
+        finally:
+            vars(self)["sighting"] = sighting
+
+
+@cache
+def _corrected_class(base: type) -> type:
+    return type(base.__name__, (_Corrected, base), {})
+
+
 def set_corrections(layer: nn.Module, corrections: Corrections) -> None:
     """As hooks and unsaved buffers, in place of those of any earlier load."""
     hooks, buffers = vars(layer).pop(_INSTALLED, ((), ()))
@@ -76,3 +102,5 @@ def set_corrections(layer: nn.Module, corrections: Corrections) -> None:
     for name, tensor in buffers.items():
         layer.register_buffer(name, tensor, persistent=False)
     vars(layer)[_INSTALLED] = hooks, list(buffers)
+    if isinstance(layer.weight, QuantizedTensor) and not isinstance(layer, _Corrected):
+        layer.__class__ = _corrected_class(type(layer))

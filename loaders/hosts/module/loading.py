@@ -16,7 +16,8 @@ from ...options import Options
 from ...report import Report, describe
 from ...spec import Notice
 from ...state_dict import materialize
-from ..model_reports import model_report
+from ..bypass import Watched, watch
+from ..model_reports import model_report, remember
 from .buffers import empty_unsaved_buffers, rebuilt_buffer
 from .corrections import set_corrections
 from .placing import WRONG_MODEL, Placed, Placement, Placer
@@ -44,7 +45,7 @@ def load_model(
     """
     options = Options(matmul, activations, dialect=dialect, quantize=quantize or "none")
     target = None if device is None else torch.device(device)
-    reading = open_checkpoint(path, options, Purpose(low_rank=True))
+    reading = open_checkpoint(path, options, Purpose(low_rank=True, whole=strict))
     placement = Placer(module, reading, materialize(reading, torch.float32, options), dtype, target).place_all()
     warnings = _check_keys(placement, path, strict)
     warnings += _add_unsaved_buffers(module, placement, path, target, strict)
@@ -52,6 +53,9 @@ def load_model(
     _install(module, placement)
     report = describe(reading, options, _main_device(placement))
     report.warnings += warnings
+    if not isinstance(module, Watched):  # A lone layer has no code around it that could bypass it.
+        remember(module, report, options)
+        watch(module)
     return model_report(module, report)
 
 
