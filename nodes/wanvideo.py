@@ -9,8 +9,8 @@ from comfy_api.latest import io
 from ..loaders.hosts.wanvideo.internals.loader import PRECISIONS, attention_modes
 from ..loaders.options import OPTION_NAMES, Options
 from . import folders
-from .convert import Calibrate
-from .widgets import CATEGORY, option_inputs
+from .calibrate import Calibrate
+from .widgets import CATEGORY, option_inputs, precise_steps_input
 
 _MODEL = io.Custom("WANVIDEOMODEL")
 _LINKS = {
@@ -69,6 +69,7 @@ class WanVideoModelLoader(io.ComfyNode):
                     tooltip="pytorch is a little faster without torch.compile, and changes the result slightly.",
                 ),
                 *option_inputs(),
+                precise_steps_input(),
             ],
             outputs=[_MODEL.Output(display_name="model")],
         )

@@ -5,6 +5,7 @@ import torch
 from safetensors.torch import load_file
 
 from support import models, reference, wan_variants
+from support.dialect_writers import modelopt_svdquant
 from support.lora_kinds import ON_THE_KERNEL, lora_file
 from support.reference import WRITERS, relative_error
 from support.server import PromptFailed, node
@@ -127,7 +128,7 @@ def test_every_kind_of_lora_keeps_the_kernel(pair, kind):
     expected = pair.twin_with(nodes)
     latent, calls, state = pair.in_loader(nodes)
     assert relative_error(latent, expected) < 1e-5 and pair.effect_error(latent, expected) < 1e-3 and calls == CALLS
-    assert sum(state["report"]["loras"].values()) == 20 and not state["report"]["warnings"]
+    assert not state["report"]["warnings"] and sum(state["report"]["loras"].values()) == (21 if kind == "LoRA" else 20)
     assert all(note.startswith("side branch") for note in state["report"]["loras"])
 
 
@@ -325,3 +326,14 @@ def test_a_weight_that_the_wrapper_multiplies_by_hand_has_its_smoothing_and_its_
     without, _ = wrapper_server.sample(short_graph(our_loader(name), **graph))
     latent, _ = wrapper_server.sample(short_graph(our_loader(name), SET_LORAS, **graph))
     assert relative_error(latent, expected) < relative_error(without, expected) / 100
+
+
+def test_svdquants_term_is_always_there(wrapper_server):
+    pair = Pair(wrapper_server, "svdquant", [modelopt_svdquant])
+    assert relative_error(pair.base, pair.twin_base) < 1e-5
+    for kind, calls in (("LoRA", CALLS), ("DoRA", CALLS), ("full-size diff", 0)):
+        nodes = {"lora": lora_select(pair.add_lora(f"svdquant {kind}", lora_file(kind, STATE)))}
+        latent, counted, _ = pair.in_loader(nodes)
+        assert relative_error(latent, pair.twin_with(nodes)) < 1e-5 and counted == calls
+    nodes = {"lora": lora_select(pair.add_lora("svdquant merged", models.lora(STATE, 1.0)))}
+    assert pair.effect_error(pair.in_loader(nodes, {"lora_mode": "merge"})[0], pair.twin_with(nodes)) < 0.3

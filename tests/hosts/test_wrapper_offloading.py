@@ -98,27 +98,6 @@ def test_cancelling_during_block_swap_then_queueing_again(wrapper_server, mixed,
     assert relative_error(latent, expected) < 1e-4 and sum(calls.values()) == CALLS
 
 
-@pytest.mark.parametrize(
-    ("card", "routes"),
-    [((8, 9), {"fp8-scaled": 10, "expanded": 10}), ((12, 0), {"fp8-mx": 10, "nvfp4": 10})],
-    ids=["RTX 40", "RTX 50"],
-)
-def test_emulated_gpu_kernels_stay_on_with_a_lora_and_block_swap(wrapper_server, card, routes):
-    state = wan_variants.t2v(dim=384)
-    name, twin = add_pair(wrapper_server, f"emulated{card[0]}", state, [reference.comfy_fp8, reference.comfy_nvfp4])
-    lora = wrapper_server.add_model("emulated.safetensors", models.lora(state, 0.5), "loras")
-    graph = {"nodes": {"lora": lora_select(lora, merge=False), "swap": block_swap(SWAPPED)}, "steps": 1}
-    without, _ = wrapper_server.sample(short_graph(stock_loader(twin), **graph))
-    expected, _ = wrapper_server.sample(short_graph(stock_loader(twin, **WITH_LORA), **graph))
-
-    emulate = node("ProbeWanEmulate", major=card[0], minor=card[1], triton=False)
-    loader = our_loader(name, block_swap_args=["swap", 0], **WITH_LORA)
-    latent, calls = wrapper_server.sample(short_graph(loader, node("ProbeWanRealSwap", record=False), emulate, **graph))
-
-    assert calls == routes
-    assert 1e-3 < relative_error(latent, expected) < relative_error(without, expected) / 4
-
-
 def test_fullgraph_inductor_with_block_swap_and_a_lora(wrapper_server, mixed):
     name, nodes, expected = mixed
     nodes = nodes | {"swap": block_swap(SWAPPED), "compile": compile_settings("inductor")}

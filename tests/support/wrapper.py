@@ -57,6 +57,11 @@ def stand_in_card(**settings):
     return node("ProbeWanStreams", settings=json.dumps(settings))
 
 
+def emulated(capability, by_layer=False, **settings):
+    settings = {"capability": capability, "triton": False, "size_limits": (4, 16)} | settings  # All inputs are long.
+    return node("ProbeWanEmulate", settings=json.dumps(settings), by_layer=by_layer)
+
+
 def value(content, fresh=False):
     """A node that gives any JSON value, with `randn(...)` for tensors. A fresh one is never cached."""
     return node("ProbeWanFreshValue" if fresh else "ProbeWanValue", value=json.dumps(content))

@@ -16,6 +16,7 @@ from ...report import Report, describe
 from ...spec import Reading
 from ..comfyui.files import load_file
 from ..model_reports import model_report, remember
+from ..shared_inputs import mark_shared_inputs
 from .internals import model as internals
 from .internals.loader import StockLoader
 from .internals.model import StateDict
@@ -49,7 +50,7 @@ def load_wan_model(path: str, options: Options, **inputs: Any) -> Any:
 
 
 def _load(path: str, options: Options, dtype: torch.dtype) -> tuple[Reading, StateDict]:
-    reading, tensors = load_file(path, options, dtype)
+    reading, tensors = load_file(path, options, dtype, low_rank=True)
     tensors |= low_rank_tensors(reading)
     prefix = internals.file_prefix(tensors)
     return reading, {key.removeprefix(prefix): tensor for key, tensor in tensors.items()}
@@ -75,8 +76,9 @@ def _take_over(patcher: Any, readings: dict[str, Reading], options: Options, dty
     loras = Loras(patcher.load_device, dtype, merge=options.lora_mode == "merge")
     report = _describe(readings, options, patcher.load_device)
     report.warnings += install_layers(transformer, tensors, loras.step)
+    mark_shared_inputs(transformer)
     report = model_report(transformer, report)
     remember(transformer, report, options)
     stamps = [stamp for reading in readings.values() for stamp in reading.stamps]
-    serve_weights(patcher, tensors, SharedModel(report.path, stamps, transformer, Sampling(loras)))
+    serve_weights(patcher, tensors, SharedModel(report.path, stamps, transformer, Sampling(loras, options)))
     return report

@@ -7,7 +7,7 @@ import importlib
 import json
 import sys
 from collections import Counter
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
@@ -102,12 +102,18 @@ def _support(name):
         sys.path.pop()
 
 
+def _report(transformer):
+    reports = _pack_module("loaders.hosts.model_reports")
+    loaded, options = reports._loaded[transformer]
+    return reports.latest_report(loaded.path, options).to_dict()
+
+
 def _around_passes(model, around):
     _pack_module("hosts.wanvideo.passes").surround_passes(model.model.diffusion_model, around)
 
 
 def _parts(weight):
-    return weight.layout_cls.get_plain_tensors(weight)
+    return [part for part in weight.layout_cls.get_plain_tensors(weight) if part is not None]
 
 
 def _packed_layers(model):
@@ -183,21 +189,48 @@ class ProbeWanReload:
 
 
 class ProbeWanEmulate:
-    """Runs the model as the emulator's card would."""
+    """Runs the model as the emulator's card would, and counts each pass's calls. `settings` are `emulate`'s."""
 
     RETURN_TYPES = MODEL
     FUNCTION = "arrange"
 
     @classmethod
     def INPUT_TYPES(cls):
-        return {"required": {"model": MODEL, "major": ("INT", {}), "minor": ("INT", {}), "triton": ("BOOLEAN", {})}}
+        return {"required": {"model": MODEL, "settings": ("STRING", {}), "by_layer": ("BOOLEAN", {})}}
 
-    def arrange(self, model, major, minor, triton):
-        transformer, emulate = model.model.diffusion_model, _support("emulator").emulate
-        if not hasattr(transformer, "emulated"):
-            _around_passes(model, lambda current: current.transformer.emulated())
-        transformer.emulated = lambda: emulate((major, minor), triton=triton, package=_pack_name())
+    def arrange(self, model, settings, by_layer):
+        transformer = model.model.diffusion_model
+        if not hasattr(transformer, "emulated_calls"):
+            transformer.emulated_calls = []
+            _around_passes(model, self._emulating)
+        transformer.emulated = json.loads(settings), _packed_layers(model) if by_layer else {"all": None}
         return (model,)
+
+    @staticmethod
+    @contextlib.contextmanager
+    def _emulating(current):
+        settings, layers = current.transformer.emulated
+        settings = {name: tuple(each) if isinstance(each, list) else each for name, each in settings.items()}
+        routes, calls = _pack_module(f"{_pack_name()}.ops.routing").routes, {name: Counter() for name in layers}
+
+        def before(name, *_):
+            calls[name].subtract(routes.call_totals() + routes.lora_calls)
+
+        def after(name, *_):
+            calls[name].update(routes.call_totals() + routes.lora_calls)
+
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(_support("emulator").emulate(**settings, package=_pack_name()))
+            for name, layer in layers.items():
+                if layer is None:
+                    before(name)
+                    stack.callback(after, name)
+                else:
+                    stack.enter_context(layer.register_forward_pre_hook(partial(before, name)))
+                    stack.enter_context(layer.register_forward_hook(partial(after, name)))
+            yield
+            current.transformer.emulated_report = _report(current.transformer)
+        current.transformer.emulated_calls.append({name: +counted for name, counted in calls.items()})
 
 
 class ProbeWanStreams:
@@ -306,7 +339,6 @@ class ProbeWanState(_EveryTime):
 
     def look(self, model, after):
         transformer = model.model.diffusion_model
-        live = _pack_module("loaders.hosts.model_reports")
         layers = _packed_layers(model)
         digest = hashlib.sha256()
         for tensor in model.model["sd"].values():
@@ -319,7 +351,7 @@ class ProbeWanState(_EveryTime):
             layer.weight._qdata.runs_seen = getattr(layer.weight._qdata, "runs_seen", 0) + 1
         counters = torch._dynamo.utils.counters
         state = {
-            "report": live.model_report(transformer, live._loaded[transformer][0]).to_dict(),
+            "report": getattr(transformer, "emulated_report", None) or _report(transformer),
             "file_digest": digest.hexdigest(),
             "packed": len(layers),
             "offloaded": sum(layer.weight.is_meta for layer in layers.values()),
@@ -335,9 +367,10 @@ class ProbeWanState(_EveryTime):
             },
             "graphs": counters["stats"]["unique_graphs"],
             "passes": list(getattr(transformer, "passes", ())),
+            "emulated_calls": list(getattr(transformer, "emulated_calls", ())),
             "kitchen_calls": getattr(transformer, "kitchen_calls", Counter()).total(),
         }
-        for record in ("passes", "kitchen_calls"):
+        for record in ("passes", "emulated_calls", "kitchen_calls"):
             getattr(transformer, record, []).clear()
         return {"ui": {"state": [state]}}
 

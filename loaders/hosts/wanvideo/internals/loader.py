@@ -67,6 +67,7 @@ class StockLoader:
         require(mentions(scope.get("load_weights"), "set_module_tensor_to_device"), "it loads weights in a new way")
         process = getattr(installed.get("WanVideoSampler"), "process", None)
         require(mentions(process, "load_weights") and mentions(process, "sd"), "its sampler no longer loads weights")
+        sampler.check_samplers(process)
         self.inputs = dict(inputs)
 
     @property

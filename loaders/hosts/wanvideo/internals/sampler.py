@@ -9,6 +9,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -18,7 +19,15 @@ from .checks import require
 _STEP_ARGUMENT = "current_step"
 _MODEL_MODULE = ".wanvideo.modules.model"
 _STEP_CACHES = ("enable_teacache", "enable_magcache", "enable_easycache")
+_USUAL_SHIFT = 5.0
+_NEARLY_PURE_NOISE = 0.95
 _CHANGED_IN_PLACE = ("x", "y", "context")
+
+
+def check_samplers(process: Any) -> None:
+    code = process.__code__
+    for name in ("patcher", "sample_scheduler", "timesteps"):
+        require(name in (*code.co_varnames, *code.co_cellvars), f"its sampler has no variable named {name}")
 
 
 def check(transformer: Any) -> None:
@@ -52,6 +61,28 @@ def _variable(transformer: Any, name: str) -> Any:
 def patcher_being_sampled(transformer: Any) -> Any:
     """None if the transformer was called by another pack."""
     return _variable(transformer, "patcher")
+
+
+@dataclass(frozen=True)
+class Schedule:
+    steps: int
+    first_step: int  # Of this sampler's run.
+    sigmas: torch.Tensor | None = None  # If they came from another node, and so may be a part of a longer schedule.
+    shift: float = _USUAL_SHIFT
+
+
+def schedule_of(transformer: Any) -> Schedule | None:
+    """None if the transformer was called by another pack."""
+    scheduler, own = _variable(transformer, "sample_scheduler"), _variable(transformer, "timesteps")
+    whole = getattr(scheduler, "all_timesteps", None)
+    if whole is None or own is None:  # MultiTalk's fixed steps and SkyReels' sampler always run from the start.
+        timesteps = _variable(transformer, "init_timesteps") if own is None else own
+        return None if timesteps is None else Schedule(len(timesteps), 0)
+    first_step = int((whole.flatten() - own[0].to(whole.device)).abs().argmin())
+    sigmas, full_sigmas = _variable(transformer, "sigmas"), getattr(scheduler, "full_sigmas", None)
+    if sigmas is None and full_sigmas is not None and full_sigmas[0] < _NEARLY_PURE_NOISE:
+        sigmas = full_sigmas  # They went through WanVideo Scheduler.
+    return Schedule(len(whole), first_step, sigmas, _variable(transformer, "shift") or _USUAL_SHIFT)
 
 
 @contextmanager
