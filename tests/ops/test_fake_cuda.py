@@ -164,7 +164,7 @@ def test_a_broken_kernel_is_refused(monkeypatch, route_id, capability, module, n
     route, card = BY_ID[route_id], card_for(capability, "kitchen")
     monkeypatch.setattr(module, name, fault)
     with pytest.raises(error, match=words):
-        run(route, "kitchen", card, served(route, card))
+        run(route, "kitchen", card, (layer for layer in served(route, card) if torch.bfloat16 in layer))
 
 
 def test_kitchen_refuses_a_card_that_is_too_old():

@@ -37,8 +37,8 @@ class _KitchenLaunches:
     def __getattr__(self, name):
         real = getattr(self._compiled, name)
 
-        def launch(*arguments):
-            self._calls.append(Call("kitchen", name, dict(enumerate(arguments))))
+        def launch(*args, **kwargs):
+            self._calls.append(Call("kitchen", name, dict(enumerate(args)) | kwargs))
             return True  # Some say whether they took the call.
 
         return launch if callable(real) else real

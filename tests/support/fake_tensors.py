@@ -28,7 +28,7 @@ class Call(NamedTuple):
 
     library: str  # "torch", "kitchen" or "triton".
     name: str
-    arguments: dict[Any, Any]  # By name. Kitchen's are by position.
+    arguments: dict[Any, Any]  # By name. Most of kitchen's are by position.
     result: Any = None
     kernel: Any = None  # Triton's function.
 
