@@ -11,32 +11,25 @@ from pathlib import Path
 
 import torch
 
-from ...ops.scheme import ACTIVATION_MODES, MATMUL_MODES
+from ...ops.formats import VARIANTS
+from ..flags import DTYPES, add_layer_flags, default_dtype, find_device, whole_number
 from .contenders import CONTENDERS, installed
 from .contest import Row, Settings, compare
 from .measure import CLOCKS
 from .plot import check_can_plot, plot
 from .report import as_json, heading, table
-from .workloads import TEXT_TOKENS, WAN_BLOCKS, Workload, single_layer, wan_block
+from .workloads import LORA_RANK, TEXT_TOKENS, VIDEO_TOKENS, WAN_BLOCKS, Workload, single_layer, wan_block
 
-FORMATS = ("fp8-tensor", "fp8-channel", "fp8-block", "fp8-tile", "mxfp8", "nvfp4")
+FORMATS = tuple(VARIANTS)
 CPU_FORMATS = ("fp8-tensor", "fp8-block", "nvfp4")
-DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
-VIDEO_TOKENS = 32_760  # Wan at 832x480, 81 frames.
 STDOUT = Path("-")
-
-
-def _count(text: str) -> int:
-    if not text.isdecimal() or int(text) == 0:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above zero")
-    return int(text)
 
 
 def _shape(text: str) -> tuple[int, int]:
     first, cross, second = text.lower().partition("x")
     if not cross:
         raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 5120x13824")
-    return _count(first), _count(second)
+    return whole_number(first), whole_number(second)
 
 
 def _block(text: str) -> tuple[int, int]:
@@ -53,32 +46,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--formats", nargs="+", choices=FORMATS, help="default: all on a GPU, three on a CPU")
     add("--shapes", nargs="+", type=_shape, metavar="OUTxIN", help="single layers to time, such as 13824x5120")
     add("--block", type=_block, help=f"a whole Wan block to time: {', '.join(WAN_BLOCKS)} or WIDTHxFEEDFORWARD")
-    add("--tokens", nargs="+", type=_count, help="rows of the input")
-    add("--dtype", choices=DTYPES, help="default: bfloat16 on a GPU that has it, float32 on a CPU")
-    add("--matmul", choices=MATMUL_MODES, default="auto", help="as in the loader node")
-    add("--activations", choices=ACTIVATION_MODES, default="auto", help="as in the loader node")
-    add("--device", help="such as cpu, cuda or cuda:1; default: a GPU if there is one")
+    add("--tokens", nargs="+", type=whole_number, help="rows of the input")
+    lora_help = f"give each layer a LoRA, which the other contenders merge; default rank: {LORA_RANK}"
+    add("--lora", nargs="?", const=LORA_RANK, default=0, type=whole_number, metavar="RANK", help=lora_help)
+    add_layer_flags(parser, "bf16 on a GPU that has it, fp32 on a CPU")
     add("--contenders", nargs="+", choices=CONTENDERS, help="default: all that are installed")
-    add("--repeats", type=_count, help="timed rounds; default: 5 on a GPU, 3 on a CPU")
+    add("--repeats", type=whole_number, help="timed rounds; default: 5 on a GPU, 3 on a CPU")
     add("--clock", choices=CLOCKS, default="wall", help="cpu sums all threads' time, and is steadier on a busy machine")
     add("--json", nargs="?", const=STDOUT, type=Path, metavar="FILE", help="write JSON to FILE, or else to stdout")
     add("--plot", type=Path, metavar="FILE", help="draw the times into a .png, .svg or .pdf; needs matplotlib")
-
-
-def find_device(name: str | None) -> torch.device:
-    kinds = [kind for kind in ("cuda", "xpu", "mps") if hasattr(torch, kind) and getattr(torch, kind).device_count()]
-    present = [*(f"{kind}:{index}" for kind in kinds for index in range(getattr(torch, kind).device_count())), "cpu"]
-    for candidate in present:
-        if name in (None, candidate, candidate.partition(":")[0]):
-            return torch.device(candidate)
-    raise ValueError(f"There is no device {name!r} here. Choose from: {', '.join(present)}.")
-
-
-def default_dtype(device: torch.device) -> torch.dtype:
-    if device.type == "cpu":
-        return torch.float32
-    only_emulates_bf16 = device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0)
-    return torch.float16 if only_emulates_bf16 else torch.bfloat16
 
 
 def _settings(args: argparse.Namespace) -> Settings:
@@ -90,7 +66,7 @@ def _settings(args: argparse.Namespace) -> Settings:
         raise ValueError(f"{missing.pop()} is not installed. Install it, or leave it out of --contenders.")
     dtype = DTYPES[args.dtype] if args.dtype else default_dtype(device)
     repeats = args.repeats or (3 if device.type == "cpu" else 5)
-    return Settings(device, dtype, contenders, args.matmul, args.activations, repeats, args.clock)
+    return Settings(device, dtype, contenders, args.matmul, args.activations, repeats, args.clock, args.lora)
 
 
 def workloads(args: argparse.Namespace, on_cpu: bool) -> list[Workload]:

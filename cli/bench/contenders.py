@@ -3,27 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from typing import Any
 
-import comfy_kitchen as ck
 import torch
 import torch.nn.functional as F
-from comfy_kitchen.tensor import QuantizedTensor, get_layout_class
 
-from ...ops.formats import FP8_DTYPES
+from ...ops.adapters.side_branch import LowRank, SideBranch
+from ...ops.formats import FP8_DTYPES, MXFP8, NVFP4
+from ...ops.layer_call import layer_linear
 from ...ops.layouts import wrap
 from ...ops.packed import PackedWeight
+from ...ops.quantizers import requantize
+from ...ops.routing import routes
+from ..flags import long_name
+from ..stock import has_gemm, kitchen_tensor, stock_linear, stock_reads
 
 Linear = Callable[[torch.Tensor], torch.Tensor]
 
-_KITCHEN_LAYOUTS = {
-    "fp8-tensor": "TensorCoreFP8Layout",
-    "mxfp8": "TensorCoreMXFP8Layout",
-    "nvfp4": "TensorCoreNVFP4Layout",
-}
 _WEIGHT_ONLY = "dequantize, then matmul"
 
 
@@ -32,56 +30,42 @@ class Layer:
     weight: torch.Tensor
     bias: torch.Tensor
     packed: PackedWeight
+    lora: LowRank | None = None  # Neither weight holds it.
 
+    def patched(self, weight: torch.Tensor) -> torch.Tensor:
+        """In float32."""
+        if self.lora is None:
+            return weight.float()
+        return torch.addmm(weight.float(), self.lora.up.float(), self.lora.down.float())
 
-def _has_gemm(packed: PackedWeight) -> bool:
-    """Whether this is an NVIDIA card with tensor cores for the format, which is what the peers go by."""
-    device = packed.qdata.device
-    if device.type != "cuda" or torch.version.cuda is None:
-        return False
-    return torch.cuda.get_device_capability(device) >= ((8, 9) if packed.scheme.layout == "fp8" else (10, 0))
-
-
-def _comfyui_backends() -> AbstractContextManager[Any]:
-    """ComfyUI leaves kitchen its eager code alone when torch was built for a CUDA before 13."""
-    is_old = torch.version.cuda is not None and int(torch.version.cuda.split(".")[0]) < 13
-    return ck.use_backend("eager") if is_old else nullcontext()
-
-
-def _kitchen_tensor(layer: Layer) -> QuantizedTensor:
-    """Our own codes and scales, in kitchen's layout."""
-    packed, scheme = layer.packed, layer.packed.scheme
-    name = _KITCHEN_LAYOUTS[scheme.format]
-    qdata = packed.qdata if scheme.codes == "e2m1" else packed.qdata.view(FP8_DTYPES[scheme.codes])
-    if packed.block_scale is None:
-        scales = {"scale": packed.scale.reshape(())}
-    elif scheme.layout == "mxfp8":
-        scales = {"scale": packed.block_scale.view(torch.float8_e8m0fnu)}
-    else:
-        scales = {"scale": packed.scale.reshape(()), "block_scale": packed.block_scale.view(torch.float8_e4m3fn)}
-    params = get_layout_class(name).Params(orig_dtype=layer.weight.dtype, orig_shape=scheme.shape, **scales)
-    return QuantizedTensor(qdata, name, params)
+    def merged(self) -> Layer:
+        """With the LoRA rounded into both weights, as ComfyUI does once before it samples."""
+        if self.lora is None:
+            return self
+        values = self.patched(routes.dequantize(self.packed, torch.float32))
+        home = values.device if values.is_cuda else "cpu"  # Others may have no FP8 dtypes.
+        packed = requantize(values.to(home), self.packed.to(home), seed=1).to(values.device)
+        weight = self.patched(self.weight).to(self.weight.dtype)
+        return Layer(weight, self.bias, replace(packed, input_scale=self.packed.input_scale))
 
 
 def _ours(layer: Layer) -> tuple[Linear, str]:
-    weight = wrap(layer.packed, layer.weight.dtype)
-    return lambda x: F.linear(x, weight, layer.bias), ""  # Its route is counted, not assumed.
+    weight, branch = wrap(layer.packed, layer.weight.dtype), None
+    if layer.lora is not None:
+        branch = SideBranch([layer.lora], layer.packed.scheme.shape, layer.weight.device, layer.weight.dtype)
+        branch.set_strengths([[1.0]])
+    return lambda x: layer_linear(x, weight, layer.bias, branch=branch), ""  # Its route is counted, not assumed.
 
 
 def _unquantized(layer: Layer) -> tuple[Linear, str]:
-    return lambda x: F.linear(x, layer.weight, layer.bias), f"{str(layer.weight.dtype).removeprefix('torch.')} matmul"
+    return lambda x: F.linear(x, layer.weight, layer.bias), f"{long_name(layer.weight.dtype)} matmul"
 
 
 def _dequantize(layer: Layer) -> tuple[Linear, str]:
     packed, scheme = layer.packed, layer.packed.scheme
-    if scheme.format in _KITCHEN_LAYOUTS:
-        weight = _kitchen_tensor(layer)
-
-        def through_kitchen(x: torch.Tensor) -> torch.Tensor:
-            with _comfyui_backends():
-                return F.linear(x, weight.dequantize(), layer.bias)
-
-        return through_kitchen, "kitchen's dequantizer, then matmul"
+    if stock_reads(scheme.format):
+        weight = kitchen_tensor(packed, layer.weight.dtype)
+        return lambda x: F.linear(x, weight.dequantize(), layer.bias), "kitchen's dequantizer, then matmul"
 
     # Musubi Tuner's rule: cast the whole weight, then multiply it by scales that are broadcast over each block.
     (grid_rows, grid_columns), (rows, columns) = scheme.grid, scheme.block_shape
@@ -97,16 +81,8 @@ def _dequantize(layer: Layer) -> tuple[Linear, str]:
 
 
 def _kitchen(layer: Layer) -> tuple[Linear, str]:
-    """As ComfyUI's mixed-precision Linear calls it for a file with no `input_scale`."""
-    weight, has_gemm = _kitchen_tensor(layer), _has_gemm(layer.packed)
-    scale = torch.ones((), device=weight.device) if layer.packed.scheme.layout == "fp8" else None
-
-    def run(x: torch.Tensor) -> torch.Tensor:
-        with _comfyui_backends():
-            source = QuantizedTensor.from_float(x, weight._layout_cls, scale=scale) if has_gemm else x
-            return F.linear(source, weight, layer.bias)
-
-    return run, "quantized activations" if has_gemm else _WEIGHT_ONLY
+    way = "quantized activations" if has_gemm(layer.packed) else _WEIGHT_ONLY
+    return stock_linear(layer.packed, layer.bias), way
 
 
 def _torchao_gemm_config(format: str) -> Any:
@@ -129,9 +105,9 @@ def _torchao_weight_only(layer: Layer) -> Any:
     from torchao.prototype.mx_formats.nvfp4_tensor import NVFP4Tensor
 
     packed, scheme = layer.packed, layer.packed.scheme
-    if scheme.layout == "mxfp8":
+    if scheme.traits is MXFP8:
         return MXTensor.to_mx(layer.weight, torch.float8_e4m3fn, scaling_mode=ScaleCalculationMode.RCEIL)
-    if scheme.layout == "nvfp4":
+    if scheme.traits is NVFP4:
         return NVFP4Tensor.to_nvfp4(layer.weight, per_tensor_scale=packed.scale.reshape(()))
     whole_axes = {"fp8-tensor": ao.PerTensor(), "fp8-channel": ao.PerRow()}
     granularity = whole_axes.get(scheme.format) or ao.PerBlock(list(scheme.block))
@@ -141,7 +117,7 @@ def _torchao_weight_only(layer: Layer) -> Any:
 def _torchao(layer: Layer) -> tuple[Linear, str]:
     """torchao quantizes the float weight itself, and runs uncompiled like the others."""
     format = layer.packed.scheme.format
-    if not _has_gemm(layer.packed) or format == "fp8-block":  # It has no GEMM for 1x64 blocks.
+    if not has_gemm(layer.packed) or format == "fp8-block":  # It has no GEMM for 1x64 blocks.
         weight = _torchao_weight_only(layer)
         if format == "mxfp8":  # Its F.linear refuses an MXFP8 weight with a float input.
             return lambda x: F.linear(x, weight.dequantize(x.dtype), layer.bias), _WEIGHT_ONLY
@@ -173,4 +149,4 @@ def installed() -> list[str]:
 
 
 def reads(contender: str, format: str) -> bool:
-    return contender != "kitchen" or format in _KITCHEN_LAYOUTS
+    return contender != "kitchen" or stock_reads(format)

@@ -5,20 +5,23 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
 import torch.nn.functional as F
 
 from ...loaders.errors import shortened
+from ...ops.adapters.side_branch import LowRank
 from ...ops.quantizers import quantize
 from ...ops.routing import routes
+from ..stock import calibrated_scale, comfyui_backends
 from .contenders import CONTENDERS, Layer, Linear, reads
 from .measure import CLOCKS, median_seconds, peak_bytes
 from .workloads import Workload
 
 COMPARED_TOKENS = 1024  # Enough for the error, and spares a GPU a float32 copy of a video's activations.
+LORA_SHARE = 0.02  # Of the weight's norm.
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,7 @@ class Settings:
     activations: str = "auto"
     repeats: int = 5
     clock: str = "wall"
+    lora_rank: int = 0
 
 
 @dataclass
@@ -41,7 +45,7 @@ class Row:
     route: str = ""
     seconds: float | None = None
     peak_bytes: int | None = None  # Beyond the weights and the input. The result is part of it.
-    error: float | None = None  # Relative, against the unquantized weights in float32.
+    error: float | None = None  # Relative, against the unquantized weights and their LoRAs in float32.
     failure: str | None = None
 
 
@@ -65,11 +69,34 @@ def random_layer(shape: tuple[int, int], format: str, settings: Settings, seed: 
     # Quantizing needs FP8 dtypes, which only these devices are sure to have.
     packed = quantize(weight if settings.device.type == "cuda" else weight.cpu(), format, search=False)
     packed = packed.to(settings.device).with_policy(settings.matmul, settings.activations)
-    return Layer(weight, random_values(shape[:1], 2 * seed + 1, settings, spread=0.02), packed)
+    bias = random_values(shape[:1], 2 * seed + 1, settings, spread=0.02)
+    return Layer(weight, bias, packed, _random_lora(shape, settings, seed) if settings.lora_rank else None)
+
+
+def _random_lora(shape: tuple[int, int], settings: Settings, seed: int) -> LowRank:
+    (outputs, inputs), rank = shape, settings.lora_rank
+    down = random_values((rank, inputs), 1000 + 2 * seed, settings, spread=inputs**-0.5)
+    up = random_values((outputs, rank), 1001 + 2 * seed, settings, spread=LORA_SHARE * rank**-0.5)
+    return LowRank(down, up)
 
 
 def _in_float32(layer: Layer, x: torch.Tensor) -> torch.Tensor:
-    return F.linear(x, layer.weight.float(), layer.bias.float())
+    return F.linear(x, layer.patched(layer.weight), layer.bias.float())
+
+
+def _calibrated(workload: Workload, layers: Sequence[Layer], settings: Settings) -> list[Layer]:
+    """Each with an `input_scale` from its own input, as in a published file. Without one, kitchen scans NVFP4's."""
+    calibrated = list(layers)
+
+    def observe(index: int, x: torch.Tensor) -> torch.Tensor:
+        layer = layers[index]
+        scale = calibrated_scale(float(x.abs().max()), layer.packed.scheme, x.device)
+        calibrated[index] = replace(layer, packed=replace(layer.packed, input_scale=scale))
+        return _in_float32(layer, x)
+
+    x = random_values((min(max(workload.tokens), COMPARED_TOKENS), workload.shapes[0][1]), 0, settings)
+    workload.forward([partial(observe, index) for index in range(len(layers))], x.float())
+    return calibrated
 
 
 def _measure(
@@ -86,33 +113,38 @@ def _measure(
         row, call = rows[name], partial(workload.forward, linears, x)
         with _noting_failure(row):
             call()  # Compiles kernels, and lets our routes run their first-use checks.
-            before = routes.call_totals()
+            before, loras_before = routes.call_totals(), routes.lora_calls.copy()
             error = float((call()[:COMPARED_TOKENS] - truth).norm() / truth.norm())
             if not math.isfinite(error):
                 raise ArithmeticError("the result holds NaN or infinity")
             row.error, row.peak_bytes = error, peak_bytes(call, settings.device)
             row.route = " + ".join(sorted(routes.call_totals() - before)) or row.route
+            if ways := routes.lora_calls - loras_before:
+                row.route += f", LoRA {' + '.join(sorted(ways))}"
             calls[name] = call
     for name, seconds in median_seconds(calls, settings.device, settings.repeats, CLOCKS[settings.clock]).items():
         rows[name].seconds = seconds
 
 
 @torch.inference_mode()
+@comfyui_backends()
 def compare(workload: Workload, format: str, settings: Settings) -> list[Row]:
     """A row for each token count and each contender that reads the format."""
     names = [name for name in settings.contenders if reads(name, format)]
     rows = {tokens: {name: Row(workload.name, tokens, format, name) for name in names} for tokens in workload.tokens}
     every_row = [row for group in rows.values() for row in group.values()]
-    layers = []
+    layers, merged = [], []
     with _noting_failure(*every_row):
-        layers = [random_layer(shape, format, settings, seed) for seed, shape in enumerate(workload.shapes, 1)]
-    if not layers:
+        made = [random_layer(shape, format, settings, seed) for seed, shape in enumerate(workload.shapes, 1)]
+        layers = _calibrated(workload, made, settings)
+        merged = [layer.merged() for layer in layers]
+    if not merged:
         return every_row
     models = {}
     for name in names:
         own_rows = [group[name] for group in rows.values()]
         with _noting_failure(*own_rows):
-            built = [CONTENDERS[name](layer) for layer in layers]
+            built = [CONTENDERS[name](layer) for layer in (layers if name == "ours" else merged)]
             models[name] = [linear for linear, _ in built]
             for row in own_rows:
                 row.route = built[0][1]

@@ -15,6 +15,7 @@ import torch
 
 from ... import __version__
 from ...loaders.errors import printable
+from ..flags import long_name
 from .contest import Row, Settings
 
 JSON_VERSION = 1
@@ -45,10 +46,12 @@ def _versions() -> dict[str, str]:
 
 
 def heading(settings: Settings) -> str:
-    dtype = str(settings.dtype).removeprefix("torch.")
+    layers = f"{long_name(settings.dtype)}; matmul={settings.matmul}"
+    if settings.lora_rank:
+        layers += f"; rank-{settings.lora_rank} LoRA"
     versions = ", ".join(f"{package} {version}" for package, version in _versions().items())
     timing = f"median of {settings.repeats}, {settings.clock} time"
-    return f"{hardware(settings.device)}; {dtype}; matmul={settings.matmul}; {timing}\n{versions}"
+    return f"{hardware(settings.device)}; {layers}; {timing}\n{versions}"
 
 
 def markdown_table(header: Sequence[str], lines: Sequence[Sequence[object]]) -> str:
@@ -81,7 +84,7 @@ def table(rows: Sequence[Row]) -> str:
 
 
 def as_json(rows: Sequence[Row], settings: Settings) -> dict[str, Any]:
-    names = {"device": str(settings.device), "dtype": str(settings.dtype).removeprefix("torch.")}
+    names = {"device": str(settings.device), "dtype": long_name(settings.dtype)}
     return {
         "version": JSON_VERSION,
         "hardware": hardware(settings.device),

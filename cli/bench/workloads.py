@@ -13,6 +13,8 @@ from .contenders import Linear
 WAN_BLOCKS = {"wan-1.3b": (1536, 8960), "wan-14b": (5120, 13824)}  # Model width, feed-forward width.
 HEAD_WIDTH = 128
 TEXT_TOKENS = 512
+VIDEO_TOKENS = 32_760  # Wan at 832x480, 81 frames.
+LORA_RANK = 64
 
 
 @dataclass(frozen=True)

@@ -5,10 +5,11 @@ import sys
 import pytest
 import torch
 
-from quantloader.cli import main
-from quantloader.cli.bench import command, contenders
+from quantloader.cli import main, stock
+from quantloader.cli.bench import command, contenders, contest
 from quantloader.cli.bench.measure import median_seconds, peak_bytes
 from quantloader.ops.routing import routes
+from support.emulator import RTX_40, RTX_50, emulate
 
 CPU = torch.device("cpu")
 QUICK = ("bench", "--device", "cpu", "--repeats", "1", "--tokens", "4")
@@ -40,11 +41,58 @@ def test_torchao_is_a_contender_where_installed(capsys, format):
     assert rows["torchao"]["error"] == pytest.approx(rows["ours"]["error"], rel=0.2)
 
 
-def test_kitchen_gets_quantized_activations_on_a_card_with_a_gemm(capsys, monkeypatch):
-    monkeypatch.setattr(contenders, "_has_gemm", lambda packed: True)
-    rows = run_json(capsys, *ONE_LAYER, *BUILT_IN)
+def test_kitchen_gets_quantized_activations_on_a_card_with_a_gemm(capsys):
+    with emulate(RTX_40, triton=False) as vendor:
+        rows = run_json(capsys, *ONE_LAYER, "--contenders", "kitchen", "dequantize", "--dtype", "bf16")
+    assert set(vendor.calls) == {"tensor"}
     assert rows["kitchen"]["route"] == "quantized activations"
     assert 1.1 < rows["kitchen"]["error"] / rows["dequantize"]["error"] < 2
+
+
+@pytest.mark.parametrize(("format", "top"), [("fp8-tensor", 448), ("nvfp4", 6 * 448)])
+def test_we_and_kitchen_get_the_same_calibrated_input_scale(capsys, monkeypatch, format, top):
+    ours, kitchens = set(), set()
+    layer_linear, from_float = contenders.layer_linear, stock.QuantizedTensor.from_float
+
+    def our_call(x, weight, *args, **kwargs):
+        ours.add((float(weight._params.input_scale), float(x.abs().max())))
+        return layer_linear(x, weight, *args, **kwargs)
+
+    def kitchens_call(x, layout, scale):
+        kitchens.add((float(scale), float(x.abs().max())))
+        return from_float(x, layout, scale=scale)
+
+    monkeypatch.setattr(contenders, "layer_linear", our_call)
+    monkeypatch.setattr(stock.QuantizedTensor, "from_float", kitchens_call)
+    with emulate(RTX_50, triton=False):
+        rows = run_json(capsys, *QUICK, "--shapes", "128x256", "--formats", format, "--contenders", "ours", "kitchen")
+    assert not rows["kitchen"]["failure"] and ours == kitchens
+    ((scale, peak),) = ours
+    assert scale == pytest.approx(peak / top)
+
+
+@pytest.mark.parametrize("format", ["fp8-tensor", "fp8-block", "nvfp4"])
+def test_every_contender_gets_the_lora(capsys, monkeypatch, format):
+    monkeypatch.setattr(contest, "LORA_SHARE", 0.5)  # One that lost it would be off by 45%.
+    rows = run_json(capsys, *QUICK, *BUILT_IN, "--shapes", "128x256", "--formats", format, "--lora", "8")
+    assert rows["ours"]["route"] == "cpu, LoRA beside"
+    assert rows.pop("unquantized")["error"] < 1e-6
+    assert all(0.01 < row["error"] < 0.25 for row in rows.values())
+    assert rows["ours"]["error"] < rows["dequantize"]["error"]
+
+
+def test_a_long_input_takes_the_lora_into_our_gemm(capsys):
+    with emulate(RTX_40, triton=False, kitchen_cuda=False, size_limits=(2, 4)):
+        assert main([*ONE_LAYER, "--contenders", "ours", "--lora"]) == 0
+    out = capsys.readouterr().out
+    assert "rank-64 LoRA" in out and "LoRA appended" in out
+
+
+@pytest.mark.parametrize(("short", "long"), [("bf16", "bfloat16"), ("fp16", "float16"), ("fp32", "float32")])
+def test_a_dtype_has_two_spellings(capsys, short, long):
+    for spelling in (short, long):
+        assert main([*ONE_LAYER, "--contenders", "ours", "--dtype", spelling, "--json"]) == 0
+        assert json.loads(capsys.readouterr().out)["settings"]["dtype"] == long
 
 
 def test_options_reach_our_layer(capsys):
