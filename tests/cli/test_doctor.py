@@ -4,8 +4,10 @@ from unittest import mock
 import pytest
 import torch
 
-from quantloader.cli import doctor, main
+from quantloader.cli import main
+from quantloader.cli.doctor import overview
 from quantloader.ops import devices
+from quantloader.ops.routing import settings
 from support.emulator import RTX_30, RTX_40, emulate
 
 FORMATS = ["fp8-tensor", "fp8-channel", "fp8-block", "fp8-tile", "mxfp8", "nvfp4"]
@@ -13,7 +15,7 @@ FORMATS = ["fp8-tensor", "fp8-channel", "fp8-block", "fp8-tile", "mxfp8", "nvfp4
 
 @pytest.fixture
 def run(monkeypatch, capsys):
-    monkeypatch.setattr(doctor, "SHAPE", (128, 128))
+    monkeypatch.setattr(overview, "SHAPE", (128, 128))
 
     def run(*words):
         assert main(["doctor", "--device", "cpu", *words]) == 0
@@ -65,6 +67,44 @@ def test_a_fault_is_listed_until_it_is_reset(run, tmp_path):
         report = run("--json")
     assert (report["formats"][0]["route"], report["faults"]) == ("fp8-scaled", [])
     assert (tmp_path / "notes.json").exists()
+
+
+@pytest.mark.parametrize(("short", "long"), [("bf16", "bfloat16"), ("fp16", "float16"), ("fp32", "float32")])
+def test_a_dtype_has_two_spellings(run, short, long):
+    assert run("--json", "--dtype", short)["dtype"] == run("--json", "--dtype", long)["dtype"] == short
+
+
+def test_a_route_is_switched_off_by_name_until_it_is_switched_on(run, tmp_path):
+    with emulate(RTX_30, triton=False, store=tmp_path) as vendor:
+        route = run("--json")["formats"][0]["route"]
+        assert "Restart ComfyUI" in run("--disable", route)
+        run("--reset")
+        vendor.calls.clear()
+        report = run("--json")
+        assert (report["formats"][0]["route"], report["switched_off"], vendor.calls) == ("exact", [route], [])
+        assert f"Switched off by you: {route}." in run()
+        assert run("--enable", route, "--json")["switched_off"] == []
+        assert run("--json")["formats"][0]["route"] == route != "exact"
+
+
+def test_a_route_that_an_update_removed_can_be_cleared(run, monkeypatch, tmp_path):
+    monkeypatch.setenv("QUANTLOADER_CACHE", str(tmp_path))
+    settings.store_switched_off(["gone"])
+    assert run("--enable", "gone", "--json")["switched_off"] == []
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (("--disable", "exact"), "No route called 'exact' can be switched. Choose from: "),
+        (("--enable", "toaster"), "No route called 'toaster'"),
+        (("--minutes", "3"), "Add --full"),
+    ],
+)
+def test_a_mistake_is_one_message_and_stores_nothing(capsys, monkeypatch, tmp_path, words, message):
+    monkeypatch.setenv("QUANTLOADER_CACHE", str(tmp_path))
+    assert main(["doctor", *words]) == 1
+    assert message in capsys.readouterr().err and not list(tmp_path.iterdir())
 
 
 @pytest.mark.parametrize("device", ["cuda:99", "toaster", "hpu"])
