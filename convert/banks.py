@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from functools import partial
 
 import torch
 
@@ -36,9 +35,12 @@ def bank_names(reading: Reading) -> list[str]:
     return sorted([*plain, *(name for name, layer in reading.foreign.items() if len(layer.shape) == 3)])
 
 
-def _decoded(layer: ForeignLayer) -> torch.Tensor:
-    bank = layer.load(torch.bfloat16)
-    return bank.dequantize() if hasattr(bank, "_qdata") else bank
+def decoded_bank(layer: ForeignLayer) -> TensorSpec:
+    def load() -> torch.Tensor:
+        bank = layer.load(torch.bfloat16)
+        return bank.dequantize() if hasattr(bank, "_qdata") else bank
+
+    return TensorSpec(layer.shape, torch.bfloat16, 2 * math.prod(layer.shape), load)
 
 
 @dataclass(frozen=True)
@@ -85,13 +87,11 @@ def with_banks(reading: Reading, format_of: Callable[[str], str], search: bool, 
     foreign, tensors, warnings = dict(reading.foreign), dict(reading.tensors), list(reading.warnings)
     for name in bank_names(reading):
         asked, old = format_of(name), foreign.get(name)
-        if asked == AS_IS or (
-            old is not None and asked != EXPANDED and format_name(old) == _bank_format(asked, old.shape)
-        ):
+        is_as_asked = old is not None and asked != EXPANDED and format_name(old) == _bank_format(asked, old.shape)
+        if asked == AS_IS or is_as_asked:
             continue
         if old is not None:
-            nbytes = 2 * math.prod(foreign.pop(name).shape)
-            tensors[f"{name}.weight"] = TensorSpec(old.shape, torch.bfloat16, nbytes, partial(_decoded, old))
+            tensors[f"{name}.weight"] = decoded_bank(foreign.pop(name))
         if asked != EXPANDED:
             source = tensors.pop(f"{name}.weight")
             foreign[name] = _Bank(reading, name, source, _bank_format(asked, source.shape), search, device).spec()

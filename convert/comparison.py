@@ -19,6 +19,7 @@ from ..loaders.quantize.values import LayerValues, layer_values, not_finite, row
 from ..loaders.spec import LayerSpec, TensorSpec
 from ..loaders.state_dict import Progress
 from ..ops.swizzle import round_up
+from .banks import decoded_bank
 
 COMPARISON_VERSION = 1
 
@@ -78,7 +79,8 @@ def _sources(path: str | os.PathLike[str], dialect: str) -> dict[str, LayerValue
     reading = open_checkpoint(path, Options(dialect=dialect), FOR_CONVERTING)
     sources = layer_values(reading, {})
     taken = {f"{name}.{suffix}" for name in sources for suffix in ("weight", "pre_quant_scale")}
-    for key, spec in reading.tensors.items():
+    banks = {f"{name}.weight": decoded_bank(each) for name, each in reading.foreign.items() if len(each.shape) == 3}
+    for key, spec in (reading.tensors | banks).items():
         if key not in taken and spec.dtype.is_floating_point and spec.shape and all(spec.shape):
             sources[key] = LayerValues(reading.path, key, spec.shape, spec)
     return sources

@@ -13,7 +13,7 @@ from ..loaders.files.stamps import check_unchanged
 from ..loaders.opening import FOR_CONVERTING, open_checkpoint
 from ..loaders.options import Options
 from ..loaders.provenance import PROVENANCE_KEY, STOCK_CANNOT, STOCK_READS, STOCK_UNKNOWN, Provenance
-from ..loaders.quantize.names import MIXED
+from ..loaders.quantize.names import INT8, MIXED
 from ..loaders.quantize.patches import Lora
 from ..loaders.quantize.plan import quantizing_device
 from ..loaders.spec import Notice, Reading
@@ -44,6 +44,8 @@ def _calibration_notices(source: Reading, planned: Reading, recipe: Recipe, stat
     if statistics and (unseen := sorted(set(planned.layers) - set(statistics))):
         message = f"{list_briefly(unseen)}: did not run during calibration, so only the weights were used."
         notices.append(Notice(message, "Calibrate with a workflow that uses every input of the model."))
+    if statistics and recipe.format == INT8:
+        notices.append(Notice("INT8 layers are rounded without the calibration."))
     if recipe.format == MIXED and not any(layer.sensitivity for layer in statistics.values()):
         message = "The 8-bit layers were chosen by type and depth, not by measurement."
         notices.append(Notice(message, "For a better choice, pass a calibration that ranked the layers."))

@@ -2,8 +2,9 @@
 
 import re
 
+from ..loaders.files.shard_names import ShardName
+
 _DEVICE = re.compile(r"(?:con|prn|aux|nul|conin\$|conout\$|(?:com|lpt)[\d¹²³]) *(?:\..*)?", re.IGNORECASE)
-_SHARD = re.compile(r"[-_. ]?(?<!\d)\d+[-_]of[-_](\d+)", re.IGNORECASE)
 
 
 def refuse_windows_name(name: str) -> None:
@@ -13,8 +14,5 @@ def refuse_windows_name(name: str) -> None:
 
 
 def is_shard_name(name: str) -> bool:
-    return any(count.lstrip("0") not in ("", "1") for count in _SHARD.findall(name))
-
-
-def without_shard_number(stem: str) -> str:
-    return _SHARD.sub("", stem)
+    shard = ShardName.parse(name)
+    return shard is not None and int(shard.total) > 1

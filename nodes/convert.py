@@ -8,9 +8,9 @@ from typing import Any
 import folder_paths
 from comfy_api.latest import io
 
-from ..convert.file_names import without_shard_number
 from ..convert.recipe import FORMATS, MIXED_WITH, parse_layer_formats
 from ..loaders.errors import printable
+from ..loaders.files import shard_names
 from ..loaders.options import DIALECT_CHOICES
 from . import folders
 from .calibrate import Calibrate
@@ -41,7 +41,7 @@ def _files(model_name: str, format: str, output_name: str) -> tuple[str, Path, s
     """The source, the destination, and the name that loaders will list."""
     source, folder = folders.find_model(model_name)
     return source, *folders.new_model(
-        output_name.strip() or f"{without_shard_number(Path(source).stem)}_{format}", folder
+        output_name.strip() or f"{shard_names.model_name(Path(source).stem)}_{format}", folder
     )
 
 

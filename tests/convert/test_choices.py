@@ -133,6 +133,8 @@ def test_banks_of_experts_are_converted_or_named(tmp_path, out):
     source, back = saved(tmp_path / "moe.safetensors", state), tmp_path / "back.safetensors"
     result = convert(source, out, "nvfp4")
     assert result.layers[name] == "nvfp4" and f"{bare}: these banks of experts stay unquantized" in str(result)
+    assert not quantloader.inspect(out).warnings
+    assert [19 < each.sqnr_db < 24 for each in compare(source, out).layers if name in each.name] == [True]
     assert name not in convert(source, None, "nvfp4", keep="experts", dry_run=True).layers
     assert not convert(out, back, "bf16").layers
     assert 19 < decibels(load_file(back)[f"{name}.weight"], state[f"{name}.weight"]) < 24

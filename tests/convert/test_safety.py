@@ -11,7 +11,7 @@ import torch
 import quantloader
 from quantloader.convert import compare, convert
 from quantloader.convert.atomic import atomic_file
-from quantloader.convert.file_names import refuse_windows_name, without_shard_number
+from quantloader.convert.file_names import refuse_windows_name
 from support.conversion import saved, small_wan
 
 
@@ -214,7 +214,6 @@ def test_the_work_is_kept_if_the_loaded_model_cannot_even_be_renamed(wan, out, l
 def test_names_that_would_not_load_or_that_windows_takes_for_devices(wan, out):
     with pytest.raises(ValueError, match="one part of several"):
         convert(wan, out.with_stem("wan-00001-of-00002"), "nvfp4")
-    assert without_shard_number("wan-00001-of-00002") == "wan"
     for name in ("CON.safetensors", "nul.txt.safetensors", "Com1", "lpt².x", "aux .safetensors", "folder."):
         with pytest.raises(ValueError, match="Windows allows no"):
             refuse_windows_name(name)

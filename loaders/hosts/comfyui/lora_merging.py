@@ -67,6 +67,11 @@ def _read_lora(lora: Lora) -> _Watched:
     return _Watched(comfy.lora_convert.convert_lora(comfy.utils.load_torch_file(str(lora.path), safe_load=True)))
 
 
+def _unpacked(target: Any) -> tuple[Any, ...]:
+    """A key, with its offset and function if it has them."""
+    return (target, None, None) if isinstance(target, str) else (*target, None)[:3]
+
+
 def _padded(source: LayerValues, shape: tuple[int, ...]) -> TensorSpec:
     dtype = source.spec.dtype if isinstance(source.spec, TensorSpec) and not source.spec.decoded else torch.bfloat16
 
@@ -134,7 +139,7 @@ def merge_as_comfyui(reading: Reading, loras: Sequence[Lora]) -> Merge | None:
         tensors = _read_lora(lora)
         loaded = comfy.lora.load_lora(tensors, key_map.names, log_missing=False)
         for target, change in loaded.items():
-            key, offset, function = (target, None, None) if isinstance(target, str) else (*target, None)[:3]
+            key, offset, function = _unpacked(target)
             if key not in key_map.places:  # A change to a bias that the layer does not have.
                 merge.unmatched[lora.path.name].add(key)
             elif lora.strength:
