@@ -5,7 +5,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -16,6 +16,7 @@ from .adapters.branch_call import add_beside, at_step
 from .adapters.side_branch import SideBranch
 from .custom_ops import layer_op, linear_op
 from .layouts import is_packed
+from .layouts.opaque import traceable_linear
 from .sharing import Sharing, shared_input
 
 MaybeTensor = torch.Tensor | None
@@ -30,8 +31,9 @@ def _plain_call(
     up: MaybeTensor = None,
     gains: MaybeTensor = None,
     step: MaybeTensor = None,
+    linear: Callable[..., torch.Tensor] = F.linear,
 ) -> torch.Tensor:
-    y = F.linear(x if smoothing is None else x * smoothing.to(x.device, x.dtype), weight, bias)
+    y = linear(x if smoothing is None else x * smoothing.to(x.device, x.dtype), weight, bias)
     if down is None or up is None or gains is None:
         return y
     outputs = y.reshape(-1, y.shape[-1])
@@ -43,7 +45,7 @@ def _unwrapped_call(_: Any, args: Sequence[Any], __: dict[str, Any]) -> torch.Te
     """A layout's handler, since compiled code cannot look into a weight that the host has just moved."""
     x, weight, bias, *rest = args
     if not is_packed(weight):
-        return _plain_call(*args)
+        return _plain_call(*args, linear=traceable_linear)
     params = weight._params
     return linear_op(
         x, bias, params.scheme.text, weight._qdata, params.scale, params.block_scale, params.input_scale, *rest

@@ -31,10 +31,12 @@ def dequantize(weight: PackedWeight, dtype: torch.dtype) -> torch.Tensor:
 
 def _encode(x: torch.Tensor, wanted: Quantizing) -> tuple[torch.Tensor, torch.Tensor | None]:
     scale, (rows, columns) = wanted.given, wanted.shape
+    if wanted.format.is_grouped and x.dtype not in _HALVES:  # Kitchen would take its plain torch for these, in silence.
+        x = x.bfloat16()
     if wanted.format is FP8 and scale is not None and scale.numel() == 1 and rows * columns <= MOST_ELEMENTS:
         codes = comfy_kitchen.quantize_per_tensor_fp8(padded(x, (len(x), columns)), scale.reshape(()), E4M3)
         return padded(codes.view(torch.uint8), wanted.shape), None
-    if wanted.format is MXFP8 and scale is None and x.dtype in _HALVES:
+    if wanted.format is MXFP8 and scale is None:
         codes, groups = comfy_kitchen.quantize_mxfp8(padded(x, (len(x), columns)), pad_32x=len(x) % MXFP8.group != 0)
         return codes.view(torch.uint8)[:rows], groups.view(torch.uint8)
     return torch_backend.encode(x, wanted)

@@ -60,9 +60,10 @@ class Chooser:
         return found
 
     def _key(self, route: Route, backend: str) -> str:
-        marks = {"against-fp16-sums": self.case.sums_in_half, "with-lora": self.case.has_lora}
+        case = self.case
+        marks = {"against-fp16-sums": case.sums_in_half, "with-lora": case.has_lora, "calibrated": case.is_calibrated}
         more = (mark for mark, applies in marks.items() if applies)
-        return verdict_key(route.id, self.case, self.case.scheme.activations, backend, *more)
+        return verdict_key(route.id, case, case.scheme.activations, backend, *more)
 
     def _obstacles_of(self, route: Route) -> list[Obstacle]:
         if route.id in self._switched_off:

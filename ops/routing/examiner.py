@@ -19,7 +19,7 @@ from ..packed import PackedWeight
 from . import timing, trials
 from .bound import Bound
 from .plans import Case, Linear
-from .samples import DISTINCT_TOKENS, repeated_input, sample_branch
+from .samples import DISTINCT_TOKENS, INPUT_SCALE, repeated_input, sample_branch
 from .verdicts import Store, Verdict
 from .wording import error_text
 
@@ -131,7 +131,8 @@ class Examiner:
         token_counts = timing.timed_tokens(case.scheme.shape, devices.free_bytes(case.device))
         if not right or token_counts is None:
             return {}
-        weight = replace(weight, input_scale=None)  # It is for other inputs, and a verdict serves files without one.
+        if weight.input_scale is not None:  # The file's is for other inputs than ours.
+            weight = replace(weight, input_scale=torch.full_like(weight.input_scale, INPUT_SCALE))
         branch = _timed_branch(exact, weight, case) if case.has_lora else None
         still_right = {}
         for key, bound in right.items():

@@ -38,6 +38,7 @@ class Case(NamedTuple):
     sums_in_half: bool = False  # See `devices.sums_in_half`.
     has_lora: bool = False  # The input is long, and has a branch that the GEMM should take in.
     is_precise: bool = False  # Inputs must not be rounded to 4 bits.
+    is_calibrated: bool = False  # The weight has an `input_scale`, which saves some routes a pass.
 
 
 class Obstacle(NamedTuple):

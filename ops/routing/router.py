@@ -7,6 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from itertools import product
 
 import torch
 
@@ -42,6 +43,12 @@ def _plain_plan(scheme: Scheme, card: Card) -> Plan:
     if card.kind == "cpu":
         linear = Plain(cpu.linear if route == CPU else cpu.exact_linear)
     return Plan([Step(route, wording.PLAIN_TITLES[route], linear)] * SIZE_CLASSES)
+
+
+def _case(weight: PackedWeight, dtype: torch.dtype, has_lora: bool, is_precise: bool) -> Case:
+    scheme, is_calibrated = weight.scheme, weight.input_scale is not None and weight.scale.numel() == 1
+    is_precise = is_precise and scheme.code_type.bits < 8
+    return Case(scheme, weight.qdata.device, dtype, devices.sums_in_half(dtype), has_lora, is_precise, is_calibrated)
 
 
 def _is_capturing(device: torch.device) -> bool:
@@ -167,8 +174,7 @@ class Router:
         """
         scheme, size = weight.scheme, timing.size_class(sample_tokens or len(x))
         inside = branch if size == _LONGEST and scheme.matmul != "exact" else None
-        is_precise = scheme.code_type.bits < 8 and self._is_precise.get()
-        case = Case(scheme, x.device, x.dtype, devices.sums_in_half(x.dtype), inside is not None, is_precise)
+        case = _case(weight, x.dtype, inside is not None, self._is_precise.get())
         smoothed = x if smoothing is None else x * smoothing.to(x.device, x.dtype)
         y = None
         while y is None:
@@ -212,26 +218,24 @@ class Router:
 
     def prepare(self, weight: PackedWeight, dtype: torch.dtype, has_lora: bool = False) -> Plan:
         """Runs the checks that a first call with this weight would."""
-        return self._plan(
-            Case(weight.scheme, weight.qdata.device, dtype, devices.sums_in_half(dtype), has_lora), weight
-        )
+        return self._plan(_case(weight, dtype, has_lora, is_precise=False), weight)
 
     def describe(self, scheme: Scheme, device: torch.device, has_lora: bool = False) -> Choice:
         """The route that a layer gets on a device, as far as is known now. Runs no kernel."""
         device = devices.indexed(device)
 
-        def case(dtype: torch.dtype, has_lora: bool = False, is_precise: bool = False) -> Case:
-            return Case(scheme, device, dtype, devices.sums_in_half(dtype), has_lora, is_precise)
+        def case(dtype: torch.dtype, *flags: bool) -> Case:
+            return Case(scheme, device, dtype, devices.sums_in_half(dtype), *flags)
 
         plans = {}
-        for dtype in (*FLOATS, torch.float64):
-            for with_lora in (True, False) if has_lora else (False, True):
-                for is_precise in (False, True):
-                    if plan := self._plans.get(case(dtype, with_lora, is_precise)):
-                        plans[dtype, wording.occasion(with_lora, is_precise)] = plan
+        flags = product((has_lora, not has_lora), (False, True), (False, True))
+        for (with_lora, is_precise, is_calibrated), dtype in product(flags, (*FLOATS, torch.float64)):
+            if plan := self._plans.get(case(dtype, with_lora, is_precise, is_calibrated)):
+                plans[dtype, wording.occasion(with_lora, is_precise, is_calibrated)] = plan
         if not plans:
-            # The model's dtype is not known yet. Earlier runs have left verdicts for the one that it will use.
-            expected = {dtype: self._expected_plan(case(dtype)) for dtype in FLOATS}
-            dtype = next((dtype for dtype, plan in expected.items() if plan.checked), FLOATS[0])
-            plans = {(dtype, ""): expected[dtype]}
+            # Neither the model's dtype nor its scales are known yet. Earlier runs have left verdicts for them.
+            cases = [case(dtype, False, False, is_calibrated) for dtype in FLOATS for is_calibrated in (False, True)]
+            expected = {each: self._expected_plan(each) for each in cases}
+            likely = next((each for each, plan in expected.items() if plan.checked), cases[0])
+            plans = {(likely.dtype, ""): expected[likely]}
         return wording.choice(scheme, devices.identify(device), plans)

@@ -18,6 +18,7 @@ from ..swizzle import round_up, swizzle
 from .plans import Linear
 
 DISTINCT_TOKENS = 32
+INPUT_SCALE = 0.125  # It suits these inputs.
 _RANK = 64
 
 
@@ -43,7 +44,7 @@ def sample_weight(scheme: Scheme, generator: torch.Generator) -> PackedWeight:
     scale = 2.0 ** integers(-14, -11, scheme.grid, generator).float()
     if not scheme.traits.stores_float_scale:
         scale.fill_(1)
-    return PackedWeight(scheme, qdata, scale, block_scale, scale.new_tensor(0.125))
+    return PackedWeight(scheme, qdata, scale, block_scale, scale.new_tensor(INPUT_SCALE))
 
 
 def sample_input(tokens: int, inputs: int, generator: torch.Generator) -> torch.Tensor:

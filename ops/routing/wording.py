@@ -128,9 +128,9 @@ def failed_midway(title: str, error: Exception) -> str:
     )
 
 
-def occasion(has_lora: bool, is_precise: bool) -> str:
-    lora, steps = " with a LoRA" if has_lora else "", " in precise steps" if is_precise else ""
-    return lora + steps
+def occasion(has_lora: bool, is_precise: bool, is_calibrated: bool) -> str:
+    phrases = {" with a LoRA": has_lora, " in precise steps": is_precise, " with an input_scale": is_calibrated}
+    return "".join(phrase for phrase, applies in phrases.items() if applies)
 
 
 def _why(scheme: Scheme, card: Card, plan: Plan, step: Step) -> str:
