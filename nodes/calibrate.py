@@ -1,5 +1,6 @@
 """Recording a calibration for the converter."""
 
+from collections.abc import Callable
 from typing import Any
 
 from comfy_api.latest import io
@@ -15,8 +16,8 @@ class Calibrate(io.ComfyNode):
             node_id="QuantLoaderCalibrate",
             display_name="Calibrate FP8/NVFP4",
             category=CATEGORY,
-            description="Watches the model while you sample as usual, so that Convert to FP8/NVFP4 can spend its "
-            "precision where your work needs it. Your pictures do not change.",
+            description="Watches the model while you sample as usual, so that Convert to FP8/NVFP4 can stay much "
+            "closer to the original at the same size. Your pictures do not change.",
             inputs=[
                 io.Model.Input("model", tooltip="The model that you will convert, from any loader, after its LoRAs."),
                 io.String.Input(
@@ -37,14 +38,22 @@ class Calibrate(io.ComfyNode):
         )
 
     @classmethod
-    def execute(cls, model: Any, filename_prefix: str = "calibration/model", rank_layers: bool = True) -> io.NodeOutput:
-        from ..convert import Calibrator, save_calibration
+    def execute(cls, model: Any, **widgets: Any) -> io.NodeOutput:
         from ..loaders.hosts.comfyui.calibration import calibrating
 
-        name, calibrator = folders.unused_name(filename_prefix), Calibrator()
+        return calibrated(calibrating, model, **widgets)
 
-        def save() -> None:
-            save_calibration(calibrator.statistics(), folders.in_output(name))
 
-        save()  # Takes the name, before another Calibrate node can.
-        return io.NodeOutput(calibrating(model, calibrator, rank_layers, save), name)
+def calibrated(
+    calibrating: Callable[..., Any], model: Any, filename_prefix: str = "calibration/model", rank_layers: bool = True
+) -> io.NodeOutput:
+    """The outputs of a Calibrate node, given its host's way to watch a model."""
+    from ..convert import Calibrator, save_calibration
+
+    name, calibrator = folders.unused_name(filename_prefix), Calibrator()
+
+    def save() -> None:
+        save_calibration(calibrator.statistics(), folders.in_output(name))
+
+    save()  # Takes the name, before another Calibrate node can.
+    return io.NodeOutput(calibrating(model, calibrator, rank_layers, save), name)

@@ -8,8 +8,7 @@ from comfy_api.latest import io
 
 from ..loaders.hosts.wanvideo.internals.loader import PRECISIONS, attention_modes
 from ..loaders.options import OPTION_NAMES, Options
-from . import folders
-from .calibrate import Calibrate
+from .calibrate import Calibrate, calibrated
 from .widgets import CATEGORY, option_inputs, precise_steps_input
 
 _MODEL = io.Custom("WANVIDEOMODEL")
@@ -105,17 +104,10 @@ class WanVideoCalibrate(io.ComfyNode):
         )
 
     @classmethod
-    def execute(cls, model: Any, filename_prefix: str = "calibration/model", rank_layers: bool = True) -> io.NodeOutput:
-        from ..convert import Calibrator, save_calibration
+    def execute(cls, model: Any, **widgets: Any) -> io.NodeOutput:
         from ..loaders.hosts.wanvideo.calibration import calibrating
 
-        name, calibrator = folders.unused_name(filename_prefix), Calibrator()
-
-        def save() -> None:
-            save_calibration(calibrator.statistics(), folders.in_output(name))
-
-        save()  # Takes the name, before another Calibrate node can.
-        return io.NodeOutput(calibrating(model, calibrator, rank_layers, save), name)
+        return calibrated(calibrating, model, **widgets)
 
 
 NODES = [WanVideoModelLoader, WanVideoCalibrate]

@@ -22,6 +22,7 @@ from .nvfp4 import scale_bytes_for
 _BATCH = 128  # Columns whose effect on the rest is one matrix product.
 _RUN = 16  # Columns of a batch that pass their errors on one by one.
 # Other prompts will differ from the calibration, so each channel is taken to carry some independent energy as well.
+# With less, a language model did worse on text of another kind than it does with no feedback at all.
 _DAMPING_BY_MEAN, _DAMPING_BY_OWN = 0.02, 0.3
 
 
@@ -37,7 +38,8 @@ class _Batch:
 def _order(energy: torch.Tensor, group: int) -> torch.Tensor:
     """The strongest columns first, while many are left to make up for them. Those that share a scale stay together."""
     grouped = energy.view(-1, group)
-    within = grouped.argsort(dim=1, descending=True, stable=True) + torch.arange(0, len(energy), group)[:, None]
+    firsts = torch.arange(0, len(energy), group, device=energy.device)
+    within = grouped.argsort(dim=1, descending=True, stable=True) + firsts[:, None]
     return within[grouped.sum(1).argsort(descending=True, stable=True)].flatten()
 
 
@@ -50,7 +52,7 @@ def _batches(
     energy = F.pad(energy / energy.mean(), padding)
     directions = F.pad(correlated.cpu().double(), padding) * energy.sqrt()
     remainder = (energy - directions.square().sum(0)).clamp(min=0) + _DAMPING_BY_OWN * energy + _DAMPING_BY_MEAN
-    unabsorbed = torch.eye(len(directions), dtype=torch.float64)
+    unabsorbed = torch.eye(len(directions), dtype=torch.float64, device="cpu")
     batches = []
     for columns in reversed(_order(energy, group).split(_BATCH)):
         own = directions[:, columns]

@@ -207,3 +207,13 @@ def test_damaged_directions_are_refused(files, tmp_path, directions):
     save_calibration({"blocks.0.loud": layer}, tmp_path / "c.safetensors")
     with pytest.raises(quantloader.CheckpointError, match=r"blocks\.0\.loud.*Record it again"):
         load_calibration(tmp_path / "c.safetensors")
+
+
+def test_a_layer_that_saw_only_zeros_is_rounded_without_feedback(tmp_path, out):
+    model, path = nn.ModuleDict({"blocks": nn.Sequential(nn.Linear(2048, 16))}), tmp_path / "c.safetensors"
+    calibrator = Calibrator()
+    with calibrator.recording(model):
+        model.blocks(torch.zeros(400, 2048))
+    save_calibration(calibrator.statistics(), path)
+    convert(saved(tmp_path / "m.safetensors", model.state_dict()), out, "nvfp4", calibration=path)
+    assert decibels(float_state(out)["blocks.0.weight"], model.blocks[0].weight) > 20
