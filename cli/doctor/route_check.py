@@ -33,7 +33,9 @@ def _kernel(task: RouteTask, scheme: Scheme) -> tuple[Linear, float]:
     if task.route == EXACT:
         return Exact(dequantizer(task.backend)), ROUNDING_ONLY_DB
     route = next(route for route in table.ROUTES if route.id == task.route)
-    return Bound(route, task.backend), route.sqnr(scheme) - MARGIN_DB
+    # Integer codes lose up to 3 dB more on these long rows, whose peaks stand out further than the table's.
+    margin = 2 * MARGIN_DB if route.own_sqnr else MARGIN_DB
+    return Bound(route, task.backend), route.sqnr(scheme) - margin
 
 
 def _stock_call(layer: KnownLayer, x: torch.Tensor) -> tuple[Callable[[], object] | None, str]:

@@ -56,6 +56,13 @@ def test_sound_routes_pass_with_room_to_spare(capability, activations):
     assert ways == {"beside", "folded"} | (set() if activations == "static" else {"appended"})
 
 
+def test_the_longest_rows_raise_no_false_alarm():
+    with card(RTX_30, triton=False):
+        (task,) = (row.task for row in planned() if row.task.route != "exact" and row.task.format == "fp8-tile")
+        found = outcome(replace(task, shape=(256, 13824), tokens=(8,)))
+    assert found.figures["accuracy_db"] - found.figures["least_db"] > 2
+
+
 @pytest.mark.parametrize(
     ("fault", "state", "words"),
     [

@@ -181,6 +181,38 @@ def test_what_was_not_reached_is_said(emulated, monkeypatch, capsys, is_cancelle
     assert ("cancelled after" if is_cancelled else "Add `--minutes 4`") in out
 
 
+def examined(monkeypatch, outcome_of):
+    """The whole examination, with each task's outcome made up."""
+
+    def run(_, groups, deadline):
+        for row in (row for group in groups for row in group if row.outcome.state == "cut"):
+            row.outcome = outcome_of(row.task)
+
+    monkeypatch.setattr(processes.Workers, "run", run)
+    findings = full.examine(CPU, None, "auto", minutes=10)
+    return findings, " ".join(full_report.as_json(findings)["advice"])
+
+
+def test_a_broken_triton_is_blamed_once_and_the_next_backend_gets_the_rows(emulated, monkeypatch):
+    def outcome_of(task):
+        uses_triton = getattr(task, "backend", "triton") == "triton"
+        return Outcome("raised", "Failed to find C compiler") if uses_triton else Outcome("passed")
+
+    with emulated(RTX_40, {}) as card:
+        findings, advice = examined(monkeypatch, outcome_of)
+        assert settings.tuned_tiles(card) == {}
+    assert "none of its kernels worked" in advice and "--disable" not in advice and findings.exit_status == 1
+    assert sum(row.task.route == "exact" and row.outcome.state == "passed" for row in findings.routes) == 6 + 1
+
+
+def test_tiles_that_cannot_be_stored_are_not_used(emulated, monkeypatch, tmp_path):
+    (tmp_path / "file").touch()
+    tiles = {"dequantize": [[8, 8, 8, 1], [4, 4, 4, 1]]}
+    with emulated(RTX_30, {"tiles": tiles}, store=str(tmp_path / "file" / "cache")):
+        findings, advice = examined(monkeypatch, lambda _: Outcome("passed", "", {"speedup": 2.0}))
+    assert "could not be stored" in advice and str(tmp_path) not in advice and findings.tuned_tiles == {}
+
+
 A, B, C = Tile(1, 1, 1), Tile(2, 2, 2), Tile(3, 3, 3)
 
 
