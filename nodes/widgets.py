@@ -47,5 +47,5 @@ def precise_steps_input() -> Any:
         optional=True,
         advanced=True,
         tooltip="For NVFP4 on RTX 50 cards: the share of the first steps that run slower and more precisely, since "
-        "they decide the picture. It is rounded down to whole steps. 0 is fastest, and 1 is the most faithful.",
+        "they decide the picture. It is rounded down to whole steps, so use 0.25 for the first of four. 0 is fastest.",
     )

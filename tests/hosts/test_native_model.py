@@ -46,7 +46,7 @@ def test_mixed_wan_matches_its_twin(tmp_path, route_calls, matmul, route):
 @pytest.mark.parametrize(
     ("card", "routes"),
     [
-        ((8, 9), ("fp8-scaled", "fp8-triton", "expanded")),
+        ((8, 9), ("fp8-scaled", "fp8-triton", "int8")),
         ((10, 0), ("fp8-scaled", "fp8-triton", "nvfp4")),
         ((12, 0), ("fp8-mx", "fp8-triton-mx", "nvfp4")),
     ],
@@ -146,6 +146,13 @@ def test_a_layer_of_the_wrong_shape_is_named(tmp_path):
     state = models.wan() | {"blocks.1.ffn.2.weight": torch.randn(128, 320)}
     save_file(quantize_state(state, [reference.comfy_nvfp4])[0], tmp_path / "q.safetensors")
     with pytest.raises(CheckpointError, match=r"q.safetensors, layer blocks.1.ffn.2: .*128x320.*128x256"):
+        load(tmp_path / "q.safetensors")
+
+
+def test_an_unquantized_block_that_lacks_a_weight_is_refused(tmp_path):
+    state = {key: value for key, value in models.wan().items() if not key.startswith("blocks.1.ffn.2.")}
+    save_file(state, tmp_path / "q.safetensors")
+    with pytest.raises(CheckpointError, match=r"q.safetensors: .*not found: .*blocks\.1\.ffn\.2\.weight"):
         load(tmp_path / "q.safetensors")
 
 

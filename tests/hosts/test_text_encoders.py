@@ -134,6 +134,17 @@ def test_a_diffusion_model_is_not_taken_for_a_text_encoder(tmp_path, tiny_encode
         load_text_encoder(saved(tmp_path, wan=state), "wan", False, Options())
 
 
+def test_an_encoder_may_lack_its_last_block_and_no_more(tmp_path, tiny_encoders):
+    def load(blocks):
+        absent = tuple(f"text_model.encoder.layers.{index}." for index in range(blocks, 12))
+        state = {key: value for key, value in clip_l().items() if not key.startswith(absent)}
+        return load_text_encoder(saved(tmp_path, **{f"clip{blocks}": state}), "stable_diffusion", False, Options())
+
+    load(11)
+    with pytest.raises(CheckpointError, match=r"not found: .*layers\.6\..* and 39 more"):
+        load(6)
+
+
 def test_a_full_checkpoint(tmp_path, tiny_encoders, route_calls, umt5):
     torch.manual_seed(0)
     vae = WanVAE(dim=8, z_dim=16, temperal_downsample=[False, True, True]).state_dict()

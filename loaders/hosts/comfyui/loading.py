@@ -14,7 +14,7 @@ import folder_paths
 import torch
 
 from ....ops.layouts import unwrap
-from ...errors import CheckpointError, shortened
+from ...errors import CheckpointError, list_briefly, shortened
 from ...options import Options
 from ...report import Report, describe
 from ...serialize import declaration_tensor
@@ -24,6 +24,7 @@ from ..lazy_weights import Delivery, Pending, unpack_leftovers
 from ..shared_inputs import mark_shared_inputs
 from . import encoder_files, internals
 from .files import load_tensors, read_file
+from .missing_blocks import missing_block_weights
 from .operations import marker, operations
 from .patcher import adopt
 from .precise_steps import spare_first_steps
@@ -51,6 +52,7 @@ class _File:
         self._add_host_layers()
         if is_encoder:
             self.state = encoder_files.as_comfyui_names(path, self.state)
+        self.keys = set(self.state)  # ComfyUI takes tensors out of the state dict.
 
     def _add_host_layers(self) -> None:
         """Layers in ComfyUI's own formats go to it as the file has them."""
@@ -89,6 +91,22 @@ def _model_options(files: Sequence[_File], options: Options, device: torch.devic
     return {"custom_operations": operations(options, device or comfy.model_management.get_torch_device())}
 
 
+def _check_whole(files: Sequence[_File], model: torch.nn.Module) -> list[Notice]:
+    """Raises for blocks that would run on empty memory. A diffusion model's layers that we made zero get a warning."""
+    is_encoder = not hasattr(model, "diffusion_model")
+    zero = [] if is_encoder else [name for name, layer in model.named_modules() if getattr(layer, "is_missing", False)]
+    absent = missing_block_weights(model, {key for file in files for key in file.keys}, last_is_optional=is_encoder)
+    if missing := [key for key in absent if key.removesuffix(".weight") not in zero]:
+        cause = f"It is only a part of a model. Weights that were not found: {list_briefly(missing)}."
+        remedy = "Check that you have all its parts in one folder, under their own names"
+        remedy += ", and that the node's type suits it." if is_encoder else "."
+        raise CheckpointError(" and ".join(file.path for file in files), cause, remedy)
+    if not zero:
+        return []
+    message = f"The file lacks the weights of {len(zero)} layers, such as {zero[0]}, so they are zero."
+    return [Notice(message, "If the result is poor, check that the file is a whole model.")]
+
+
 def _take_over(patcher: Any, files: Sequence[_File]) -> None:
     adopt(patcher, [stamp for file in files for stamp in file.reading.stamps])
     mark_shared_inputs(patcher.model)
@@ -104,6 +122,7 @@ def _finish(files: Sequence[_File], patchers: Sequence[Any], vae: Any = None) ->
     parts = [*patchers] if vae is None else [*patchers, vae]
     for patcher in parts:
         unpack_leftovers(patcher.model)
+    notices = [(patcher.model, notice) for patcher in patchers for notice in _check_whole(files, patcher.model)]
     report, *rest = (file.report(patchers[0].load_device) for file in files)
     for other in rest:
         report = report.joined(other)
@@ -115,6 +134,8 @@ def _finish(files: Sequence[_File], patchers: Sequence[Any], vae: Any = None) ->
             _take_over(patcher, files)
         model_reports.remember(getattr(patcher.model, "diffusion_model", patcher.model), report, files[0].options)
     logging.info("quantloader: %s", model_reports.latest_report(report.path, files[0].options))
+    for model, notice in notices:
+        model_reports.warn(model, notice)
 
 
 def load_diffusion_model(path: str, options: Options, disable_dynamic: bool = False) -> Any:
@@ -126,11 +147,6 @@ def load_diffusion_model(path: str, options: Options, disable_dynamic: bool = Fa
         remedy = "Pick a diffusion model, not a text encoder, VAE or add-on module. For a new model, update ComfyUI."
         raise CheckpointError(path, "ComfyUI does not recognise a diffusion model in it.", remedy)
     _finish([file], [patcher])
-    if missing := [name for name, layer in patcher.model.named_modules() if getattr(layer, "is_missing", False)]:
-        message = f"The file lacks the weights of {len(missing)} layers, such as {missing[0]}, so they are zero."
-        model_reports.warn(
-            patcher.model, Notice(message, "If the result is poor, check that the file is a whole model.")
-        )
     patcher.cached_patcher_init = (load_diffusion_model, (path, options))
     return patcher
 

@@ -22,9 +22,6 @@ def is_plain_lora(key: str, patch: Patch, shape: tuple[int, int]) -> bool:
     return fitting_adapter(key, patch, shape) is not None and kind(patch) == "LoRA"
 
 
-low_rank = is_plain_lora
-
-
 def _adapter_tensors(patch: Patch) -> list[torch.Tensor]:
     return [part for part in getattr(patch[1], "weights", ()) if isinstance(part, torch.Tensor)]
 
@@ -58,10 +55,6 @@ class PatchedOnTheFly:
         }
         self.nbytes = sum(moved.nbytes for _, moved in self.moved.values())
         self.patches = [(schedule(patch), self._on_device(patch[1]), *patch[2:]) for patch in patches]
-
-    @property
-    def apply(self) -> PatchedOnTheFly:
-        return self
 
     def _on_device(self, value: Any) -> Any:
         if not hasattr(value, "weights"):
