@@ -3,9 +3,10 @@
 import json
 
 import pytest
+from comfy_kitchen import tensor as kitchen
 
 from support import models, wan_variants
-from support.integer_layers import HOST_WRITERS
+from support.integer_layers import HOST_WRITERS, W6A8
 from support.reference import relative_error
 from support.server import node
 from support.wrapper import (
@@ -20,6 +21,7 @@ from support.wrapper import (
     stock_loader,
 )
 
+WRITERS = HOST_WRITERS | {"w6a8": W6A8}
 STATE = wan_variants.t2v(dim=768, ffn=256)  # The wrapper's heads and ConvRot's groups both have to fit.
 LAYERS = [f"blocks.{block}.{layer}" for block in (0, 1) for layer in ("self_attn.k", "ffn.0", "ffn.2")]
 CALLS = 2 * len(LAYERS)
@@ -30,7 +32,7 @@ SWAPPED = node("WanVideoSetBlockSwap", block_swap_args=["swap", 0]), stand_in_ca
 class Integers:
     def __init__(self, server, format):
         self.server, self.format = server, format
-        self.name, self.twin = add_pair(server, f"integer-{format}", STATE, [HOST_WRITERS[format]], LAYERS)
+        self.name, self.twin = add_pair(server, f"integer-{format}", STATE, [WRITERS[format]], LAYERS)
         self.lora = server.add_model(f"{format}.safetensors", models.lora(STATE, 0.01, layers=LAYERS), "loras")
         self.twin_base, self.twin_patched = self.of_twin(), self.of_twin(SET_LORAS)
 
@@ -50,8 +52,10 @@ class Integers:
         return relative_error(latent - base, self.twin_patched - self.twin_base)
 
 
-@pytest.fixture(scope="module", params=HOST_WRITERS)
+@pytest.fixture(scope="module", params=WRITERS)
 def model(wrapper_server, request):
+    if request.param == "w6a8" and not hasattr(kitchen.AsymW4A8Int8Layout, "bits"):
+        pytest.skip("this comfy-kitchen cannot write w6a8_int8")
     return Integers(wrapper_server, request.param)
 
 
@@ -74,7 +78,7 @@ def test_a_lora_keeps_the_kernel_and_the_report_says_so(model):
 
     layers = {layer["name"]: layer for layer in state["report"]["layers"] if layer["lora"] == "side branch"}
     assert set(layers) == set(LAYERS)
-    stored, _ = HOST_WRITERS[model.format](STATE["blocks.0.ffn.0.weight"])
+    stored, _ = WRITERS[model.format](STATE["blocks.0.ffn.0.weight"])
     size = sum(tensor.nbytes for suffix, tensor in stored.items() if suffix != "comfy_quant")
     assert layers["blocks.0.ffn.0"]["nbytes"] == size
     assert layers["blocks.0.ffn.0"]["format"] == json.loads(bytes(stored["comfy_quant"].tolist()))["format"]

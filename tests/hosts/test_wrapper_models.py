@@ -265,3 +265,14 @@ def test_refusals_give_the_reason(wrapper_server):
         wrapper_server.sample(short_graph(loader, nodes={"addon": value({"sd": scaled})}))
     with pytest.raises(PromptFailed, match=r"refused\.safetensors.*needs the tensor blocks\.2\."):
         wrapper_server.sample(short_graph(our_loader(quantized), blocks=3))
+
+
+def test_a_file_that_is_written_over_is_loaded_again(wrapper_server):
+    name, _ = add_pair(wrapper_server, "written-over", wan_variants.t2v(1))
+    other, twin = add_pair(wrapper_server, "written-instead", wan_variants.t2v(1, seed=1))
+    expected, _ = wrapper_server.sample(short_graph(stock_loader(twin), blocks=1))
+    graph, folder = short_graph(our_loader(name), blocks=1), wrapper_server.base / "models" / "diffusion_models"
+    assert relative_error(wrapper_server.sample(graph)[0], expected) > 0.01
+    with open(folder / name, "r+b") as file:
+        file.write((folder / other).read_bytes())
+    assert relative_error(wrapper_server.sample(graph)[0], expected) < 1e-4
