@@ -40,6 +40,8 @@ class Server:
         self._command = [sys.executable, "main.py", "--cpu", "--listen", "127.0.0.1", "--port", str(port)]
         self._command += ["--base-directory", str(self.base), "--database-url", "sqlite:///:memory:"]
         self._command += ["--disable-api-nodes", "--disable-auto-launch", *arguments]
+        if front_end := os.environ.get("QUANTLOADER_FRONTEND"):  # A folder with another comfyui-frontend-package.
+            self._command += ["--front-end-root", str(Path(front_end, "comfyui_frontend_package/static").resolve())]
 
     def __enter__(self):
         with open(self.base / "server.log", "wb") as log:
