@@ -103,4 +103,5 @@ def set_corrections(layer: nn.Module, corrections: Corrections) -> None:
         layer.register_buffer(name, tensor, persistent=False)
     vars(layer)[_INSTALLED] = hooks, list(buffers)
     if isinstance(layer.weight, QuantizedTensor) and not isinstance(layer, _Corrected):
-        layer.__class__ = _corrected_class(type(layer))
+        base: type = type(layer)
+        layer.__class__ = _corrected_class(base)

@@ -17,7 +17,7 @@ from .internals.model import is_offloading, vacancy
 _VACANCY = vacancy(as_parameter)
 
 
-class WanLinear(Watched, PackedLayer, torch.nn.Linear):
+class WanLinear(Watched, PackedLayer, torch.nn.Linear):  # type: ignore[override]
     """`source` is the weight where it was loaded, usually still mapped from the file. `weight` is where it runs."""
 
     def __init__(
