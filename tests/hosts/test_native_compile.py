@@ -7,6 +7,7 @@ from comfy_extras.nodes_torch_compile import TorchCompileModel
 from torch._dynamo.utils import counters
 
 from support import models, reference
+from support.lora_kinds import lora_file
 from support.native import STEPS, load_pair, sample, with_lora
 from support.reference import MIXED, relative_error
 
@@ -33,6 +34,21 @@ def test_blocks_compile_with_fullgraph(pair, route_calls, little_vram, offloaded
     for latent, strength in zip(LATENTS, (1.0, 0.5), strict=True):
         expected = sample(with_lora(twin, lora, strength), latent=latent)
         assert relative_error(sample(with_lora(compiled, lora, strength), latent=latent), expected) < 1e-5
+        assert route_calls() == ONE_RUN
+    assert counters["stats"]["unique_graphs"] == 1
+
+
+def test_lokr_and_dora_compile_once_for_all_sizes_and_strengths(pair, route_calls):
+    ours, twin, state = pair
+    loras = [lora_file(kind, state) for kind in ("LoKr", "DoRA", "DoRA by columns", "LoKr of factors")]
+    compiled = ours.clone()
+    set_torch_compile_wrapper(compiled, "aot_eager", fullgraph=True, dynamic=True, keys=["diffusion_model.blocks.0"])
+    # No count of tokens equals a factor's size, or torch would take the two for one.
+    for latent, strength in (("1,16,3,10,14", 1.0), ("1,16,3,8,12", 0.5)):
+        models_now = compiled, twin
+        for lora in loras:
+            models_now = [with_lora(model, lora, strength) for model in models_now]
+        assert relative_error(*(sample(model, latent=latent) for model in models_now)) < 1e-5
         assert route_calls() == ONE_RUN
     assert counters["stats"]["unique_graphs"] == 1
 

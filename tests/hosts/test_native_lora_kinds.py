@@ -64,6 +64,17 @@ def test_a_stack_of_kinds_offloaded_and_under_hooks(pair, route_calls, little_vr
     assert route_calls() == {"cpu": 2 * LAYERS * STEPS}
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_stack_of_kinds_in_16_bits(pair, route_calls, dtype):
+    ours, twin, state = pair
+    plain = sample(twin)
+    for seed, kind in enumerate(["LoKr with DoRA", "LoRA", "LoHa with DoRA by columns", "LoKr of factors"]):
+        ours, twin = (with_lora(model, lora_file(kind, state, seed=seed), 2.0) for model in (ours, twin))
+    ours.set_model_compute_dtype(dtype)
+    assert relative_error(sample(ours) - plain, sample(twin) - plain) < 10 * torch.finfo(dtype).eps
+    assert route_calls() == ONE_RUN
+
+
 @pytest.mark.parametrize("kind", ["LoHa of high rank", "full-size diff"])
 def test_what_still_leaves_the_kernel_is_right_and_reported(pair, tmp_path, route_calls, caplog, kind):
     ours, twin, state = pair
