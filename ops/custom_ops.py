@@ -76,15 +76,21 @@ def _dequantize_shape(dtype: torch.dtype, scheme: str, qdata: torch.Tensor, *_: 
 # Not `torch.library.custom_op`: its Python autograd layer costs more per call than all the rest of our dispatch.
 # Gradients still flow, since autograd records the aten op before a layout's handler sees it.
 _library = torch.library.Library(NAMESPACE, "DEF")
-_library.define(f"linear(Tensor x, Tensor? bias, {_WEIGHT}, Tensor? input_scale, {_PATCHES}) -> Tensor")
+_LINEAR = f"(Tensor x, Tensor? bias, {_WEIGHT}, Tensor? input_scale, {_PATCHES}) -> Tensor"
+_library.define(f"linear{_LINEAR}")
+# A branch keeps what its first call prepared, which must not land in the memory pool of a compiler's CUDA graph.
+_NO_CUDA_GRAPH = (torch.Tag.cudagraph_unsafe,) if hasattr(torch.Tag, "cudagraph_unsafe") else ()
+_library.define(f"linear_with_branch{_LINEAR}", tags=_NO_CUDA_GRAPH)
 # This one takes a `QuantizedTensor`, whose handler in `layer_call.py` is its only implementation.
 _library.define(f"layer(Tensor x, Tensor weight, Tensor? bias, {_PATCHES}) -> Tensor")
 _library.define(f"dequantize(ScalarType dtype, {_WEIGHT}) -> Tensor")
-_library.impl("linear", _linear, "CompositeExplicitAutograd")
+for _name in ("linear", "linear_with_branch"):
+    _library.impl(_name, _linear, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"{NAMESPACE}::{_name}", _linear_shape, lib=_library)
 _library.impl("dequantize", _dequantize, "CompositeExplicitAutograd")
-torch.library.register_fake(f"{NAMESPACE}::linear", _linear_shape, lib=_library)
 torch.library.register_fake(f"{NAMESPACE}::dequantize", _dequantize_shape, lib=_library)
 
 linear_op = getattr(torch.ops, NAMESPACE).linear.default
+linear_with_branch_op = getattr(torch.ops, NAMESPACE).linear_with_branch.default
 layer_op = getattr(torch.ops, NAMESPACE).layer.default
 dequantize_op = getattr(torch.ops, NAMESPACE).dequantize.default

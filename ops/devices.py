@@ -6,7 +6,9 @@ import ctypes
 import math
 import re
 import sys
-from contextlib import AbstractContextManager, nullcontext, suppress
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from functools import cache
 from importlib import metadata, util
@@ -14,6 +16,8 @@ from importlib import metadata, util
 import torch
 
 _TRITON_DISTRIBUTIONS = ("triton-windows", "triton", "pytorch-triton", "triton-rocm", "pytorch-triton-rocm")
+
+_is_lasting = ContextVar("is_lasting", default=False)
 
 
 @dataclass(frozen=True)
@@ -137,11 +141,13 @@ def synchronize(device: torch.device) -> None:
 
 
 def free_bytes(device: torch.device) -> float:
-    """What the driver has left, and what torch holds without using it."""
+    """What the driver has left, what torch holds without using it, and the weights that dynamic VRAM can evict."""
     if device.type != "cuda":
         return math.inf
     unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-    return torch.cuda.mem_get_info(device)[0] + unused
+    count_evictable = getattr(sys.modules.get("comfy_aimdo.model_vbar"), "vbars_analyze", None)
+    evictable = 0 if count_evictable is None else count_evictable(device.index)
+    return torch.cuda.mem_get_info(device)[0] + unused + evictable
 
 
 def is_capturing(device: torch.device) -> bool:
@@ -149,13 +155,22 @@ def is_capturing(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
-def lasting_allocations() -> AbstractContextManager[object]:
+@contextmanager
+def lasting_allocations() -> Iterator[None]:
     """For tensors that outlive a model's block. Dynamic VRAM records a block's allocations, and replays them."""
     try:
         from comfy_kitchen.allocation import allocation_context
     except ImportError:  # Older kitchens, whose hosts record nothing.
-        return nullcontext()
-    return allocation_context()
+        allocation_context = nullcontext
+    if _is_lasting.get():  # The host's pause is a flag, so leaving an inner one would end the outer one too.
+        yield
+        return
+    token = _is_lasting.set(True)
+    try:
+        with allocation_context():
+            yield
+    finally:
+        _is_lasting.reset(token)
 
 
 def sums_in_half(dtype: torch.dtype) -> bool:

@@ -14,7 +14,7 @@ from comfy_kitchen.tensor import QuantizedLayout, QuantizedTensor, register_layo
 
 from .adapters.branch_call import add_beside, at_step
 from .adapters.side_branch import SideBranch
-from .custom_ops import layer_op, linear_op
+from .custom_ops import layer_op, linear_op, linear_with_branch_op
 from .layouts import is_packed
 from .layouts.opaque import traceable_linear
 from .sharing import Sharing, shared_input
@@ -47,9 +47,8 @@ def _unwrapped_call(_: Any, args: Sequence[Any], __: dict[str, Any]) -> torch.Te
     if not is_packed(weight):
         return _plain_call(*args, linear=traceable_linear)
     params = weight._params
-    return linear_op(
-        x, bias, params.scheme.text, weight._qdata, params.scale, params.block_scale, params.input_scale, *rest
-    )
+    op = linear_op if len(rest) < 2 or rest[1] is None else linear_with_branch_op  # `rest` is smoothing, then down.
+    return op(x, bias, params.scheme.text, weight._qdata, params.scale, params.block_scale, params.input_scale, *rest)
 
 
 register_layout_op(layer_op, QuantizedLayout)(_unwrapped_call)

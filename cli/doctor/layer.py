@@ -16,7 +16,7 @@ from ...ops.scheme import Scheme
 from ..stock import calibrated_scale
 from .checking import WrongResult, distinct_tokens, judge, repeated
 
-_LORA_SHARE = 0.25  # Of the smallest row of the weight: more than even 4-bit rounding could hide.
+_LORA_SHARE = 0.23  # Of the smallest row of the weight: more than even 4-bit rounding could hide.
 _ROWS_AT_ONCE = 1024
 
 

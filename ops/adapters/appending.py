@@ -30,7 +30,11 @@ MOST_RANK = 256  # The widest tail that the Triton quantizer holds in its regist
 # The norm of a column of `down` with its gain: how large `x @ down` is beside a typical input.
 _USUAL_NORM = 1 / 16
 _LARGEST_NORM = 32.0  # Beyond this, the shared scale would cost the input its small values.
-_LEAST_FIDELITY = 0.9  # The cosine between `up` and its quantized self.
+_LARGEST_SHARE = 0.25  # Of the weight's norm. Rounding a larger branch would cost the layer more than 0.3 dB.
+_MOST_NOISE = 0.1  # The share of the branch's energy that rounding `up` may turn into noise.
+_MOST_LOST = 0.004  # And the share in ranks that it leaves no trace of.
+_LEAST_COSINE = 0.3  # Between a column of `up` and its quantized self, for that to count as a trace.
+_MOST_BOOST = 8.0
 _SHORTEST_STEP = 32  # Along K, for every GEMM.
 
 
@@ -60,32 +64,50 @@ def _quantized(units: torch.Tensor, scheme: Scheme, scale: torch.Tensor) -> Pack
     return PackedWeight(scheme, codes, scale, block_scale)
 
 
+def _is_small_beside(weight: PackedWeight, down: torch.Tensor, up: torch.Tensor) -> bool:
+    """False too if the factors are not finite. SVDQuant's term is large: its point is to stay unrounded."""
+    energy = ((down.t() @ down) * (up.t() @ up)).sum()
+    weight_norm = torch.linalg.vector_norm(torch_backend.dequantize(weight, torch.bfloat16), dtype=torch.float32)
+    return bool(energy <= (_LARGEST_SHARE * weight_norm) ** 2)
+
+
+def _corrections(up: torch.Tensor, rounded: torch.Tensor, sizes: torch.Tensor) -> torch.Tensor | None:
+    """A gain for each rank that makes up for how rounding shrank or grew it, or None if too much was lost."""
+    norms, overlaps = up.norm(dim=0), (rounded * up).sum(0)
+    cosines = (overlaps / rounded.norm(dim=0) / norms).nan_to_num(0)
+    has_trace, energies = cosines >= _LEAST_COSINE, (sizes * norms).square()
+    corrections = torch.where(has_trace, norms.square() / overlaps, 0)
+    noise, lost = (energies * (1 - cosines.square())).sum(), (energies * ~has_trace).sum()
+    is_faithful = (noise <= _MOST_NOISE * energies.sum()) & (lost <= _MOST_LOST * energies.sum())
+    return (
+        corrections if is_faithful & (sizes * corrections <= _LARGEST_NORM).all() & rounded.isfinite().all() else None
+    )
+
+
 def _appendix(weight: PackedWeight, branch: BranchCall) -> _Appendix | None:
-    """None if no split suits both factors, as for a LoRA on rows that are zero, or one far larger than its layer."""
+    """None if the branch is too wide or too large, or no split suits both factors, as on rows that are zero."""
     scheme, device = weight.scheme, weight.qdata.device
     rank, outputs = branch.up.shape
     if rank > MOST_RANK or (scheme.traits.is_grouped and scheme.codes != scheme.traits.codes):
         return None
+    up, gains = branch.up.to(device).t().float(), branch.gains.to(device)
+    down = branch.unsmoothed_down(device).float() * gains.abs().amax(0)
+    if not _is_small_beside(weight, down, up):
+        return None
+
     tail = replace(scheme, shape=(outputs, round_up(rank, _column_step(scheme))))
     scale = weight.scale if scheme.block[1] == WHOLE else weight.scale.abs().amax(1, keepdim=True)
-    row_scales = scale.repeat_interleave(scheme.block_shape[0], 0)[:outputs]
-
-    up, gains = branch.up.to(device).t().float(), branch.gains.to(device)
-    sizes = branch.unsmoothed_down(device).float().norm(dim=0) * gains.abs().amax(0)
-    units = torch.where(up == 0, 0, up / row_scales)
+    units = torch.where(up == 0, 0, up / scale.repeat_interleave(scheme.block_shape[0], 0)[:outputs])
+    sizes = down.norm(dim=0)
+    # Ranks share block scales with their neighbours, so a weak one splits its weakness between the two factors.
+    strengths = sizes * up.norm(dim=0)
+    boosts = (strengths.max() / strengths).nan_to_num(1).sqrt().clamp(max=_MOST_BOOST)
     top = scheme.traits.largest_value if scheme.traits.is_grouped else scheme.code_type.largest
-    up_shares = torch.minimum(sizes / _USUAL_NORM, top / units.abs().amax(0))
-    appended = _quantized(units * up_shares, tail, scale.expand(tail.grid).contiguous())
-
-    # Rounding shrinks or grows each column a little. Its gain makes up for that, so that the whole effect arrives.
-    rounded = decode(appended, torch.float32)[:, :rank]
-    is_idle = (sizes == 0) | ~up.any(0)
-    overlap = (rounded * up).sum(0)
-    corrections = torch.where(is_idle, 0, up.square().sum(0) / overlap)
-    is_faithful = overlap >= _LEAST_FIDELITY * rounded.norm(dim=0) * up.norm(dim=0)
-    if not (is_idle | (is_faithful & (sizes * corrections <= _LARGEST_NORM))).all() or not rounded.isfinite().all():
-        return None
-    return _Appendix(appended, gains * corrections)
+    up_shares = torch.minimum(sizes * boosts / _USUAL_NORM, top / units.abs().amax(0))
+    # A copy of the scale: a host's may be a view that would keep its whole transfer buffer alive.
+    appended = _quantized(units * up_shares, tail, scale.expand(tail.grid).clone(memory_format=torch.contiguous_format))
+    corrections = _corrections(up, decode(appended, torch.float32)[:, :rank], sizes)
+    return None if corrections is None else _Appendix(appended, gains * corrections)
 
 
 def _joined(weight: PackedWeight, tail: PackedWeight) -> PackedWeight:

@@ -68,6 +68,10 @@ class SideBranch:
             self.gains = F.pad(gains, (0, len(self.up) - self.rank)).to(self.down.device)
             self._strengths = table
 
+    def forget_weight(self) -> None:
+        """For when the layer gets another weight, which what a kernel has prepared would not fit."""
+        self.gains = self.gains.clone()
+
     def add_to(self, y: torch.Tensor, x: torch.Tensor, step: torch.Tensor | None = None) -> torch.Tensor:
         """Adds the branch to `y` in place. `step` is a tensor so that a schedule causes no recompilation."""
         outputs = y.reshape(-1, y.shape[-1])

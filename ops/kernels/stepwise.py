@@ -15,6 +15,8 @@ Encode = Callable[[torch.Tensor, Quantizing], tuple[torch.Tensor, torch.Tensor |
 
 _EXPONENT = 0x7F800000
 _SAMPLED_TOKENS = 256
+_OUTLIERS = 4
+_FEWEST_TO_SAMPLE = 2048  # Shorter inputs, such as a prompt's, are measured whole.
 
 
 def token_peaks(x: torch.Tensor) -> torch.Tensor:
@@ -35,9 +37,12 @@ def _measured_scale(peaks: torch.Tensor, top: float) -> torch.Tensor:
 
 
 def _expected_scale(x: torch.Tensor, hidden: torch.Tensor | None, given: torch.Tensor, top: float) -> torch.Tensor:
-    """At least the file's scale, and twice what a sample of the tokens needs. Reading them all would take a pass."""
+    """At least the file's scale, and twice what nearly all tokens of a sample need. Reading them all takes a pass.
+
+    The sample's few largest are left out. Whether a lone outlier is clamped then does not depend on the batch.
+    """
     stride = len(x) // _SAMPLED_TOKENS | 1  # Odd, so that it does not follow one column of a picture.
-    peak = _finite_peak(token_peaks(x[::stride]))
+    peak = token_peaks(x[::stride]).topk(_OUTLIERS + 1, dim=0).values[-1:].nan_to_num_(0, 0)
     if hidden is not None:
         peak = torch.maximum(peak, _finite_peak(token_peaks(hidden)))
     return _power_of_two_below_(torch.add(given, peak, alpha=2 / top)).mul_(2)
@@ -48,7 +53,7 @@ def _scale(x: torch.Tensor, hidden: torch.Tensor | None, wanted: Quantizing) -> 
     top = wanted.format.largest_value
     if wanted.scaling in (Scaling.FIXED, Scaling.GAIN):
         return wanted.given
-    if wanted.scaling is Scaling.EXPECTED and len(x) >= 2 * _SAMPLED_TOKENS:
+    if wanted.scaling is Scaling.EXPECTED and len(x) >= _FEWEST_TO_SAMPLE:
         assert wanted.given is not None
         return _expected_scale(x, hidden, wanted.given, top)
     peaks = token_peaks(x) if hidden is None else torch.maximum(token_peaks(x), token_peaks(hidden))

@@ -69,7 +69,7 @@ class Examiner:
 
     @contextmanager
     def _examining(self, device: torch.device) -> Iterator[None]:
-        with self.store.exclusive(), devices.activate(device), devices.lasting_allocations():
+        with self.store.exclusive(), devices.activate(device):
             self.log_once("", logging.INFO, f"checking and timing the kernels on {self.card.name}. This is done once.")
             devices.synchronize(device)  # An earlier kernel's error is not ours.
             yield
@@ -77,7 +77,8 @@ class Examiner:
     def _passes(self, key: str, device: torch.device, find_fault: Callable[[], str]) -> bool:
         """Records a failure. Running out of memory is none, and is raised."""
         try:
-            with self.store.marked(_name(key)):
+            # Afresh for each check, since kitchen ends the pause whenever it has used it itself.
+            with self.store.marked(_name(key)), devices.lasting_allocations():
                 fault = find_fault()
         except Exception as error:
             if devices.is_out_of_memory(error):
@@ -139,7 +140,8 @@ class Examiner:
             find_fault = partial(trials.full_size_fault, bound, exact, weight, case.dtype, token_counts, branch)
             if self._passes(key, case.device, find_fault):
                 still_right[key] = bound
-        return timing.contest(still_right, exact, weight, case.dtype, token_counts, branch)
+        with devices.lasting_allocations():
+            return timing.contest(still_right, exact, weight, case.dtype, token_counts, branch)
 
 
 def _timed_branch(exact: Linear, weight: PackedWeight, case: Case) -> BranchCall:

@@ -212,6 +212,8 @@ class Router:
             if branch is not None:
                 branch.way = ""
             return None
+        if branch is not None and not branch.way and step.key and wording.LORA_BESIDE not in plan.obstacles:
+            plan.obstacles.append(wording.LORA_BESIDE)
         plan.used[size] = True
         self.calls[case.scheme][step.route] += 1
         return y

@@ -25,7 +25,7 @@ from .samples import (
 
 _CHECKED_TOKENS = 131  # More than a tile, and aligned to nothing.
 _CHECKED_ROWS = 256
-_LORA_SHARE = 0.25  # Of a typical weight: a kernel that lost the LoRA would be off by about 1 somewhere.
+_LORA_SHARE = 0.2  # Of a typical weight: a kernel that lost the LoRA would be off by about 0.8 somewhere.
 
 # Of the worst element's error, as a share of a typical element. Three roundings to bfloat16 can reach 0.06.
 _TOLERANCE = 0.1

@@ -42,6 +42,11 @@ UNTIMED = Obstacle(
     "To have them timed, restart and run a smaller job once.",
     is_fault=False,
 )
+LORA_BESIDE = Obstacle(
+    "some LoRAs are too large or too many to go into the kernel, so they run beside it, which is a little slower",
+    "Fewer LoRAs, or ones of lower rank, may go in.",
+    is_fault=False,
+)
 LESS_ACCURATE = Obstacle("a faster kernel would be less accurate", "Set matmul to fast to allow that.", is_fault=False)
 NO_KITCHEN_CUDA = Obstacle(
     "comfy-kitchen's CUDA kernels are off", "Install a cu130 build of PyTorch, and update ComfyUI."

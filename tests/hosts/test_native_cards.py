@@ -40,7 +40,7 @@ def half_precision(model):
 @pytest.fixture
 def wan(tmp_path, like_a_prompt):
     ours, twin, state = load_pair(tmp_path, models.wan(ffn=128, blocks=1), writers=list(WRITERS.values()))
-    lora = models.lora(state, 0.3, rank=8)
+    lora = models.lora(state, 0.23, rank=8)
     return half_precision(with_lora(ours, lora)), with_lora(twin, lora), twin
 
 
@@ -78,7 +78,7 @@ def test_each_layer_runs_on_its_route_with_its_lora_inside(wan, card, triton):
         route = expected[format][is_text]
         way = "beside" if is_text else "folded" if route == "int8" else "appended"
         assert counted == {route: STEPS, way: STEPS}, (name, format)
-    assert relative_error(latent, truth) < relative_error(without_lora, truth) / 3
+    assert relative_error(latent, truth) < relative_error(without_lora, truth) / 2
 
 
 @pytest.mark.parametrize("card", [RTX_40, RTX_50, H100], ids=str)

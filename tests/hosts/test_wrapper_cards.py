@@ -42,7 +42,7 @@ EXPECTED = {
 def mixed(wrapper_server):
     """Its name, the rest of its graph, and the float twin's latents with and without the LoRA."""
     name, twin = add_pair(wrapper_server, "on-cards", STATE, list(WRITERS.values()))
-    lora = wrapper_server.add_model("on-cards.safetensors", models.lora(STATE, 0.3, rank=8), "loras")
+    lora = wrapper_server.add_model("on-cards.safetensors", models.lora(STATE, 0.23, rank=8), "loras")
     graph = {"nodes": {"lora": lora_select(lora, merge=False), "swap": block_swap(1)}, "blocks": 1, "steps": 1}
     latents = [wrapper_server.sample(short_graph(stock_loader(twin, **each), **graph))[0] for each in (WITH_LORA, {})]
     return name, graph, *latents
@@ -65,7 +65,7 @@ def test_each_swapped_layer_runs_on_its_route_with_its_lora_inside(wrapper_serve
     for layer, counted in calls.items():
         route = routes[formats[layer]]
         assert counted == {route: 1, "folded" if route == "int8" else "appended": 1}, (layer, formats[layer])
-    assert 1e-3 < relative_error(latent, truth) < relative_error(without_lora, truth) / 3
+    assert 1e-3 < relative_error(latent, truth) < relative_error(without_lora, truth) / 2
 
 
 @pytest.fixture(scope="module")

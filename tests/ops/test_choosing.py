@@ -2,6 +2,7 @@
 
 import json
 import re
+import sys
 import threading
 from contextlib import contextmanager
 from dataclasses import replace
@@ -359,3 +360,20 @@ def test_the_graph_that_ampere_compiles_holds_no_fp8(route_calls):
     assert route_calls() == {"int8": 1}
     assert any(getattr(value, "dtype", None) == torch.uint8 for value in values)
     assert not any(map(_is_fp8, values))
+
+
+def test_an_inner_pause_of_dynamic_vram_does_not_end_the_outer_one(monkeypatch):
+    events = []
+
+    @contextmanager
+    def pause():
+        events.append("pause")
+        yield
+        events.append("resume")
+
+    monkeypatch.setitem(sys.modules, "comfy_kitchen.allocation", mock.Mock(allocation_context=pause))
+    with devices.lasting_allocations():
+        with devices.lasting_allocations():
+            pass
+        events.append("work")
+    assert events == ["pause", "work", "resume"]

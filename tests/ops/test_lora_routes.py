@@ -58,7 +58,7 @@ def test_every_route_takes_a_lora_in(route_id, backend, route_calls, ways):
                 scheme = replace(scheme, shape=(37, 141))
             weight, value = random_weight(scheme)
             stored = weight.qdata.clone()
-            branch, change = lora(value, 0.3, rank)
+            branch, change = lora(value, 0.23, rank)
             x = randn(40, scheme.shape[1], seed=1).bfloat16()
             y = layer_linear(x, wrap(weight, x.dtype), None, branch=branch)
             assert (route_calls(), ways()) == ({route_id: 1}, {"folded" if route_id == "int8" else "appended": 1})
@@ -119,8 +119,8 @@ def test_nothing_touches_the_output_after_the_gemm(route_id):
 def test_schedules_new_strengths_and_smoothing(route_id, ways):
     packed, value = random_weight(SERVED[route_id][1][0])
     weight, x = wrap(packed, torch.bfloat16), randn(40, 192, seed=1).bfloat16()
-    branch, change = lora(value, 0.5, strengths=(1.0, 0.0, -0.5))
-    smoothing = torch.rand(192, generator=torch.Generator().manual_seed(0)) + 0.5
+    branch, change = lora(value, 0.23, strengths=(1.0, 0.0, -0.5))
+    smoothing = torch.rand(192, generator=torch.Generator().manual_seed(0)) + 1
 
     def error(strength, step=None, smoothing=None):
         y = layer_linear(x, weight, None, branch=branch, step=step, smoothing=smoothing)
@@ -173,13 +173,44 @@ def test_exact_layers_stay_exact(policy, dtype, way, route_calls, ways):
         assert ((y - x.double() @ value.t()) * wanted).sum() / wanted.square().sum() == pytest.approx(1, abs=0.01)
 
 
+def test_a_large_branch_is_not_rounded_to_four_bits_and_the_report_says_so(ways):
+    packed = quantize(randn(256, 256, seed=0) * 0.02, "nvfp4")
+    (branch, _), x = lora(decode(packed, torch.float32), 1.0, rank=32), randn(40, 256, seed=1).bfloat16()
+    with on_emulated_card("nvfp4", "kitchen", size_limits=TINY_LIMITS):
+        layer_linear(x, wrap(packed, x.dtype), None, branch=branch)
+        choice = routes.describe(packed.scheme, CPU)
+    assert (ways(), choice.fallback) == ({"beside": 1}, False)
+    assert "run beside it" in choice.reason
+
+
+def test_a_lora_whose_ranks_fall_off_steeply_arrives_whole(ways):
+    packed, x = quantize(randn(512, 512, seed=0) * 0.02, "nvfp4"), randn(512, 512, seed=1).bfloat16()
+    weight, (branch, _) = wrap(packed, x.dtype), lora(decode(packed, torch.float32), 0.2)
+    branch.up *= (torch.arange(1, 65)[:, None] ** -1.5 * 4).bfloat16()
+    wanted = x.float() @ branch.down.float() @ branch.up.float()
+    with on_emulated_card("nvfp4", "kitchen", size_limits=TINY_LIMITS):
+        effect = layer_linear(x, weight, None, branch=branch).float() - layer_linear(x, weight, None)
+    assert ways() == {"appended": 1}
+    assert (effect * wanted).sum() / wanted.square().sum() == pytest.approx(1, abs=0.01)
+
+
+def test_a_branch_that_is_told_of_a_new_weight_keeps_its_size():
+    packed, value = random_weight(SERVED["nvfp4"][1][0])
+    (branch, change), x = lora(value, 0.23), randn(40, 192, seed=1).bfloat16()
+    with on_emulated_card("nvfp4", "kitchen", size_limits=TINY_LIMITS):
+        for gain in (4, 1):
+            branch.forget_weight()
+            y = layer_linear(x, wrap(replace(packed, scale=packed.scale * gain), x.dtype), None, branch=branch)
+            assert relative_error(y, x.double() @ (value * gain + change).t()) < 0.13
+
+
 def test_a_kernel_that_loses_the_lora_fails_its_check(monkeypatch, route_calls):
     from quantloader.ops.adapters import appending
 
     join = appending._joined
     monkeypatch.setattr(appending, "_joined", lambda weight, tail: join(weight, replace(tail, qdata=tail.qdata * 0)))
     weight, value = random_weight(fp8(PER_CHANNEL))
-    (branch, change), x = lora(value, 0.5), randn(40, 192, seed=1).bfloat16()
+    (branch, change), x = lora(value, 0.23), randn(40, 192, seed=1).bfloat16()
     with emulate(H100, triton=False, size_limits=TINY_LIMITS), only("fp8-rowwise"):
         y = layer_linear(x, wrap(weight, x.dtype), None, branch=branch)
         assert "failed its check" in routes.describe(weight.scheme, CPU).reason
@@ -190,7 +221,7 @@ def test_a_kernel_that_loses_the_lora_fails_its_check(monkeypatch, route_calls):
 def test_a_compiled_layer_takes_its_lora_in_at_any_step_and_precision(route_calls, ways):
     packed, value = random_weight(SERVED["nvfp4"][1][0])
     weight, x = wrap(packed, torch.bfloat16), randn(2, 40, 192, seed=1).bfloat16()
-    branch, change = lora(value, 0.5, strengths=(1.0, -1.0))
+    branch, change = lora(value, 0.23, strengths=(1.0, -1.0))
     graphs = []
 
     def backend(graph, inputs):
@@ -211,7 +242,7 @@ def test_a_compiled_layer_takes_its_lora_in_at_any_step_and_precision(route_call
 @pytest.mark.parametrize("needs_gradient", [False, True])
 def test_a_branch_under_autocast_with_a_float32_input(needs_gradient):
     packed, value = random_weight(fp8())
-    branch, change = lora(value, 0.5, rank=5, dtype=torch.float32)
+    branch, change = lora(value, 0.23, rank=5, dtype=torch.float32)
     x = randn(4, 192, seed=1).requires_grad_(needs_gradient)
     with torch.autocast("cpu", torch.bfloat16):
         y = layer_linear(x, wrap(packed, torch.float32), None, branch=branch)

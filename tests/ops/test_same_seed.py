@@ -43,7 +43,7 @@ def test_a_louder_sample_with_an_infinity_changes_no_other_token(route_id, backe
 def test_nor_does_it_through_a_scale_that_they_share(route_id, backend):
     with on_emulated_card(route_id, backend):
         assert_alone_as_in_a_batch(layer(route_id, activations="per-tensor")[0])
-        assert_alone_as_in_a_batch(layer(route_id, input_scale=0.03)[0], tokens=520)
+        assert_alone_as_in_a_batch(layer(route_id, input_scale=0.03)[0], tokens=1100 if backend == "kitchen" else 20)
 
 
 def test_a_batch_takes_the_route_of_one_sample(route_calls):
@@ -57,7 +57,7 @@ def test_a_batch_takes_the_route_of_one_sample(route_calls):
 @pytest.mark.parametrize(("route_id", "backend"), SHARED_SCALES)
 def test_an_input_scale_from_other_data_clips_nothing(route_id, backend):
     weight, value = layer(route_id, input_scale=1e-5)
-    x = randn(600, 192).bfloat16()
+    x = randn(2100 if backend == "kitchen" else 40, 192).bfloat16()
     if backend != "kitchen":  # Which only samples the tokens.
         x[1] *= 300
     with on_emulated_card(route_id, backend):
@@ -72,3 +72,12 @@ def test_an_input_scale_that_is_far_too_large_loses_nothing_with_triton(route_id
     x = randn(40, 192).bfloat16()
     with on_emulated_card(route_id, "triton"):
         assert relative_error(layer_linear(x, weight, None), x.double() @ value.t()) < 0.12
+
+
+@pytest.mark.parametrize("route_id", ["nvfp4", "fp8-scaled"])
+def test_without_triton_a_lone_outlier_fares_alike_whether_or_not_it_is_sampled(route_id):
+    weight, _ = layer(route_id, input_scale=0.02)
+    batch = randn(2, 2100, 192).bfloat16()
+    batch[0, 9, 0] = batch[0, 17, 0] = 1000  # One is in the sample of a batch, and one in that of a sample alone.
+    with on_emulated_card(route_id, "kitchen"):
+        assert relative_error(layer_linear(batch, weight, None)[0], layer_linear(batch[:1], weight, None)[0]) < 1e-3

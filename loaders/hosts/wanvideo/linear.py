@@ -55,6 +55,9 @@ class WanLinear(Watched, PackedLayer, torch.nn.Linear):  # type: ignore[override
         """Returns what the wrapper should assign next: `source`, or the copy of it that is on the GPU already."""
         current = self.own_weight
         is_loaded = source is self._source[0] and isinstance(current, QuantizedTensor) and not current.is_meta
+        if source is not self._source[0]:
+            for branch in filter(None, (self.side_branch, self._resting_branch)):
+                branch.forget_weight()
         self._source = [source]
         self._parameters["weight"] = _VACANCY
         return current if is_loaded else source
