@@ -6,7 +6,6 @@ and end anywhere.
 
 from __future__ import annotations
 
-import math
 import re
 from bisect import bisect_right
 from collections.abc import Iterable
@@ -25,7 +24,11 @@ _SHORTEST_ROW = 16  # A convolution's last axes are shorter, and count as part o
 _LONGEST_ROW_BYTES = 1 << 20
 _SAMPLE = 256
 _CHANCE = 1e-9  # How unlikely zeros must be, given their share in the values nearby, to count as no chance.
-_LEAST_ZERO_SHARE = 1 / 64
+_LEAST_ZERO_SHARE, _MOST_ZERO_SHARE = 1 / 64, 3 / 4
+_FEWEST_VALUES = 4  # Different ones, in a stretch of a trained row.
+_BOUNDARY_SLACK = 16  # The values beside a zero tensor may begin or end with some zero bytes.
+# Layers that start at zero, so that adding them leaves a model as it was.
+_STARTS_AT_ZERO = re.compile(r"zero|controlnet|(before|after)_proj")
 _MOST_SCALE_PADDING = 2048  # In bytes that lie together.
 _ONE_VALUE = re.compile(rb"(.)\1{15}", re.DOTALL)
 
@@ -39,13 +42,19 @@ def _row_bytes(entry: Entry) -> int:
     return length * entry.dtype.itemsize
 
 
-def _zero_share(data: bytearray, itemsize: int) -> float:
-    values = [data[start : start + itemsize] for start in range(0, len(data), itemsize)]
+def _values(data: bytearray, itemsize: int) -> list[bytes]:
+    return [bytes(data[start : start + itemsize]) for start in range(0, len(data), itemsize)]
+
+
+def _zero_share(values: list[bytes]) -> float:
     return sum(not any(value) for value in values) / len(values)
 
 
-def _is_torn(file: HeldFile, entry: Entry, edge: int, zeros_follow: bool) -> bool:
-    """Whether zeros cut into a row at this position, at columns that the row beside it fills."""
+def _is_torn(file: HeldFile, entry: Entry, edge: int, zeros_follow: bool, spans_tensors: bool) -> bool:
+    """Whether zeros cut into a row that is full up to here, at columns that the row beside it fills.
+
+    A few values may be the last survivors of a pruned row. They count only if the run `spans_tensors`.
+    """
     row, itemsize = _row_bytes(entry), entry.dtype.itemsize
     inside = edge - entry.offset
     if len(entry.shape) < 2 or row > _LONGEST_ROW_BYTES:
@@ -63,15 +72,26 @@ def _is_torn(file: HeldFile, entry: Entry, edge: int, zeros_follow: bool) -> boo
         cut = inside % row
     if not cut or any(zeros) or len(data) < _SHORTEST_ROW * itemsize:
         return False
+    own = _values(data[: _SAMPLE * itemsize], itemsize)
+    if not spans_tensors or row - cut > _SHORTEST_ROW * itemsize:
+        own = own[: (row - cut) // itemsize]
+    if len(set(own)) < _FEWEST_VALUES:  # Such as the cosines of position 0.
+        return False
     # The same columns of the next row with data. In the first or last row there is none, and its own values serve.
-    neighbours = data[row - cut :][-_SAMPLE * itemsize :] if len(data) == row else data[: _SAMPLE * itemsize]
-    share = max(_zero_share(neighbours, itemsize), _zero_share(data[: _SAMPLE * itemsize], itemsize), _LEAST_ZERO_SHARE)
-    return math.log(share) * min(cut // itemsize, _SAMPLE) < math.log(_CHANCE) and share < 0.75
+    neighbours = _values(data[row - cut :][-_SAMPLE * itemsize :], itemsize) if len(data) == row else own
+    # A short stretch of the row may be full by chance, so it counts as holding one zero more.
+    share = max(_zero_share(neighbours), _zero_share([*own, b""]), _LEAST_ZERO_SHARE)
+    return share < _MOST_ZERO_SHARE and share ** min(cut // itemsize, _SAMPLE) < _CHANCE
 
 
 def _overlap(entry: Entry, run: range) -> range:
     """In bytes from the tensor's start."""
     return range(max(run.start - entry.offset, 0), min(run.stop - entry.offset, entry.nbytes))
+
+
+def _fills_whole_tensors(entries: list[Entry], run: range) -> bool:
+    boundaries = [position for entry in entries for position in (entry.offset, entry.offset + entry.nbytes)]
+    return all(any(abs(edge - each) <= _BOUNDARY_SLACK for each in boundaries) for edge in (run.start, run.stop))
 
 
 def _reads_zero(checkpoint: Checkpoint, entry: Entry, part: range) -> bool:
@@ -116,7 +136,8 @@ class _Judge:
         """A tensor that cannot have been written with these zeros."""
         for entry, edge, zeros_follow in ((entries[0], run.start, True), (entries[-1], run.stop, False)):
             # Swizzled scales have no rows, and padding among them.
-            if "scale" not in entry.key.rpartition(".")[2] and _is_torn(file, entry, edge, zeros_follow):
+            has_rows = "scale" not in entry.key.rpartition(".")[2]
+            if has_rows and _is_torn(file, entry, edge, zeros_follow, spans_tensors=len(entries) > 1):
                 return entry
         for entry in entries:
             codes = self.codes_under.get(entry.key)
@@ -126,11 +147,15 @@ class _Judge:
 
     def suspects(self, file: HeldFile, entries: list[Entry], run: range) -> list[str]:
         """The weights in a run that proves nothing, if a model is unlikely to have so many zeros together."""
-        parts = {entry: _overlap(entry, run) for entry in entries if entry.key in self.weights and len(entry.shape) > 1}
+        ends_file = run.stop == file.stamp.size
+        if _fills_whole_tensors(entries, run) and not ends_file:
+            return []
+        weights = [entry for entry in entries if entry.key in self.weights and len(entry.shape) > 1]
+        parts = {entry: _overlap(entry, run) for entry in weights if not _STARTS_AT_ZERO.search(entry.key)}
         zeroed = [entry for entry, part in parts.items() if 4 * len(part) >= entry.nbytes]
         zeroed = [entry for entry in zeroed if _reads_zero(self.checkpoint, entry, parts[entry])]
         is_partial = any(len(parts[entry]) < entry.nbytes for entry in zeroed)
-        signs = len(zeroed) + int(is_partial) + int(run.stop == file.stamp.size)
+        signs = len(zeroed) + int(is_partial) + int(ends_file)
         return [entry.key for entry in zeroed] if signs >= 3 else []
 
 

@@ -98,6 +98,36 @@ def test_a_models_own_zeros_load_without_a_word(tmp_path, writer, kind):
     assert not assert_reads(path, {"b.weight": value.nan_to_num(0)}).warnings
 
 
+@pytest.mark.parametrize("seed", range(8))
+def test_a_pruned_weight_with_dead_and_nearly_dead_rows_loads(tmp_path, seed):
+    weight = randn(512, 512, seed=seed) * (2.5 * randn(512, 1, seed=100 + seed)).exp()
+    weight = weight.masked_fill(weight.abs() < 3 * weight.abs().median(), 0)
+    assert not read_checkpoint(saved(tmp_path, a={"weight": weight.bfloat16()})).warnings
+
+
+def test_a_table_of_sines_after_zero_tokens_loads(tmp_path):
+    angles = torch.arange(64.0)[:, None] * torch.logspace(0, -4, 64)
+    table = torch.cat([torch.zeros(1, 128), torch.cat([angles.sin(), angles.cos()], 1)])
+    path = saved(tmp_path, a={"weight": randn(64, 64)}, b={"cls_token": torch.zeros(1, 128), "pos_embed": table})
+    assert not read_checkpoint(path).warnings
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        [f"controlnet_blocks.{index}" for index in range(6)],
+        [f"zero_convs.{index}.0" for index in range(6)],
+        ["vace_blocks.0.after_proj", "vace_blocks.0.before_proj"],
+        [f"blocks.0.attn.{name}" for name in "qkvo"],
+    ],
+    ids=["ControlNet", "last in the file", "VACE", "a block that was switched off"],
+)
+def test_many_zero_layers_in_a_row_load_without_a_word(tmp_path, names):
+    zeros = {name: {"weight": torch.zeros(64, 64), "bias": torch.zeros(64)} for name in names}
+    path = saved(tmp_path, a={"weight": randn(64, 64)}, head={"weight": randn(64, 64)}, **zeros)
+    assert not read_checkpoint(path).warnings
+
+
 def test_a_small_hole_in_a_sparse_file_is_found_between_the_probes(tmp_path):
     whole = saved(tmp_path, a={"weight": randn(8192, 1000)}).read_bytes()
     path, hole = tmp_path / "sparse.safetensors", 1 << 20
