@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import re
 from collections import Counter
+from itertools import pairwise
 
 from ..errors import CheckpointError, list_briefly, shortened
 from ..reading.stored import StoredFile, StoredLayer
@@ -61,8 +62,23 @@ def _lacks(blocks: _Blocks) -> tuple[int, list[str]] | None:
     return None
 
 
+def _is_evenly_spaced(blocks: _Blocks) -> bool:
+    """An add-on numbers its blocks after those that they join, such as every fourth. No shard is cut that way."""
+    steps = {later - earlier for earlier, later in pairwise(sorted(blocks))}
+    return len(blocks) > 2 and len(steps) == 1 and min(steps) > 1 and min(blocks) <= min(steps)
+
+
+def _is_add_on(stack: str, stacks: dict[str, _Blocks]) -> bool:
+    """Whether it lies in a module of its own, beside a longer list of blocks that has no gap."""
+    return any(
+        name.count(".") < stack.count(".") and len(blocks) > len(stacks[stack]) and len(blocks) == max(blocks) + 1
+        for name, blocks in stacks.items()
+    )
+
+
 def _fault(stack: str, blocks: _Blocks, source: StoredFile) -> str:
-    if absent := sorted(set(range(max(blocks))) - blocks.keys()):
+    absent = sorted(set(range(max(blocks))) - blocks.keys())
+    if absent and not _is_evenly_spaced(blocks):
         return f"it has {stack}.{max(blocks)}, but lacks {list_briefly([f'{stack}.{index}' for index in absent])}"
     if _UNET.search(stack) or not (lack := _lacks(blocks)):
         return ""
@@ -88,9 +104,9 @@ def _check_depth(source: StoredFile, stacks: dict[str, _Blocks]) -> None:
 def check_blocks(source: StoredFile, layers: dict[str, StoredLayer], refuse: bool) -> None:
     stacks = _stacks(layers)
     for stack, blocks in stacks.items():
-        if fault := _fault(shortened(stack), blocks, source):
-            cause = f"It is only a part of a model: {fault}."
-            if refuse:
-                raise CheckpointError(source.checkpoint.path, cause, _GET_WHOLE)
-            source.warnings.append(Notice(cause, _GET_WHOLE))
+        fault = _fault(shortened(stack), blocks, source)
+        if fault and refuse and not _is_add_on(stack, stacks):
+            raise CheckpointError(source.checkpoint.path, f"It is only a part of a model: {fault}.", _GET_WHOLE)
+        if fault:
+            source.warnings.append(Notice(f"It may be only a part of a model: {fault}.", _GET_WHOLE))
     _check_depth(source, stacks)

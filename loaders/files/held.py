@@ -30,12 +30,15 @@ class HeldFile:
         try:
             if path.exists() and not path.is_file():  # Opening a pipe would wait for ever.
                 raise OSError("it is not a regular file")
+            named = FileStamp.at(path)
             self.handle = open(path, "rb", buffering=0)  # noqa: SIM115
         except (OSError, ValueError) as error:
             raise unreadable(path, error) from None
         self.path = path
         self.close = weakref.finalize(self, self.handle.close)
         self.stamp = self._stamp_now()
+        # Some network and cloud drives number an open file and its name differently.
+        self._named = named if named is not None and named == FileStamp.at(path) else self.stamp
         self._position_lock = threading.Lock()
 
     def _stamp_now(self) -> FileStamp:
@@ -43,7 +46,7 @@ class HeldFile:
 
     def still_has_its_name(self) -> bool:
         named = FileStamp.at(self.path)
-        return named is not None and named.identity == self.stamp.identity
+        return named is not None and named.identity == self._named.identity
 
     def changed(self) -> CheckpointError:
         if self._stamp_now().size < self.stamp.size:

@@ -7,8 +7,11 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-_NUMBERED = re.compile(r"(.*?)(?<![0-9])([0-9]{1,6})([-_. ]?of[-_. ]?)([0-9]{1,6})(?![0-9])(.*)", re.IGNORECASE)
+_NUMBERED = re.compile(r"(.*)(?<![0-9])([0-9]{1,6})([-_. ]?of[-_. ]?)([0-9]{1,6})(?![0-9])(.*)", re.IGNORECASE)
 _MOST_SHARDS = 9999
+_MOST_UNPADDED = 99  # "500 of 3000" counts training steps. Writers of that many shards pad their numbers.
+_EPOCH = re.compile(r"(?<![a-z])(epoch|ep)[-_. ]?$", re.IGNORECASE)
+_WITHOUT_TOTAL = re.compile(r"(.*(?:(?:part|shard|split)[-_. ]?|[-_.](?=000)))([0-9]{1,6})(?![0-9])(.*)", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -24,7 +27,14 @@ class ShardName:
         match = _NUMBERED.fullmatch(name)
         if match is None or not int(match[2]) <= int(match[4]) <= _MOST_SHARDS:
             return None
-        return cls(*match.groups())
+        parsed = cls(*match.groups())
+        return None if parsed._counts_training else parsed
+
+    @property
+    def _counts_training(self) -> bool:
+        if self.number.startswith("0") or self.total.startswith("0"):
+            return False
+        return int(self.total) > _MOST_UNPADDED or bool(_EPOCH.search(self.stem))
 
     @property
     def model(self) -> str:
@@ -45,6 +55,16 @@ class ShardName:
         if not os.path.isfile(shards[0]):
             return shards[1:]
         return shards if os.path.isfile(shards[-1]) else shards[:-1]
+
+
+def neighbouring_parts(path: Path) -> list[Path]:
+    """For a name such as "w_part2", which gives no total: those of the parts before and after it that are there."""
+    match = _WITHOUT_TOTAL.fullmatch(path.name)
+    if match is None:
+        return []
+    stem, number, tail = match.groups()
+    names = (f"{stem}{int(number) + step:0{len(number)}}{tail}" for step in (-1, 1))
+    return [path.parent / name for name in names if os.path.isfile(path.parent / name)]
 
 
 def model_name(name: str) -> str:

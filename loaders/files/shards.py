@@ -20,7 +20,7 @@ from .header import (
     too_many_tensors,
 )
 from .held import unreadable
-from .shard_names import ShardName, model_name
+from .shard_names import ShardName, model_name, neighbouring_parts
 from .stamps import FileStamp
 
 MODEL_SUFFIXES = (".safetensors", ".sft")
@@ -91,11 +91,11 @@ def _shard_path(index: Path, name: str) -> Path:
     raise CheckpointError(index, cause, "Put the shards beside the index, and list them there by name alone.")
 
 
-def _read_shards(picked: Path, shards: list[Path]) -> dict[Path, Header]:
+def _read_shards(picked: Path, shards: list[Path], remedy: str = _GET_SHARDS) -> dict[Path, Header]:
     for shard in shards:
         if not os.path.isfile(shard):
             cause = f"The model is split into several files, and {shortened(shard.name)} is missing."
-            raise CheckpointError(picked, cause, _GET_SHARDS)
+            raise CheckpointError(picked, cause, remedy)
     headers, count = {}, 0
     for shard in shards:
         headers[shard] = read_header(shard)
@@ -133,9 +133,12 @@ def _read_file(path: Path) -> dict[Path, Header]:
     name = ShardName.parse(path.name)
     shards = name.all_shards(path.parent) if name else []
     if len(shards) > 1 and not _has_twin(header, shards):
-        return _read_shards(path, shards)
+        return _read_shards(
+            path, shards, f"{_GET_SHARDS} If this file is a whole model, take the count out of its name."
+        )
     for index, weight_map in indexes.items():
         _refuse_renamed_shard(header, index, weight_map)
+    _refuse_uncounted_part(header)
     return {path: header}
 
 
@@ -151,6 +154,20 @@ def _refuse_renamed_shard(header: Header, index: Path, weight_map: dict[str, str
     if keys and keys == header.entries.keys() and len(keys) < len(weight_map):
         cause = f"The model is split into several files, and {index.name} lists this one as {shortened(str(name))}."
         raise CheckpointError(header.file.path, cause, _GET_SHARDS)
+
+
+def _refuse_uncounted_part(header: Header) -> None:
+    """Such parts are not joined, since nothing tells whether the last one is there."""
+    modules = {key.partition(".")[0] for key in header.entries}
+    for other in neighbouring_parts(header.file.path):
+        try:
+            keys = read_header(other).entries.keys()
+        except CheckpointError:
+            continue
+        if keys.isdisjoint(header.entries) and any(key.partition(".")[0] in modules for key in keys):
+            cause = f"The model is split into several files, and {shortened(other.name)} holds more of it."
+            remedy = 'Name the files like "model-1-of-2" and "model-2-of-2", so that they load together.'
+            raise CheckpointError(header.file.path, cause, remedy)
 
 
 def _lists_a_file(index: Path) -> bool:

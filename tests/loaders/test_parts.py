@@ -4,6 +4,7 @@ import filecmp
 import json
 import os
 import shutil
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -29,6 +30,8 @@ NAMES = [
     "w.part{}of2.safetensors",
     "w {} OF 2.safetensors",
     "w-{:03}-of-2.fp8.safetensors",
+    "best-1-of-3-{:05}-of-00002.safetensors",
+    "last-epoch-{:05}-of-00002.safetensors",
 ]
 on_posix = pytest.mark.skipif(os.name == "nt", reason="Windows does not let an open file be replaced")
 
@@ -62,11 +65,31 @@ def test_a_browsers_copy_is_not_joined_to_what_may_be_another_models_shard(tmp_p
         read_checkpoint(first.rename(tmp_path / NAMES[1].format(1)))
 
 
-@pytest.mark.parametrize("names", [["epoch-1-of-2", "epoch-2-of-2"], ["w-00001-of-00001"], ["top-9-of-5"]])
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["try-1-of-2", "try-2-of-2"],
+        ["w-00001-of-00001"],
+        ["top-9-of-5"],
+        ["epoch-3-of-10"],
+        ["wan_step1000of3000"],
+        ["w_part1", "w_part2"],
+        ["w-000010", "w-000011"],
+    ],
+)
 def test_whole_models_may_have_such_names(tmp_path, names):
     for name in names:
         save_file(WAN, tmp_path / f"{name}.safetensors")
     assert_reads(tmp_path / f"{names[0]}.safetensors", WAN)
+
+
+@pytest.mark.parametrize("name", ["w_part{}.safetensors", "w-{:05}.safetensors", "w.shard-{}.fp8.sft"])
+def test_parts_that_give_no_total_are_known_by_their_neighbours(tmp_path, name):
+    first, second = halves(tmp_path, name)
+    with pytest.raises(CheckpointError, match=f"{second.name} holds more of it"):
+        read_checkpoint(first)
+    save_file({"decoder.conv_in.weight": randn(8, 8)}, second)  # Another model of the same bundle.
+    assert_reads(first, without(WAN, *LATER))
 
 
 def test_an_index_knows_a_renamed_shard_by_its_keys(tmp_path):
@@ -112,6 +135,15 @@ def test_weaker_signs_of_a_part_are_warnings(tmp_path):
     assert "has 3 blocks, and its config.json counts 6" in read_checkpoint(path).warnings[0].message
 
 
+def _add_on(*numbers):
+    return {f"adapter.blocks.{index}.{name}.weight": randn(8, 8) for index in numbers for name in ("attn.q", "ffn.0")}
+
+
+def test_an_add_on_with_odd_numbers_does_not_stop_its_model(tmp_path):
+    save_file(WAN | _add_on(1, 2, 5), path := tmp_path / "model.safetensors")
+    assert "lacks adapter.blocks.0" in assert_reads(path, WAN).warnings[0].message
+
+
 SD3 = _encoder(
     "joint_blocks", [f"{s}_block.{w}" for s in ("x", "context") for w in ("attn.qkv", "attn.proj", "mlp.fc1")]
 )
@@ -124,8 +156,9 @@ SD3 = _encoder(
         models.flux(),
         without(SD3, "joint_blocks.2.context_block.mlp", "joint_blocks.2.context_block.attn.proj"),
         {f"blocks.{index}.cross_attn.{name}.weight": randn(8, 8) for index in (0, 2, 4) for name in ("k_ip", "v_ip")},
+        _add_on(3, 7, 11),
     ],
-    ids=["T5", "Flux", "a last block with no text output", "an add-on for every other block"],
+    ids=["T5", "Flux", "a last block with no text output", "attention for every other block", "every fourth block"],
 )
 def test_blocks_may_differ_by_design(tmp_path, state):
     save_file(state, tmp_path / "model.safetensors")
@@ -173,6 +206,18 @@ def test_a_conversion_has_all_its_layers_from_the_file_that_it_opened(tmp_path):
 
     result = convert(source, tmp_path / "disturbed.safetensors", "fp8-tensor", progress=replace_once)
     assert not other.exists() and filecmp.cmp(result.path, expected.path, shallow=False)
+
+
+def test_a_drive_that_numbers_open_files_differently_still_has_them_mapped(tmp_path, monkeypatch):
+    (path, twin), opened, fstat = two_layers(tmp_path / "one", 0), [], os.fstat
+
+    def renumbered(descriptor):
+        real = fstat(descriptor)
+        return SimpleNamespace(st_dev=0, st_ino=0, st_size=real.st_size, st_mtime_ns=real.st_mtime_ns)
+
+    monkeypatch.setattr("quantloader.loaders.files.held.os", SimpleNamespace(fstat=renumbered))
+    assert_reads(path, twin, open_file=lambda file: opened.append(file) or load_file(file))
+    assert opened == [path]
 
 
 def test_a_file_copied_over_in_place_is_noticed(tmp_path):
