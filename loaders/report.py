@@ -105,7 +105,8 @@ class Report:
         for group in self.groups:
             line = f"  {group.format}: {_layers_text(group.layers)}, {size_text(group.nbytes)}"
             if group.format != UNQUANTIZED:
-                line += f" -> {group.kernel} on {self.device}{' [fallback]' * group.fallback} ({group.reason})"
+                mark = " [fallback]" if group.fallback else ""
+                line += f" -> {group.kernel} on {self.device}{mark} ({group.reason})"
             lines.append(f"{line} {group.remedy}".rstrip())
         lines += [f"  LoRA: {_layers_text(count)}, {how}" for how, count in self.loras.items()]
         if self.provenance is not None:
@@ -130,7 +131,7 @@ def size_text(nbytes: float) -> str:
 
 
 def _layers_text(count: int) -> str:
-    return f"{count} layer{'s' * (count != 1)}"
+    return "1 layer" if count == 1 else f"{count} layers"
 
 
 def default_device() -> torch.device:

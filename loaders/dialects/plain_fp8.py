@@ -75,7 +75,8 @@ def read(layers: list[StoredLayer], source: StoredFile) -> Specs:
         beside_scaled = layer.model in source.scaled_models
         if _EMBEDDING.search(layer.name):
             # These hold large values of their own, and ComfyUI lets a declared one go without a scale.
-            large += [layer.name] * (beside_scaled and _typical_size(layer) > _STRETCHED_EMBEDDING)
+            if beside_scaled and _typical_size(layer) > _STRETCHED_EMBEDDING:
+                large.append(layer.name)
         elif layer.format or (beside_scaled and _is_stretched(layer)):
             raise layer.error(_MISSING)
         elif beside_scaled:

@@ -26,8 +26,8 @@ def _extra_bytes(source: LayerValues) -> int:
 
 
 def fp8_costs(sources: Mapping[str, LayerValues]) -> dict[str, int]:
-    """The bytes that FP8 takes over NVFP4. A layer that the source holds in NVFP4 has nothing to gain."""
-    return {name: _extra_bytes(source) for name, source in sources.items() if source.format != "nvfp4"}
+    """The bytes that FP8 takes over NVFP4. A layer that the source holds in 4 bits has nothing to gain."""
+    return {name: _extra_bytes(source) for name, source in sources.items() if not source.has_four_bits}
 
 
 def guessed_gains(shapes: Shapes) -> dict[str, float]:

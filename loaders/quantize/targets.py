@@ -26,6 +26,6 @@ def default_target(format: str, role: Role | None, source: LayerValues) -> Targe
         return Target(format)
     if role is not Role.SENSITIVE or not is_large(source.shape):
         return None
-    if format == source.format == "nvfp4":  # More bits would bring nothing back.
+    if format == source.format and source.has_four_bits:  # More bits would bring nothing back.
         return Target(format)
     return Target(format if format in _FINE_ENOUGH else "fp8-tensor", exact_inputs=True)

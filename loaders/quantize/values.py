@@ -13,6 +13,7 @@ from ...ops.decode import decode_rows
 from ...ops.packed import PackedWeight
 from ...ops.padding import fitted
 from ..errors import CheckpointError
+from ..files.header import ASK_AUTHOR
 from ..spec import ForeignLayer, LayerSpec, LowRank, Reading, TensorSpec
 
 # Adds a change, such as a LoRA's, to the float32 values of the given rows of a tensor, in place.
@@ -36,7 +37,7 @@ def row_slices(shape: tuple[int, ...]) -> Iterator[slice]:
 
 
 def not_finite(path: Path, layer: str) -> CheckpointError:
-    remedy = "The model is damaged: download it again, or redo the merge or training that made it."
+    remedy = "The model is damaged: use another version of it, or redo the merge or training that made it."
     return CheckpointError(path, "It holds NaN or infinite values.", remedy, layer)
 
 
@@ -66,6 +67,10 @@ class LayerValues:
         return self.spec.scheme.format if isinstance(self.spec, LayerSpec) else None
 
     @property
+    def has_four_bits(self) -> bool:
+        return isinstance(self.spec, LayerSpec) and self.spec.scheme.code_type.bits == 4
+
+    @property
     def matrix_shape(self) -> tuple[int, int]:
         return self.shape[0], self.shape[1]
 
@@ -74,7 +79,7 @@ class LayerValues:
         weight = fitted(self.spec.load(), self.matrix_shape)
         if weight is None:
             cause = "Its weight has more rows or columns than its bias or pre_quant_scale, and they are not padding."
-            raise CheckpointError(self.path, cause, "Download the file again.", self.name)
+            raise CheckpointError(self.path, cause, ASK_AUTHOR, self.name)
         return weight
 
     def _stored_rows(self, device: torch.device) -> RowReader:
