@@ -23,6 +23,7 @@ from .spec import Notice, Reading, TensorSpec
 
 REPORT_VERSION = 1
 UNQUANTIZED = "unquantized"
+_TYPE_NAMES = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32"}
 _ADDITIVE = ("file_bytes", "loaded_bytes", "bf16_bytes", "layers", "evidence", "warnings")
 
 
@@ -38,6 +39,7 @@ class LayerReport:
     fallback: bool = False
     remedy: str = ""
     lora: str = ""  # How LoRAs and other patches apply to it, if any do.
+    dtype: str = ""  # Of its values: "e4m3", "bf16". Empty where the format's name says it.
 
 
 @dataclass(frozen=True)
@@ -116,7 +118,8 @@ class Report:
         if layers:
             for layer in self.layers:
                 shape = "x".join(map(str, layer.shape))
-                lines.append(f"  {layer.name}  {shape}  {layer.format}  {layer.kernel}  {layer.lora}".rstrip())
+                kind = f"{layer.format} {layer.dtype}".rstrip()
+                lines.append(f"  {layer.name}  {shape}  {kind}  {layer.kernel}  {layer.lora}".rstrip())
         return "\n".join(map(printable, lines))
 
     def __str__(self) -> str:
@@ -142,7 +145,7 @@ def default_device() -> torch.device:
 
 def packed_layer(name: str, scheme: Scheme, nbytes: int, choice: Choice) -> LayerReport:
     route = (choice.route, choice.title, choice.reason, choice.fallback, choice.remedy)
-    return LayerReport(name, scheme.format, scheme.shape, nbytes, *route)
+    return LayerReport(name, scheme.format, scheme.shape, nbytes, *route, dtype=scheme.codes)
 
 
 def foreign_layer(
@@ -165,8 +168,9 @@ def foreign_format(weight: QuantizedTensor) -> str:
     return label_of(kitchen_layout(weight), 8 * weight._qdata.nbytes // max(weight.numel(), 1))
 
 
-def float_layer(name: str, shape: tuple[int, ...], nbytes: int) -> LayerReport:
-    return LayerReport(name, UNQUANTIZED, shape, nbytes, "torch", "PyTorch")
+def float_layer(name: str, shape: tuple[int, ...], nbytes: int, dtype: torch.dtype) -> LayerReport:
+    short = _TYPE_NAMES.get(dtype, str(dtype).removeprefix("torch."))
+    return LayerReport(name, UNQUANTIZED, shape, nbytes, "torch", "PyTorch", dtype=short)
 
 
 def _loaded_bytes(spec: TensorSpec) -> int:
@@ -187,7 +191,7 @@ def describe(reading: Reading, options: Options, device: torch.device) -> Report
     loaded_bytes += sum(term.nbytes for term in reading.low_rank.values())
     shapes = [layer.shape for layer in layers] + [spec.shape for spec in reading.tensors.values()]
     layers += [
-        float_layer(key.removesuffix(".weight"), spec.shape, _loaded_bytes(spec))
+        float_layer(key.removesuffix(".weight"), spec.shape, _loaded_bytes(spec), spec.dtype)
         for key, spec in reading.tensors.items()
         if key.endswith(".weight") and len(spec.shape) >= 2
     ]

@@ -1,7 +1,5 @@
 """A node that looks into a file without loading it. The browser draws its map and table."""
 
-import os
-
 from comfy_api.latest import io
 
 from ..loaders.options import Options
@@ -37,10 +35,11 @@ class Inspect(io.ComfyNode):
 
     @classmethod
     def fingerprint_inputs(cls, file: str | None = None, **_: object) -> object:
+        from ..loaders.files.shards import fingerprint
+
         if file is None:  # It comes through a link, so it is not known yet.
             return float("nan")
-        status = os.stat(inspector_path(file))
-        return status.st_mtime_ns, status.st_size
+        return fingerprint(inspector_path(file))
 
     @classmethod
     def execute(cls, file: str, list_layers: bool = False, **options: str) -> io.NodeOutput:

@@ -3,16 +3,21 @@
 from collections.abc import Mapping
 from typing import Any
 
+import folder_paths
+
 from ..loaders.options import Options
 
 NO_FILE = "none"
+MODEL, WAN_MODEL, CHECKPOINT = "QuantLoaderModel", "QuantLoaderWanVideoModel", "QuantLoaderCheckpoint"
 TEXT_ENCODER = "QuantLoaderTextEncoder"
+MUSUBI, MUSUBI_FORMAT = "QuantLoaderMusubiJit", "fp8-block"
 
 # A node needs its first file. The others may be NO_FILE.
 FILE_INPUTS = {
-    "QuantLoaderModel": {"unet_name": "diffusion_models"},
-    "QuantLoaderWanVideoModel": {"model": "diffusion_models"},
-    "QuantLoaderCheckpoint": {"ckpt_name": "checkpoints"},
+    MODEL: {"unet_name": "diffusion_models"},
+    MUSUBI: {"unet_name": "diffusion_models"},
+    WAN_MODEL: {"model": "diffusion_models"},
+    CHECKPOINT: {"ckpt_name": "checkpoints"},
     TEXT_ENCODER: {
         "clip_name": "text_encoders",
         "clip_name2": "text_encoders",
@@ -30,7 +35,18 @@ def chosen_files(node: str, inputs: Mapping[str, Any]) -> list[tuple[str, Any]]:
     return [(first_folder, inputs.get(first)), *further]
 
 
+def file_fingerprints(node: str, inputs: Mapping[str, Any]) -> list[str]:
+    """They change when one of the node's files is written over or replaced."""
+    from ..loaders.files.shards import fingerprint
+
+    named = chosen_files(node, inputs)
+    paths = [folder_paths.get_full_path(folder, name) for folder, name in named if isinstance(name, str)]
+    return [fingerprint(path) for path in paths if path is not None]
+
+
 def chosen_options(node: str, inputs: Mapping[str, Any]) -> Options:
     if node == TEXT_ENCODER:
         return Options.from_inputs({"matmul": "exact", **inputs, "precise_steps": 0.0})  # It has no sampling steps.
+    if node == MUSUBI:
+        return Options(quantize=MUSUBI_FORMAT)
     return Options.from_inputs(inputs)

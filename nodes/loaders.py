@@ -1,5 +1,6 @@
 """The loaders for native graphs. Their inputs are named as the stock loaders' are."""
 
+from functools import partial
 from typing import Any
 
 import folder_paths
@@ -7,7 +8,8 @@ import nodes
 from comfy_api.latest import io
 
 from ..loaders.options import Options
-from .loader_inputs import NO_FILE, TEXT_ENCODER, chosen_files, chosen_options
+from .last_runs import Record, recording
+from .loader_inputs import CHECKPOINT, MODEL, NO_FILE, TEXT_ENCODER, chosen_files, chosen_options, file_fingerprints
 from .widgets import CATEGORY, option_inputs, precise_steps_input
 
 
@@ -20,24 +22,30 @@ def _further_file_input(name: str, folder: str, tooltip: str, advanced: bool = T
     return io.Combo.Input(name, options=files, default=NO_FILE, optional=True, advanced=advanced, tooltip=tooltip)
 
 
-class _Loader(io.ComfyNode):
+def _watch(record: Record, model: Any = None, clip: Any = None) -> None:
+    from ..loaders.hosts.comfyui.uses import after_sampling, when_encoding
+
+    if model is not None:
+        record.watch("model", model.model, partial(after_sampling, model))
+    if clip is not None:
+        record.watch("clip", clip.patcher.model, partial(when_encoding, clip.patcher))
+
+
+class Loader(io.ComfyNode):
     @classmethod
     def fingerprint_inputs(cls, **inputs: Any) -> list[str]:
         """A file that has been written over or replaced loads again by itself."""
-        from ..loaders.files.shards import fingerprint
-
-        named = chosen_files(cls.define_schema().node_id, inputs)
-        paths = [folder_paths.get_full_path(folder, name) for folder, name in named if isinstance(name, str)]
-        return [fingerprint(path) for path in paths if path is not None]
+        return file_fingerprints(cls.define_schema().node_id, inputs)
 
 
-class ModelLoader(_Loader):
+class ModelLoader(Loader):
     @classmethod
     def define_schema(cls) -> io.Schema:
         tooltip = "A model from the diffusion_models folder. Its format is detected for you."
         return io.Schema(
-            node_id="QuantLoaderModel",
+            node_id=MODEL,
             display_name="Load FP8/NVFP4 Model",
+            search_aliases=["Load Diffusion Model", "UNET loader", "load quantized model"],
             category=CATEGORY,
             description="Loads a diffusion model in any FP8 or NVFP4 format, in place of Load Diffusion Model.",
             inputs=[_file_input("unet_name", "diffusion_models", tooltip), *option_inputs(), precise_steps_input()],
@@ -49,10 +57,13 @@ class ModelLoader(_Loader):
         from ..loaders.hosts.comfyui.loading import load_diffusion_model
 
         path = folder_paths.get_full_path_or_raise("diffusion_models", unet_name)
-        return io.NodeOutput(load_diffusion_model(path, Options(**options)))
+        with recording(MODEL, {"unet_name": unet_name}) as record:
+            model = load_diffusion_model(path, Options(**options))
+        _watch(record, model)
+        return io.NodeOutput(model)
 
 
-class TextEncoderLoader(_Loader):
+class TextEncoderLoader(Loader):
     @classmethod
     def define_schema(cls) -> io.Schema:
         stock = (nodes.CLIPLoader, nodes.DualCLIPLoader)
@@ -60,6 +71,7 @@ class TextEncoderLoader(_Loader):
         return io.Schema(
             node_id=TEXT_ENCODER,
             display_name="Load FP8/NVFP4 Text Encoder",
+            search_aliases=["Load CLIP", "DualCLIPLoader", "load text encoder"],
             category=CATEGORY,
             description="Loads up to four text encoders in any FP8 or NVFP4 format, in place of Load CLIP.",
             inputs=[
@@ -100,16 +112,20 @@ class TextEncoderLoader(_Loader):
 
         inputs = options | {"clip_name": clip_name, "clip_name2": clip_name2, "matmul": matmul}
         paths = [folder_paths.get_full_path_or_raise(*file) for file in chosen_files(TEXT_ENCODER, inputs)]
-        return io.NodeOutput(load_text_encoder(paths, type, device == "cpu", chosen_options(TEXT_ENCODER, inputs)))
+        with recording(TEXT_ENCODER, inputs) as record:
+            clip = load_text_encoder(paths, type, device == "cpu", chosen_options(TEXT_ENCODER, inputs))
+        _watch(record, clip=clip)
+        return io.NodeOutput(clip)
 
 
-class CheckpointLoader(_Loader):
+class CheckpointLoader(Loader):
     @classmethod
     def define_schema(cls) -> io.Schema:
         tooltip = "An all-in-one file from the checkpoints folder: model, text encoder and VAE."
         return io.Schema(
-            node_id="QuantLoaderCheckpoint",
+            node_id=CHECKPOINT,
             display_name="Load FP8/NVFP4 Checkpoint",
+            search_aliases=["Load Checkpoint", "checkpoint loader"],
             category=CATEGORY,
             description="Loads an all-in-one checkpoint in any FP8 or NVFP4 format, in place of Load Checkpoint.",
             inputs=[_file_input("ckpt_name", "checkpoints", tooltip), *option_inputs(), precise_steps_input()],
@@ -121,7 +137,10 @@ class CheckpointLoader(_Loader):
         from ..loaders.hosts.comfyui.loading import load_checkpoint
 
         path = folder_paths.get_full_path_or_raise("checkpoints", ckpt_name)
-        return io.NodeOutput(*load_checkpoint(path, Options(**options)))
+        with recording(CHECKPOINT, {"ckpt_name": ckpt_name}) as record:
+            model, clip, vae = load_checkpoint(path, Options(**options))
+        _watch(record, model, clip)
+        return io.NodeOutput(model, clip, vae)
 
 
 NODES = [ModelLoader, TextEncoderLoader, CheckpointLoader]

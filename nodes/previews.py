@@ -12,13 +12,15 @@ import folder_paths
 
 from ..loaders.errors import CheckpointError, shortened
 from ..loaders.options import Options
-from .loader_inputs import FILE_INPUTS, TEXT_ENCODER, chosen_files, chosen_options
+from .browser_text import FOLDERS, error_fields, without_folders
+from .last_runs import LastRun, Place, last_run
+from .loader_inputs import CHECKPOINT, FILE_INPUTS, TEXT_ENCODER, chosen_files, chosen_options
 
 if TYPE_CHECKING:
     from ..loaders.report import Report
+    from ..loaders.spec import Reading
 
 INSPECTOR = "QuantLoaderInspect"
-FOLDERS = ("diffusion_models", "text_encoders", "checkpoints")
 
 _MOST_METADATA = 200
 _BUNDLED_ENCODERS = ("text_encoders.", "text_encoder.", "cond_stage_model.", "conditioner.")
@@ -49,19 +51,11 @@ def inspector_path(file: Any) -> str:
     return listed_path(folder, name)
 
 
-def file_report(
-    path: str, options: Options, device: Any = None, is_encoder: bool = False
-) -> tuple[Report, dict[str, str]]:
-    """The report and the metadata, from the header: nothing is mapped, and no file stays open."""
+def _report_of(reading: Reading, options: Options, device: Any = None) -> Report:
     import comfy.model_management
 
-    from ..loaders.hosts.comfyui.encoder_files import encoder_part
-    from ..loaders.hosts.comfyui.files import read_file
     from ..loaders.report import describe
 
-    reading = read_file(path, options, low_rank=True)
-    if is_encoder:
-        reading = encoder_part(reading)
     device = device or comfy.model_management.get_torch_device()
     report = describe(reading, options, device)
     if any(name.startswith(_BUNDLED_ENCODERS) for name in reading.layers):
@@ -69,46 +63,52 @@ def file_report(
         exact = describe(reading, replace(options, matmul="exact"), device)
         pairs = zip(report.layers, exact.layers, strict=True)
         report.layers = [other if layer.name.startswith(_BUNDLED_ENCODERS) else layer for layer, other in pairs]
-    return report, reading.metadata
+    return report
 
 
-def _loader_report(node: str, paths: list[str], options: Options, on_cpu: bool) -> tuple[Report, bool]:
-    """The report, and whether it is of a model that has been loaded."""
+def file_report(path: str, options: Options) -> tuple[Report, dict[str, str]]:
+    """The report and the metadata, from the header: nothing is mapped, and no file stays open."""
+    from ..loaders.hosts.comfyui.files import read_file
+
+    reading = read_file(path, options, low_rank=True)
+    return _report_of(reading, options), reading.metadata
+
+
+def _planned_report(node: str, paths: list[str], options: Options, on_cpu: bool) -> Report:
+    """What a loader would make of these files, likewise from their headers."""
     import comfy.model_management
     import torch
 
-    from ..loaders.hosts.model_reports import latest_report, with_precise_steps
+    from ..loaders.hosts.comfyui import file_kinds
+    from ..loaders.hosts.comfyui.encoder_files import encoder_part
+    from ..loaders.hosts.comfyui.files import read_file
+    from ..loaders.hosts.model_reports import with_precise_steps
 
-    live = latest_report(paths[0], options)
+    checks = {TEXT_ENCODER: file_kinds.check_text_encoder, CHECKPOINT: file_kinds.check_all_in_one}
+    readings = [read_file(path, options, low_rank=True) for path in paths]
+    for reading in readings:
+        checks.get(node, file_kinds.check_diffusion_model)(reading)
     if node != TEXT_ENCODER:
-        return (live, True) if live else (with_precise_steps(file_report(paths[0], options)[0], options), False)
+        return with_precise_steps(_report_of(readings[0], options), options)
     device = torch.device("cpu") if on_cpu else comfy.model_management.text_encoder_device()
-    reports = [file_report(path, options, device, is_encoder=True)[0] for path in paths]
-    planned = reduce(lambda one, other: one.joined(other), reports)
-    # A loaded model is found by its first file alone, so it may have had other further ones, or another device.
-    if live and (live.file_bytes, live.device) == (planned.file_bytes, planned.device):
-        return live, True
-    return planned, False
-
-
-def _without_folders(text: str) -> str:
-    """Where the server keeps its models is none of the browser's business."""
-    roots = {root for folder in FOLDERS for root in folder_paths.get_folder_paths(folder)}
-    for root in sorted(roots | set(map(os.path.realpath, roots)), key=len, reverse=True):
-        text = text.replace(os.path.join(root, ""), "").replace(root, os.path.basename(root))
-    return text
+    reports = [_report_of(encoder_part(reading), options, device) for reading in readings]
+    return reduce(lambda one, other: one.joined(other), reports)
 
 
 def _public(report: Report) -> dict[str, Any]:
     fields = report.to_dict()
     return fields | {
         "path": os.path.basename(report.path),
-        "evidence": [_without_folders(sentence) for sentence in report.evidence],
-        "warnings": [{key: _without_folders(text) for key, text in notice.items()} for notice in fields["warnings"]],
+        "evidence": [without_folders(sentence) for sentence in report.evidence],
+        "warnings": [{key: without_folders(text) for key, text in notice.items()} for notice in fields["warnings"]],
     }
 
 
-def _answer(node: str, inputs: Mapping[str, Any]) -> dict[str, Any]:
+def _card(report: Report) -> dict[str, Any]:
+    return _public(report) | {"layers": []}  # A card needs only the groups.
+
+
+def _answer(node: str, inputs: Mapping[str, Any], place: Place | None) -> dict[str, Any]:
     options = chosen_options(node, inputs)
     if node == INSPECTOR:
         report, metadata = file_report(inspector_path(inputs.get("file")), options)
@@ -118,17 +118,18 @@ def _answer(node: str, inputs: Mapping[str, Any]) -> dict[str, Any]:
     if node not in FILE_INPUTS:
         raise ValueError(f"node must be one of {', '.join([*FILE_INPUTS, INSPECTOR])}.")
     paths = [listed_path(folder, name) for folder, name in chosen_files(node, inputs)]
-    report, loaded = _loader_report(node, paths, options, inputs.get("device") == "cpu")
-    return {"report": _public(report) | {"layers": []}, "loaded": loaded}  # A card needs only the groups.
+    run = place and last_run(node, inputs, place)
+    if isinstance(run, LastRun):
+        return {"report": _card(run.report) | {"loras": dict(run.loras)}, "loaded": True}
+    planned = _planned_report(node, paths, options, inputs.get("device") == "cpu")
+    return {"error": run} if run else {"report": _card(planned), "loaded": False}
 
 
-def preview(node: str, inputs: Mapping[str, Any]) -> dict[str, Any]:
-    """`{"report", "loaded"}`, or `{"error"}` for a file that is missing or cannot be read."""
+def preview(node: str, inputs: Mapping[str, Any], place: Place | None = None) -> dict[str, Any]:
+    """`{"report", "loaded"}`, or `{"error"}` for a file that is missing, cannot be read or has failed to load."""
     try:
-        return _answer(node, inputs)
+        return _answer(node, inputs, place)
     except NotListed as error:
         return {"error": {"cause": error.cause, "remedy": error.remedy}}
     except CheckpointError as error:
-        place = os.path.basename(error.path) + (f", layer {shortened(error.layer)}" if error.layer else "")
-        cause = f"{place}: {shortened(_without_folders(error.cause), 1000)}"
-        return {"error": {"cause": cause, "remedy": _without_folders(error.remedy)}}
+        return {"error": error_fields(error)}

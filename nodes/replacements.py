@@ -9,19 +9,20 @@ import folder_paths
 import nodes
 from comfy_api.latest import io
 
-from .loaders import ModelLoader
+from .loader_inputs import MUSUBI, MUSUBI_FORMAT
+from .loaders import Loader, ModelLoader
 from .widgets import CATEGORY
 
 _NO_LORA = "none"
 
 
-class MusubiLoader(io.ComfyNode):
+class MusubiLoader(Loader):
     """A replacement maps one node to one node, and mapping this one to the plain loader would drop its LoRA."""
 
     @classmethod
     def define_schema(cls) -> io.Schema:
         return io.Schema(
-            node_id="QuantLoaderMusubiJit",
+            node_id=MUSUBI,
             display_name="Load Model as FP8, with LoRA (from Musubi)",
             category=CATEGORY,
             description="Stands in for Musubi UNET JustInTime Loader. In new workflows, use Load FP8/NVFP4 Model.",
@@ -43,7 +44,7 @@ class MusubiLoader(io.ComfyNode):
 
     @classmethod
     def execute(cls, unet_name: str, lora_name: str) -> io.NodeOutput:
-        model = ModelLoader.execute(unet_name, quantize="fp8-block").result[0]
+        model = ModelLoader.execute(unet_name, quantize=MUSUBI_FORMAT).result[0]
         if lora_name == _NO_LORA:
             return io.NodeOutput(model)
         return io.NodeOutput(*nodes.LoraLoaderModelOnly().load_lora_model_only(model, lora_name, 1.0))
@@ -84,7 +85,7 @@ REPLACEMENTS = [
     _replacement("MusubiUNETLoader", "QuantLoaderModel", {"unet_name": "unet_name"}),
     _replacement(
         "MusubiUNETJitLoader",
-        "QuantLoaderMusubiJit",
+        MUSUBI,
         {"unet_name": "unet_name", "weight_dtype": None, "block_size": None, "lora_name": "lora_name"},
     ),
 ]

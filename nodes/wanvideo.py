@@ -1,6 +1,7 @@
 """The nodes for WanVideoWrapper graphs. The loader's inputs are `WanVideoModelLoader`'s, in the same order."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import folder_paths
@@ -9,6 +10,9 @@ from comfy_api.latest import io
 from ..loaders.hosts.wanvideo.internals.loader import PRECISIONS, attention_modes
 from ..loaders.options import OPTION_NAMES, Options
 from .calibrate import Calibrate, calibrated
+from .last_runs import recording
+from .loader_inputs import WAN_MODEL
+from .loaders import Loader
 from .widgets import CATEGORY, option_inputs, precise_steps_input
 
 _MODEL = io.Custom("WANVIDEOMODEL")
@@ -24,12 +28,13 @@ _LINKS = {
 }
 
 
-class WanVideoModelLoader(io.ComfyNode):
+class WanVideoModelLoader(Loader):
     @classmethod
     def define_schema(cls) -> io.Schema:
         return io.Schema(
-            node_id="QuantLoaderWanVideoModel",
+            node_id=WAN_MODEL,
             display_name="Load FP8/NVFP4 Model (WanVideoWrapper)",
+            search_aliases=["WanVideo Model Loader"],
             category=CATEGORY,
             description="Loads a Wan model in any FP8 or NVFP4 format, in place of WanVideo Model Loader. "
             "Needs ComfyUI-WanVideoWrapper.",
@@ -75,19 +80,17 @@ class WanVideoModelLoader(io.ComfyNode):
 
     @classmethod
     def execute(cls, model: str, **inputs: Any) -> io.NodeOutput:
+        from ..loaders.hosts.wanvideo.internals.model import transformer_of
         from ..loaders.hosts.wanvideo.loading import load_wan_model
+        from ..loaders.hosts.wanvideo.uses import after_first_pass
 
         wrappers_own = {name: value for name, value in inputs.items() if name not in OPTION_NAMES}
         path = folder_paths.get_full_path_or_raise("diffusion_models", model)
-        return io.NodeOutput(load_wan_model(path, Options.from_inputs(inputs), model=model, **wrappers_own))
-
-    @classmethod
-    def fingerprint_inputs(cls, model: str | None = None, **_: Any) -> str:
-        """So that a file which was replaced is loaded again."""
-        from ..loaders.files.shards import fingerprint
-
-        path = folder_paths.get_full_path("diffusion_models", model) if model else None
-        return fingerprint(path) if path else ""
+        with recording(WAN_MODEL, {"model": model}) as record:
+            patcher = load_wan_model(path, Options.from_inputs(inputs), model=model, **wrappers_own)
+        transformer = transformer_of(patcher)
+        record.watch("model", transformer, partial(after_first_pass, transformer))
+        return io.NodeOutput(patcher)
 
 
 class WanVideoCalibrate(io.ComfyNode):

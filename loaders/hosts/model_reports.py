@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import weakref
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 import torch
@@ -25,6 +26,8 @@ _PATCH_REMEDY = (
     "Use a LoRA, LoKr or DoRA with lora_mode=side-branch, or merge the patch into a 16-bit model and convert that."
 )
 
+NoteUse = Callable[[torch.nn.Module, set[str]], None]  # Takes a model that has run, and its patched layers.
+
 _loaded: weakref.WeakKeyDictionary[torch.nn.Module, tuple[Report, Options]] = weakref.WeakKeyDictionary()
 
 
@@ -35,7 +38,7 @@ def _off_kernel(layer: LayerReport, reason: str, remedy: str) -> LayerReport:
 
 def _layer_report(name: str, module: torch.nn.Module, weight: torch.Tensor, device: torch.device) -> LayerReport:
     if not isinstance(weight, QuantizedTensor):
-        return float_layer(name, tuple(weight.shape), weight.nbytes)
+        return float_layer(name, tuple(weight.shape), weight.nbytes, weight.dtype)
     if is_packed(weight):
         packed = unwrap(weight)
         has_branch = "side branch" in getattr(module, "lora_note", "") or getattr(module, "low_rank", None) is not None
@@ -119,6 +122,20 @@ def log_left_kernel(layers: int, how: str) -> None:
     logging.warning(message, layers, how, _PATCH_REMEDY)
 
 
+def layer_names(keys: Iterable[str]) -> set[str]:
+    """The layers of these tensors, as a report names them."""
+    return {key.rpartition(".")[0].replace("_orig_mod.", "").removeprefix("diffusion_model.") for key in keys}
+
+
+def current_report(model: torch.nn.Module) -> Report | None:
+    """The report of the model, or of the part of it that we loaded. None if another pack has replaced that."""
+    part = next((module for module in model.modules() if module in _loaded), None)
+    if part is None:
+        return None
+    loaded, options = _loaded[part]
+    return with_precise_steps(model_report(part, loaded), options, vars(part).get("quantloader_precise_steps"))
+
+
 def latest_report(path: str, options: Options) -> Report | None:
     """The report of the model last loaded from this file with these options, if the host still holds it."""
     held = [
@@ -130,7 +147,6 @@ def latest_report(path: str, options: Options) -> Report | None:
     # A full checkpoint gives several models that share one report.
     layers = []
     for model, loaded in held:
-        if loaded is latest:
-            last_run = vars(model).get("quantloader_precise_steps")
-            layers += with_precise_steps(model_report(model, loaded), options, last_run).layers
+        if loaded is latest and (report := current_report(model)):
+            layers += report.layers
     return replace(latest, layers=layers)

@@ -25,6 +25,7 @@ from quantloader.nodes.loaders import TextEncoderLoader
 from quantloader.nodes.previews import preview
 from quantloader.ops.layouts import is_packed
 from support import dynamic_vram, models, reference
+from support.models import clip_l
 from support.native import sample
 from support.probe_nodes.tiny_encoders import CONFIGS, build_tiny
 from support.reference import quantize_state, relative_error
@@ -50,25 +51,6 @@ def t5(vocabulary, own_bias_per_block):
         model.norm(f"{attention}.layer_norm.weight", 64)
         model.norm(f"{feed_forward}.layer_norm.weight", 64)
     model.norm("encoder.final_layer_norm.weight", 64)
-    return model.state
-
-
-def clip_l():
-    model = models.Builder()
-    model.tensor("text_model.embeddings.token_embedding.weight", 49408, 64)
-    model.tensor("text_model.embeddings.position_embedding.weight", 77, 64)
-    norms = ["text_model.final_layer_norm"]
-    for index in range(12):
-        layer = f"text_model.encoder.layers.{index}"
-        for part in ("q", "k", "v", "out"):
-            model.linear(f"{layer}.self_attn.{part}_proj", 64, 64)
-        model.linear(f"{layer}.mlp.fc1", 128, 64)
-        model.linear(f"{layer}.mlp.fc2", 64, 128)
-        norms += [f"{layer}.layer_norm1", f"{layer}.layer_norm2"]
-    for name in norms:
-        model.norm(f"{name}.weight", 64)
-        model.tensor(f"{name}.bias", 64, std=0.02)
-    model.linear("text_projection", 64, 64, bias=False)
     return model.state
 
 
@@ -331,7 +313,7 @@ def test_three_encoders_on_the_node(model_folders, tiny_encoders, monkeypatch, r
 
     assert max(map(relative_error, each_encoders_result(ours), each_encoders_result(twin))) < 1e-4
     assert route_calls() == {"exact": T5_LAYERS}
-    assert preview("QuantLoaderTextEncoder", inputs)["loaded"]
+    assert sum(preview("QuantLoaderTextEncoder", inputs)["report"]["formats"].values()) > T5_LAYERS
 
 
 def test_gemma_with_the_end_of_its_encoder_in_an_fp8_ltx_checkpoint(model_folders, tiny_encoders, monkeypatch, umt5):

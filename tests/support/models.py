@@ -81,6 +81,25 @@ def flux(hidden=128, context=64, vector=64, seed=0):
     return model.state
 
 
+def clip_l():
+    model = Builder()
+    model.tensor("text_model.embeddings.token_embedding.weight", 49408, 64)
+    model.tensor("text_model.embeddings.position_embedding.weight", 77, 64)
+    norms = ["text_model.final_layer_norm"]
+    for index in range(12):
+        layer = f"text_model.encoder.layers.{index}"
+        for part in ("q", "k", "v", "out"):
+            model.linear(f"{layer}.self_attn.{part}_proj", 64, 64)
+        model.linear(f"{layer}.mlp.fc1", 128, 64)
+        model.linear(f"{layer}.mlp.fc2", 64, 128)
+        norms += [f"{layer}.layer_norm1", f"{layer}.layer_norm2"]
+    for name in norms:
+        model.norm(f"{name}.weight", 64)
+        model.tensor(f"{name}.bias", 64, std=0.02)
+    model.linear("text_projection", 64, 64, bias=False)
+    return model.state
+
+
 def lora(state, share=0.01, rank=4, alpha=None, layers=None, seed=1):
     """A LoRA whose change to each layer is `share` of that layer's norm."""
     generator = torch.Generator().manual_seed(seed)

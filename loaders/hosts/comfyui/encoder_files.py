@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -42,9 +42,17 @@ _TOKENIZER_KEY, _TOKENIZER_FILE = "spiece_model", "spiece.model"
 _SAMPLE_VALUES = 16
 
 
+def holds_ltx_projection(names: Iterable[str]) -> bool:
+    return any(name.startswith(_LTX_PROJECTION) for name in names)
+
+
+def is_wans_umt5(state: Mapping[str, Any]) -> bool:
+    return _WAN_UMT5_KEY in state
+
+
 def encoder_part(reading: Reading) -> Reading:
     """An LTX checkpoint holds the end of its text encoder. The rest of it is not to be loaded, quantized or counted."""
-    if not any(key.startswith(_LTX_PROJECTION) for key in (*reading.tensors, *reading.layers, *reading.foreign)):
+    if not holds_ltx_projection([*reading.tensors, *reading.layers, *reading.foreign]):
         return reading
 
     def needed(specs: Mapping[str, _Value]) -> dict[str, _Value]:
@@ -94,7 +102,7 @@ def _is_tokenizer(data: torch.Tensor) -> bool:
 
 def as_comfyui_names(path: str, state: dict[str, Any]) -> dict[str, Any]:
     """Wan's original umT5 as ComfyUI's repackaged one. Any other state dict is returned as it is."""
-    if _WAN_UMT5_KEY in state:
+    if is_wans_umt5(state):
         state = {_umt5_key(key): value for key, value in state.items()}
     if _UMT5_KEY not in state or _TOKENIZER_KEY in state:
         return state

@@ -45,6 +45,7 @@ def load_wan_model(path: str, options: Options, **inputs: Any) -> Any:
     else:
         patcher = stock.load_unchanged(path, files)
         report = _describe(readings, options, patcher.load_device)
+        remember(internals.transformer_of(patcher), report, options)
     logger.info("quantloader: %s", report)
     return patcher
 

@@ -9,9 +9,16 @@ from support.browser import MARKUP, Editor, chromium
 def stocked(server):
     """The server, with the files that these tests pick."""
     quantized, twin = reference.quantize_state(models.wan())
-    for folder in ("diffusion_models", "checkpoints", "text_encoders"):
-        server.add_model("web-mixed.safetensors", quantized, folder)
-        server.add_model("web-float.safetensors", twin, folder)
+    encoder = models.clip_l()
+    linears = [key.removesuffix(".weight") for key in encoder if key.endswith(("fc1.weight", "fc2.weight"))]
+    encoders = reference.quantize_state(encoder, layers=linears)
+    for name, model, clip in zip(("web-mixed", "web-float"), (quantized, twin), encoders, strict=True):
+        bundled = {f"model.diffusion_model.{key}": tensor for key, tensor in model.items()}
+        for folder, tensors in (("diffusion_models", model), ("checkpoints", bundled), ("text_encoders", clip)):
+            server.add_model(f"{name}.safetensors", tensors, folder)
+    server.add_model("web-encoder.safetensors", encoders[0])
+    server.add_model("web-model.safetensors", quantized, "text_encoders")
+    server.add_model("web-model.safetensors", quantized, "checkpoints")
     server.add_model("web-lora.safetensors", models.lora(twin), "loras")
 
     layer, _ = reference.comfy_fp8(torch.ones(32, 32))

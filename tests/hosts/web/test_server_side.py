@@ -38,6 +38,7 @@ def test_only_listed_names_are_read(stocked):
         {"node": "KSampler", "inputs": {}},
         {"node": "QuantLoaderModel"},
         {"node": "QuantLoaderModel", "inputs": {"unet_name": MIXED, "matmul": "quick"}},
+        {"node": "QuantLoaderModel", "inputs": {"unet_name": MIXED}, "place": {"workflow": "w", "ids": [[]]}},
     ],
 )
 def test_a_malformed_request_is_a_400(stocked, body):
@@ -95,7 +96,22 @@ def test_two_text_encoders_make_one_report(stocked):
     def layers(**inputs):
         return sum(report(stocked, "QuantLoaderTextEncoder", **inputs)["report"]["formats"].values())
 
-    assert (layers(clip_name=MIXED, clip_name2="none"), layers(clip_name=MIXED, clip_name2=FLOAT)) == (27, 54)
+    assert (layers(clip_name=MIXED, clip_name2="none"), layers(clip_name=MIXED, clip_name2=FLOAT)) == (75, 150)
+
+
+@pytest.mark.parametrize(
+    ("kind", "inputs", "cause"),
+    [
+        ("QuantLoaderModel", {"unet_name": "web-encoder.safetensors"}, "It is a text encoder"),
+        ("QuantLoaderWanVideoModel", {"model": "web-encoder.safetensors"}, "It is a text encoder"),
+        ("QuantLoaderTextEncoder", {"clip_name": "web-model.safetensors"}, "It is a diffusion model"),
+        ("QuantLoaderTextEncoder", {"clip_name": MIXED, "clip_name2": "web-model.safetensors"}, "web-model"),
+        ("QuantLoaderCheckpoint", {"ckpt_name": "web-model.safetensors"}, "It is a diffusion model alone"),
+    ],
+)
+def test_a_file_of_the_wrong_kind_is_named_before_a_run(stocked, kind, inputs, cause):
+    error = report(stocked, kind, **inputs)["error"]
+    assert cause in error["cause"] and "Load FP8/NVFP4" in error["remedy"]
 
 
 def test_a_checkpoints_text_encoder_is_previewed_on_the_exact_kernel(server):

@@ -13,7 +13,7 @@ import torch
 from ....errors import shortened
 from . import sampler, swapping
 from .checks import SUPPORTED_VERSION, WrapperError, mentions, require
-from .model import StateDict, offer_names_to_loras
+from .model import StateDict, note_merged_keys, offer_names_to_loras
 
 LOADER_NODE = "WanVideoModelLoader"
 
@@ -83,7 +83,7 @@ class StockLoader:
 
     def load_unchanged(self, path: str, files: Mapping[str, StateDict]) -> Any:
         """What the wrapper's own node gives for these tensors."""
-        return self._run(path, files, self.inputs, {})
+        return self._run(path, files, self.inputs, {"apply_lora": self._merge_loras})
 
     def load_without_merging(self, path: str, files: Mapping[str, StateDict]) -> Any:
         """A patcher whose model has plain linear layers and no weights yet, with all LoRAs left in `patches`."""
@@ -122,6 +122,10 @@ class StockLoader:
         # quantized weight's payload behind.
         transformer.patched_linear = True
         return patcher
+
+    def _merge_loras(self, patcher: Any, *args: Any, **kwargs: Any) -> Any:
+        note_merged_keys(patcher)
+        return self._function.__globals__["apply_lora"](patcher, *args, **kwargs)
 
     def _add_loras(self, patcher: Any, *args: Any, **kwargs: Any) -> Any:
         with patcher.model.diffusion_model._register_state_dict_hook(offer_names_to_loras):

@@ -26,6 +26,7 @@ SIZING_WEIGHTS = {
 _FILE_PREFIXES = ("model.diffusion_model.", "diffusion_model.")
 _PATCH_PREFIX = "diffusion_model."
 _COMPILED_MARK = "_orig_mod."
+_MERGED_KEYS = "quantloader_merged_keys"
 _FUSER = re.compile(r"\bblocks\.(\d+)\.fuser_block\.")
 _BLOCKS_PER_FUSER = 5
 _AUDIO_PROJECTION = re.compile(r"^multitalk_audio_proj\.")
@@ -87,6 +88,17 @@ def offer_names_to_loras(_: torch.nn.Module, state_dict: StateDict, *__: Any) ->
 def patches_for(patcher: Any, key: str) -> list[tuple[Any, ...]]:
     """ComfyUI's patches, except that a strength may be a list with a value for each step."""
     return [patch for name in names_in_file(key) for patch in patcher.patches.get(_PATCH_PREFIX + name, ())]
+
+
+def note_merged_keys(patcher: Any) -> None:
+    """Before the wrapper's loader merges its LoRAs, after which it forgets them."""
+    vars(transformer_of(patcher))[_MERGED_KEYS] = set(patcher.patches)
+
+
+def keys_patched_by_wrapper(transformer: torch.nn.Module) -> set[str]:
+    """Of a 16-bit model: what its loader merged, and the layers that add a LoRA as they run."""
+    unmerged = {f"{name}.weight" for name, module in transformer.named_modules() if hasattr(module, "lora_diff_0_0")}
+    return unmerged.union(vars(transformer).get(_MERGED_KEYS, ()))
 
 
 def is_plain_linear(module: torch.nn.Module) -> bool:
