@@ -10,7 +10,7 @@ export const notice = (kind, message, remedy) =>
 
 function heading({ report, loaded }) {
   const stage = loaded
-    ? { textContent: `Last run · ${report.device}`, title: "The model as ComfyUI holds it now, LoRAs included." }
+    ? { textContent: `Last run · ${report.device}`, title: "The model as this node's last run used it, LoRAs included." }
     : { textContent: `Preview · ${report.device}`, title: "Read from the file's header. Nothing has been loaded." };
   const title = [report.producer, ...report.evidence].join("\n");
   return el("div.row", {}, el("b.grow", { title }, report.producer), el(loaded ? "span.stage.loaded" : "span.stage", stage));

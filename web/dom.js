@@ -16,6 +16,9 @@ export function coloured(tag, format, properties = {}) {
   return element;
 }
 
+/** A file's name, with a chance for a line break after each separator. */
+export const breakable = (name) => name.split(/(?<=[_./\\-])/).flatMap((part) => [part, el("wbr")]);
+
 export function sizeText(bytes) {
   for (const [unit, size] of [["GB", 1e9], ["MB", 1e6], ["kB", 1e3]]) {
     if (bytes >= size) return `${(bytes / size).toFixed(1)} ${unit}`;

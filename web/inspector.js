@@ -7,10 +7,11 @@ import { coloured, counted, el, sizeText } from "./dom.js";
 const MOST_CELLS = 4000;
 const MOST_ROWS = 500;
 
-const COLUMNS = { Layer: "th", Shape: "th.number", Format: "th", Size: "th.number", Kernel: "th" };
+const COLUMNS = { Layer: "th", Shape: "th.number", Format: "th", Type: "th", Size: "th.number", Kernel: "th" };
 const IN_BLOCK = /^(.+?)\.(\d+)\.(.+)$/;
 const byName = new Intl.Collator("en", { numeric: true }).compare;
 const shapeText = (layer) => layer.shape.join("×");
+const kindText = (layer) => `${layer.format} ${layer.dtype}`.trim();
 const searchable = (text) => text.toLowerCase().replaceAll("×", "x");
 
 /** Sorts `blocks.3.ffn.0` into the stack "blocks", at column "3" and row "ffn.0". */
@@ -66,22 +67,31 @@ const tableRow = (layer) =>
     el("td", {}, layer.name),
     el("td.number", {}, shapeText(layer)),
     el("td", {}, coloured("i", layer.format), layer.format),
+    el("td", {}, layer.dtype),
     el("td.number", {}, sizeText(layer.nbytes)),
     el(layer.fallback ? "td.slow" : "td", {}, layer.kernel),
   );
 
 const folded = (title, lines) => lines.length > 0 && el("details", {}, el("summary", {}, title), lines);
 
+/** How many layers store each type of value: "12 e4m3, 3 bf16". */
+function typeCounts(layers) {
+  const counts = new Map();
+  for (const { dtype } of layers.filter((layer) => layer.dtype)) counts.set(dtype, (counts.get(dtype) ?? 0) + 1);
+  return [...counts].map(([dtype, count]) => `${count} ${dtype}`).join(", ");
+}
+
 /** `state.filter` outlives the elements, which are made anew for each report. */
 export function inspector(answer, state) {
   const layers = answer.report.layers.toSorted((one, other) => byName(one.name, other.name));
+  const { provenance } = answer.report;
   const cells = new Map();
   const body = el("tbody");
   const count = el("span.dim.count");
   const filter = el("input.grow", {
     type: "search",
     value: state.filter ?? "",
-    placeholder: "Filter by name, shape, format or kernel",
+    placeholder: "Filter by name, shape, format, type or kernel",
     ariaLabel: "Filter layers",
     oninput: () => show(filter.value),
   });
@@ -89,10 +99,13 @@ export function inspector(answer, state) {
   function show(text) {
     filter.value = state.filter = text;
     const words = searchable(text).split(/\s+/).filter(Boolean);
-    const matches = layers.filter((layer) => {
-      const line = searchable(`${layer.name} ${shapeText(layer)} ${layer.format} ${layer.kernel}`);
+    const hasWords = (layer) => {
+      const line = searchable(`${layer.name} ${shapeText(layer)} ${kindText(layer)} ${layer.kernel}`);
       return words.every((word) => line.includes(word));
-    });
+    };
+    // A whole name means that layer alone, though it may be a part of others': "vace_blocks.0.q" holds "blocks.0.q".
+    const named = layers.filter((layer) => layer.name === text);
+    const matches = named.length ? named : layers.filter(hasWords);
     const matched = new Set(matches);
     for (const [layer, element] of cells) element.classList.toggle("ql-faded", !matched.has(layer));
     body.replaceChildren(...matches.slice(0, MOST_ROWS).map(tableRow));
@@ -102,7 +115,7 @@ export function inspector(answer, state) {
   }
 
   function cell(layer) {
-    const title = `${layer.name}\n${shapeText(layer)}, ${layer.format}\n${layer.kernel}`;
+    const title = `${layer.name}\n${shapeText(layer)}, ${kindText(layer)}\n${layer.kernel}`;
     const onclick = () => show(filter.value === layer.name ? "" : layer.name);
     cells.set(layer, coloured("span.cell", layer.format, { title, onclick }));
     return cells.get(layer);
@@ -113,6 +126,8 @@ export function inspector(answer, state) {
   const headings = Object.entries(COLUMNS).map(([title, tag]) => el(tag, {}, title));
   return [
     ...summary(answer),
+    el("div.types.dim", {}, `Layers by type: ${typeCounts(layers)}`),
+    provenance && el("div.provenance.text", {}, provenance.lines.join("\n")),
     map,
     el("div.row", {}, filter, count),
     el("div.table", {}, el("table", {}, el("thead", {}, el("tr", {}, headings)), body)),

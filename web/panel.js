@@ -6,6 +6,8 @@ import { el } from "./dom.js";
 const MARGIN = 8;
 const FIRST_HEIGHT = 28;
 
+export const PACK_PROPERTIES = ["cnr_id", "aux_id", "ver"]; // They name the pack that a node came from.
+
 /** Runs `action` after one of a node's or a widget's callbacks, which other extensions may use too. */
 export function after(owner, method, action) {
   const original = owner[method];
@@ -22,7 +24,12 @@ export class Panel {
 
   constructor(node, width) {
     this.node = node;
-    this.content = el("div.panel", { tabIndex: -1, onwheel: (event) => this.passWheel(event) });
+    this.width = width;
+    this.content = el("div.panel", {
+      tabIndex: -1,
+      onwheel: (event) => this.passWheel(event),
+      oncontextmenu: (event) => this.passRightClick(event),
+    });
     this.content.dataset.captureWheel = "true"; // The Vue renderer then lets it scroll once it has the focus.
     this.observer = new ResizeObserver(() => this.fit());
 
@@ -53,9 +60,16 @@ export class Panel {
 
   refresh(force) {
     if (!this.node.graph) return;
-    // ComfyUI's node replacement skips onAdded, without which the classic canvas shows no DOM widget.
-    if (!this.started) this.node.onAdded(this.node.graph);
+    if (!this.started) this.finishReplacement();
     this.update(force);
+  }
+
+  /** ComfyUI's node replacement keeps the old node's width and pack. It also skips onAdded, which shows DOM widgets. */
+  finishReplacement() {
+    const { node } = this;
+    for (const name of PACK_PROPERTIES) delete node.properties[name];
+    node.setSize([Math.max(node.size[0], this.width), node.size[1]]);
+    node.onAdded(node.graph);
   }
 
   /** Draws only if `data` is new, which keeps the focus, the selection and the scroll position. */
@@ -73,8 +87,22 @@ export class Panel {
   fit() {
     if (!this.content.offsetHeight || !this.node.graph) return; // It is hidden.
     this.height = this.content.offsetHeight;
-    this.node.setSize([this.node.size[0], this.node.computeSize()[1]]);
+    // Nodes 2.0 grows a node to its content, while computeSize() also counts the advanced widgets that it hides.
+    const height = LiteGraph.vueNodesMode ? 1 : this.node.computeSize()[1];
+    this.node.setSize([this.node.size[0], height]);
     this.node.setDirtyCanvas(true, true);
+  }
+
+  /** Opens the node's menu, except where the browser's own is wanted, to copy or to paste. */
+  passRightClick(event) {
+    const selection = getSelection();
+    const hasSelection = !selection.isCollapsed && this.content.contains(selection.anchorNode);
+    if (hasSelection || event.target.matches("input")) return event.stopPropagation();
+    if (LiteGraph.vueNodesMode) return; // The event reaches the node by itself.
+    event.preventDefault();
+    app.canvas.adjustMouseEvent(event);
+    app.canvas.processSelect(this.node, event, true);
+    app.canvas.processContextMenu(this.node, event);
   }
 
   /** The classic canvas lies under the panel, so it would not zoom while the pointer is on it. */

@@ -3,6 +3,7 @@ import { app } from "../../scripts/app.js";
 import { el } from "./dom.js";
 import { addPanel, refreshPanels } from "./panels.js";
 import { MAKE_ROOM, makeRoom, needsRoom } from "./overlaps.js";
+import { afterUnloading } from "./reports.js";
 import { canSwap, swap, swappableNodes } from "./swap.js";
 
 const SWAP_ALL = {
@@ -32,6 +33,17 @@ app.registerExtension({
     api.addEventListener("graphChanged", () => refreshPanels(false));
     app.canvas.canvas.addEventListener("litegraph:set-graph", () => refreshPanels(false)); // A subgraph was opened.
     for (const event of REPORTS_CHANGE_ON) api.addEventListener(event, () => refreshPanels(true));
+    afterUnloading(() => refreshPanels(true));
+  },
+
+  /** ComfyUI shrinks a template until all of it is in view. Ours name a first view in which they can be read. */
+  afterConfigureGraph() {
+    const { extra } = app.rootGraph;
+    if (!extra?.quantloader_view) return;
+    const { scale, offset } = extra.quantloader_view;
+    delete extra.quantloader_view;
+    Object.assign(app.canvas.ds, { scale, offset: [...offset] });
+    app.canvas.setDirty(true, true);
   },
 
   nodeCreated: addPanel,

@@ -3,11 +3,11 @@
 
 import { app } from "../../scripts/app.js";
 import { counted } from "./dom.js";
-import { allNodes, savedWidgets } from "./graph.js";
-import { MAKE_ROOM } from "./overlaps.js";
+import { refuseIfShared, showQuantizeInstead } from "./exposed.js";
+import { allGraphs, allNodes, savedWidgets } from "./graph.js";
+import { makeRoomForCards } from "./overlaps.js";
+import { PACK_PROPERTIES } from "./panel.js";
 import { newName, planSwap, RULES } from "./swap_rules.js";
-
-const PACK_PROPERTIES = ["cnr_id", "aux_id", "ver"]; // They name the pack that the old node came from.
 
 export const canSwap = (node) => RULES.has(node.type);
 
@@ -29,7 +29,7 @@ function rewrite(workflow, { node, rule, replacement, settings }) {
 
   const values = Object.fromEntries(savedWidgets(node).map(({ name, value }) => [newName(rule, name), value]));
   for (const widget of savedWidgets(replacement)) {
-    widget.value = settings?.[widget.name] ?? values[widget.name] ?? widget.value;
+    widget.value = settings[widget.name] ?? values[widget.name] ?? widget.value;
   }
   const fresh = asJson(replacement);
 
@@ -56,11 +56,15 @@ function rewrite(workflow, { node, rule, replacement, settings }) {
 async function apply(plans) {
   const history = app.extensionManager.workflow.activeWorkflow.changeTracker;
   history.captureCanvasState();
+  const places = plans.map(({ node }) => ({ graphId: node.graph.id, id: node.id, size: [...node.size] }));
+  for (const plan of plans.filter(({ exposed }) => exposed)) showQuantizeInstead(plan);
   const workflow = asJson(app.rootGraph);
   for (const plan of plans) rewrite(workflow, plan);
   history.redoQueue.splice(0, Infinity, workflow);
   await history.redo();
-  history.activeState = asJson(app.rootGraph); // Loading tidies a workflow, which must not count as a second step.
+  const loadedNode = ({ graphId, id }) => allGraphs().find((graph) => graph.id === graphId).getNodeById(id);
+  makeRoomForCards(new Map(places.map((place) => [loadedNode(place), place.size])));
+  history.activeState = asJson(app.rootGraph); // Neither that nor the tidying of a loaded workflow is a second step.
 }
 
 function tell(severity, summary, lines = []) {
@@ -74,16 +78,14 @@ export async function swap(nodes) {
   // While the server was answering, the user may have deleted a node or opened another workflow.
   if (opened !== app.extensionManager.workflow.activeWorkflow) return;
   const present = new Set(allNodes());
-  const plans = planned.filter(({ node }) => present.has(node));
+  const plans = planned.filter(({ node }) => present.has(node)).map(refuseIfShared);
 
   const lines = (field) => plans.filter((plan) => plan[field]).map((plan) => `${plan.node.title}: ${plan[field]}`);
   const [remarks, refusals] = [lines("remark"), lines("refused")];
   const accepted = plans.filter((plan) => !plan.refused);
   if (accepted.length) {
     await apply(accepted);
-    // The cards have not got their height yet, so it is too early to tell.
-    const hint = `If a card now covers another node, right-click and choose "${MAKE_ROOM}".`;
-    tell("success", `Replaced ${counted(accepted.length, "loader")}`, [...remarks, hint]);
+    tell("success", `Replaced ${counted(accepted.length, "loader")}`, remarks);
   }
   if (refusals.length) tell("warn", `${counted(refusals.length, "loader")} cannot be replaced`, refusals);
 }

@@ -174,6 +174,19 @@ class Editor:
         assert answer.value.ok, answer.value.text()
         return self.server.finish(answer.value.json()["prompt_id"])
 
+    def overlaps(self):
+        """The pairs of nodes in the open graph that cover each other, as they are drawn."""
+        body = """await new Promise((done) => setTimeout(() => requestAnimationFrame(done), 300));
+            function box({ id, pos: [x, y], size, flags }) {
+                if (vue) return document.querySelector(`.lg-node[data-node-id="${id}"]`).getBoundingClientRect();
+                return { left: x, right: x + size[0], top: y - 30, bottom: flags.collapsed ? y : y + size[1] };
+            }
+            const meet = (a, b) => a.left < b.right && b.left < a.right && a.top < b.bottom && b.top < a.bottom;
+            const { nodes } = app.canvas.graph;
+            const pairs = nodes.flatMap((one, at) => nodes.slice(at + 1).map((other) => [one, other]));
+            return pairs.filter((pair) => meet(...pair.map(box))).map(([one, other]) => `${one.id} ${other.id}`);"""
+        return set(self.js(body, vue=self.vue))
+
     @property
     def panel(self):
         return self.page.locator(".ql-panel:visible")

@@ -124,6 +124,26 @@ def test_an_example_is_saved_with_todays_widgets(editor, name):
     assert saved == opened
 
 
+@pytest.mark.parametrize("renderer", ["classic", "vue"])
+def test_the_examples_open_readable_with_room_for_missing_files_and_amber_cards(browser, wrapper_server, renderer):
+    wrapper_server.add_model("web-amber.safetensors", reference.quantize_state(models.wan())[0])
+    request = {"node": "QuantLoaderModel", "inputs": {"unet_name": "web-amber.safetensors"}}
+    amber = wrapper_server.request("/quantloader/report", request)
+    amber["report"]["loras"] = {"side branch": 400}
+    amber["report"]["warnings"] = [{"message": "A warning of two lines. " * 4, "remedy": "Its remedy."}]
+    editor = Editor(browser, wrapper_server, renderer)
+    editor.page.route("**/quantloader/report", lambda route: route.fulfill(json=amber))
+    for name in (NATIVE, WRAPPER, CONVERT):
+        text = (paths.ROOT / "example_workflows" / f"{name}.json").read_text(encoding="utf-8")
+        missing = json.loads(text.replace(".safetensors", "-missing.safetensors"))
+        editor.js("await app.loadGraphData(workflow, true, true, null, { openSource: 'template' })", workflow=missing)
+        expect(editor.panel.locator(".ql-warning").first).to_be_visible()
+        assert editor.overlaps() == set(), name
+        assert not editor.js("return app.canvas.low_quality") and editor.js("return app.canvas.ds.scale") >= 0.65, name
+        assert "quantloader_view" not in editor.saved()["extra"]
+    editor.close()
+
+
 def test_the_wrappers_loader_is_swapped_with_its_links_unless_its_file_is_gguf(editor):
     editor.server.add_model("web-float.safetensors", models.wan())
     editor.load()

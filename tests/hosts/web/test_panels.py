@@ -3,7 +3,10 @@
 import re
 
 import pytest
+import torch
 
+from quantloader import inspect
+from quantloader.convert import convert
 from support.browser import MARKUP, expect
 
 MIXED = "web-mixed.safetensors"
@@ -38,9 +41,72 @@ def test_after_a_run_the_card_shows_the_lora_and_then_its_removal(editor):
     expect(editor.panel).to_contain_text("Last run")
     expect(editor.panel.locator(".ql-lora")).to_contain_text("20 layers")
 
+    unwired = editor.add("QuantLoaderModel", (150, 650), **editor.prompt()[loader]["inputs"])
+    expect(editor.panel).to_contain_text(["Last run", "Preview"])
+    editor.js("app.graph.remove(node(id))", id=unwired)
+
     editor.connect(loader, 0, sampler, "model")
     editor.queue()  # The loader is cached, so only the end of the prompt can tell the card.
     expect(editor.panel.locator(".ql-lora")).to_have_count(0)
+    expect(editor.panel).to_contain_text("Last run")
+    editor.command("Comfy.Memory.UnloadModels")
+    expect(editor.panel).to_contain_text("Preview")
+
+
+def test_a_loader_in_a_subgraph_shows_its_last_run(editor):
+    loader = editor.add("QuantLoaderModel", unet_name=MIXED)
+    editor.add_sampler(loader)
+    host = editor.into_subgraph([loader], promote={})
+    editor.queue()
+    editor.js("app.canvas.openSubgraph(node(host).subgraph, node(host))", host=host)
+    expect(editor.panel).to_contain_text("Last run")
+
+
+def test_the_card_notices_a_download_that_finishes(editor):
+    folder = editor.server.base / "models/diffusion_models"
+    growing = folder / "web-growing.safetensors"
+    growing.write_bytes((folder / "web-cut.safetensors").read_bytes())
+    editor.add("QuantLoaderModel", unet_name=growing.name)
+    expect(editor.panel.locator(".ql-remedy")).to_contain_text("again")
+    growing.write_bytes((folder / MIXED).read_bytes())
+    expect(editor.panel).to_contain_text("nvfp4")
+
+
+def test_a_right_click_on_the_card_opens_the_nodes_menu(editor):
+    editor.add("QuantLoaderModel", unet_name=MIXED)
+    editor.panel.locator(".ql-bar").click(button="right")
+    expect(editor.page.get_by_text("Bypass", exact=True).last).to_be_visible()
+    editor.page.keyboard.press("Escape")
+    editor.page.mouse.click(1200, 850)
+
+
+@pytest.mark.parametrize(
+    ("words", "title"), [("load diffusion", "Load FP8/NVFP4 Model"), ("load clip", "Load FP8/NVFP4 Text Encoder")]
+)
+def test_the_search_finds_our_loader_by_the_stock_ones_name(editor, words, title):
+    editor.page.mouse.dblclick(700, 500, delay=20)
+    editor.page.get_by_role("dialog").get_by_role("combobox").first.fill(words)
+    expect(editor.page.get_by_role("dialog").get_by_text(title, exact=True).first).to_be_visible()
+    editor.page.keyboard.press("Escape")
+
+
+def test_loaders_saved_by_the_first_release_open_and_run(editor):
+    released = {
+        editor.add("QuantLoaderModel"): [MIXED, "exact", "auto", "merge", "auto", "none"],
+        editor.add("QuantLoaderTextEncoder"): [MIXED, "wan", "none", "cpu", "exact", "auto", "merge", "auto", "none"],
+    }
+    model, encoder = released
+    editor.add_sampler(model)
+    workflow = editor.saved()
+    for saved in workflow["nodes"]:
+        if values := released.get(str(saved["id"])):
+            saved.update(widgets_values=values, inputs=[])
+            saved.pop("widgets_values_named", None)
+    editor.load(workflow)
+    prompt = editor.prompt()
+    assert list(prompt[model]["inputs"].values()) == [*released[model], 0.2]
+    assert list(prompt[encoder]["inputs"].values()) == [*released[encoder], "none", "none", "none"]
+    assert editor.queue()
 
 
 @pytest.mark.parametrize(
@@ -79,7 +145,7 @@ def test_the_card_adds_nothing_to_the_workflow_and_comes_back_with_it(editor):
     )
     saved = editor.saved()
     assert saved["nodes"] == before["nodes"]
-    assert saved["nodes"][0]["widgets_values"] == [MIXED, "auto", "auto", "side-branch", "auto", "none"]
+    assert saved["nodes"][0]["widgets_values"] == [MIXED, "auto", "auto", "side-branch", "auto", "none", 0.2]
     assert list(editor.prompt()[loader]["inputs"]) == [
         "unet_name",
         "matmul",
@@ -87,6 +153,7 @@ def test_the_card_adds_nothing_to_the_workflow_and_comes_back_with_it(editor):
         "lora_mode",
         "dialect",
         "quantize",
+        "precise_steps",
     ]
 
     name = f"card-{'vue' if editor.vue else 'classic'}"
@@ -137,6 +204,31 @@ def test_a_comparison_shows_its_result(editor):
     expect(editor.panel).to_contain_text("after a run")
     (text,) = editor.queue()[compare]["text"]
     expect(editor.panel).to_have_text(text)
+
+
+def test_the_inspector_tells_types_apart_and_a_square_lists_one_layer(editor):
+    types = {"blocks.1.q": torch.float8_e4m3fn, "blocks.1.q_img": torch.float8_e5m2}
+    types |= {"vace_blocks.1.q": torch.bfloat16, "blocks.1.q.up": torch.float32}
+    tensors = {f"{name}.weight": torch.ones(32, 32).to(dtype) for name, dtype in types.items()}
+    editor.add(
+        "QuantLoaderInspect", file=f"diffusion_models/{editor.server.add_model('web-types.safetensors', tensors)}"
+    )
+    rows = editor.panel.locator("tbody tr")
+    expect(rows).to_contain_text(["e4m3", "e5m2", "fp32", "bf16"])
+    editor.panel.locator(".ql-cell").first.click()
+    expect(rows).to_have_count(1)
+    editor.panel.get_by_label("Filter layers").fill("bf16")
+    expect(rows).to_contain_text(["vace_blocks.1.q"])
+
+
+def test_the_inspector_says_how_our_converter_made_a_file(editor):
+    folder = editor.server.base / "models/diffusion_models"
+    made = folder / f"web-made-{editor.vue}.safetensors"
+    convert(folder / "web-float.safetensors", made, "int8-convrot")
+    editor.add("QuantLoaderInspect", file=f"diffusion_models/{made.name}")
+    lines = inspect(made).provenance.lines()
+    expect(editor.panel.locator(".ql-provenance")).to_have_text("\n".join(lines))
+    expect(editor.panel.locator(".ql-group").first).to_contain_text("int8")
 
 
 def test_text_from_a_file_stays_text(editor):

@@ -67,8 +67,23 @@ def test_one_command_swaps_every_kind_of_loader_and_keeps_its_settings(editor):
             {"clip_name1": MIXED, "clip_name2": FLOAT, "type": "flux"},
             {"clip_name": MIXED, "clip_name2": FLOAT, "type": "flux", "matmul": "exact"},
         ),
+        (
+            "TripleCLIPLoader",
+            {"clip_name1": MIXED, "clip_name2": FLOAT, "clip_name3": MIXED},
+            {"clip_name": MIXED, "clip_name2": FLOAT, "clip_name3": MIXED, "clip_name4": "none", "type": "sd3"},
+        ),
+        (
+            "DiffusionModelLoaderKJ",
+            {"model_name": FLOAT, "weight_dtype": "fp8_e5m2"},
+            {"unet_name": FLOAT, "quantize": "fp8-tensor"},
+        ),
+        (
+            "CheckpointLoaderKJ",
+            {"ckpt_name": FLOAT, "weight_dtype": "fp8_e4m3fn"},
+            {"ckpt_name": FLOAT, "quantize": "fp8-tensor"},
+        ),
     ]
-    ids = [editor.add(kind, (100 + 200 * at, 200), **values) for at, (kind, values, _) in enumerate(cases)]
+    ids = [editor.add(kind, (100 + 100 * at, 200), **values) for at, (kind, values, _) in enumerate(cases)]
     encode, decode = editor.add("CLIPTextEncode", (100, 700)), editor.add("VAEDecode", (600, 700))
     editor.connect(ids[3], 1, encode, "clip")
     editor.connect(ids[3], 2, decode, "vae")
@@ -78,45 +93,114 @@ def test_one_command_swaps_every_kind_of_loader_and_keeps_its_settings(editor):
     editor.expect_message("weight_dtype became quantize = fp8-tensor")
     prompt = editor.prompt()
     kinds = [prompt[id]["class_type"].removeprefix("QuantLoader") for id in ids]
-    assert kinds == ["Model", "Model", "Model", "Checkpoint", "TextEncoder", "TextEncoder"]
+    assert kinds == ["Model", "Model", "Model", "Checkpoint", *["TextEncoder"] * 3, "Model", "Checkpoint"]
     for id, (_, _, expected) in zip(ids, cases, strict=True):
         assert expected.items() <= prompt[id]["inputs"].items()
     assert (prompt[encode], prompt[decode]) == (before[encode], before[decode])
 
-    expect(editor.panel.filter(has_text="BF16")).to_have_count(6)
-    editor.page.mouse.click(1200, 850)
+    expect(editor.page.locator(".ql-panel").filter(has_text="BF16")).to_have_count(len(cases))
+    editor.page.mouse.click(700, 130)
     editor.command("Comfy.Undo")
     assert editor.prompt() == before
 
 
-def test_covered_nodes_move_down_with_their_groups_only_when_asked(editor):
+def test_a_swap_makes_room_in_the_same_undo_step(editor):
     first, second = (editor.add("UNETLoader", (150, top), unet_name=MIXED) for top in (200, 330))
-    vae, beside = editor.add("VAELoader", (150, 560)), editor.add("VAELoader", (900, 330))
+    vae, beside, far = (editor.add("VAELoader", place) for place in ((150, 560), (450, 150), (1000, 330)))
     editor.js(
         """for (const [top, height] of [[120, 330], [480, 220]]) {
             const group = new LiteGraph.LGraphGroup();
             app.graph.add(group);
-            Object.assign(group, { pos: [130, top], size: [450, height] });
+            Object.assign(group, { pos: [130, top], size: [300, height] });
         }"""
     )
 
-    def tops():
-        return editor.js("return ids.map((id) => node(id).pos[1])", ids=[first, second, vae, beside])
+    def places():
+        return editor.js("return ids.map((id) => [...node(id).pos])", ids=[first, second, vae, beside, far])
 
+    before = places()
     editor.command(SWAP_ALL)
-    editor.expect_message("Move covered nodes down")
     expect(editor.panel.filter(has_text="nvfp4")).to_have_count(2)
-    assert tops() == [200, 330, 560, 330]
-
-    editor.choose_in_menu(first, "Move covered nodes down")
-    editor.page.wait_for_function("id => app.graph.getNodeById(id).pos[1] > 560", arg=vae)
+    assert editor.overlaps() == set()
     spans = "return [...ids.map(node), ...app.graph.groups].map(({ pos, size }) => [pos[1], pos[1] + size[1]])"
     one, two, three, upper, lower = editor.js(spans, ids=[first, second, vae])
     edges = [upper[0], *one, two[0] - 30, two[1], upper[1], lower[0], *three, lower[1]]
     assert edges == sorted(edges)
-    assert tops()[::3] == [200, 330]
+    assert (places()[0], places()[4][1]) == (before[0], before[4][1])
+
+    editor.page.mouse.click(1200, 850)
     editor.command("Comfy.Undo")
-    assert tops() == [200, 330, 560, 330]
+    wait_for_type(editor, first, "UNETLoader")
+    assert places() == before
+
+
+def test_a_swap_makes_room_inside_a_closed_subgraph(editor):
+    kinds = ("UNETLoader", "UNETLoader", "CLIPLoader", "VAELoader")
+    gone = {"unet_name": "gone.safetensors", "clip_name": "gone.safetensors"}
+    ids = [editor.add(kind, (300, 150 + 150 * at), **gone) for at, kind in enumerate(kinds)]
+    host = editor.into_subgraph(ids, promote={})
+    editor.command(SWAP_ALL)
+    editor.js("app.canvas.openSubgraph(node(host).subgraph, node(host))", host=host)
+    expect(editor.page.locator(".ql-error")).to_have_count(3)
+    assert editor.overlaps() == set()
+
+
+def test_the_menu_uncovers_a_node_under_a_card(editor):
+    loader = editor.add("QuantLoaderModel", unet_name=MIXED)
+    editor.add("VAELoader", (150, 400))
+    expect(editor.panel).to_contain_text("nvfp4")
+    assert editor.overlaps()
+    editor.choose_in_menu(loader, "Move covered nodes down")
+    assert not editor.overlaps()
+
+
+@pytest.mark.parametrize("depth", [1, 2])
+def test_a_weight_dtype_that_a_subgraph_shows_becomes_its_quantize(editor, depth):
+    host = loader = editor.add("UNETLoader", unet_name=FLOAT)
+    sampler = editor.add_sampler(loader)
+    for _ in range(depth):
+        host = editor.into_subgraph([host], promote={host: "weight_dtype"})
+    editor.set(host, "weight_dtype", "fp8_e4m3fn")
+    before = editor.prompt()
+    inner = before[sampler]["inputs"]["model"][0]
+
+    editor.command(SWAP_ALL)
+    assert editor.prompt()[inner]["inputs"]["quantize"] == "fp8-tensor"
+    label, choices = editor.js("const [w] = node(id).widgets; return [w.label, w.options.values]", id=host)
+    assert label == "quantize" and "nvfp4" in choices
+    editor.command("Comfy.Undo")
+    assert editor.prompt() == before
+    editor.command("Comfy.Redo")
+    editor.set(host, "weight_dtype", "nvfp4")
+    assert editor.prompt()[inner]["inputs"]["quantize"] == "nvfp4"
+
+
+@pytest.mark.parametrize(("second", "is_swapped"), [(FLOAT, True), (MIXED, False)])
+def test_loaders_that_share_a_shown_weight_dtype_change_together_or_not_at_all(editor, second, is_swapped):
+    one, other = (editor.add("UNETLoader", (150, top), unet_name=name) for top, name in ((200, FLOAT), (400, second)))
+    host = editor.into_subgraph([one, other], promote={one: "weight_dtype"})
+    body = """const inner = node(host).subgraph.getNodeById(id);
+        node(host).subgraph.inputs[0].connect(inner.inputs.find(({ name }) => name === "weight_dtype"), inner);"""
+    editor.js(body, host=host, id=other)
+    editor.set(host, "weight_dtype", "fp8_e4m3fn")
+    editor.command(SWAP_ALL)
+    editor.expect_message("Replaced 2 loaders" if is_swapped else "also feeds a node")
+    settings = [each["inputs"].get("quantize") for each in editor.prompt().values()]
+    assert settings == ["fp8-tensor" if is_swapped else None] * 2
+
+
+def test_a_kjnodes_setting_with_no_equal_is_refused_by_name(editor):
+    settings = {"weight_dtype": "fp32", "compute_dtype": "fp16", "sage_attention": "auto"}
+    settings |= {"patch_cublaslinear": True, "enable_fp16_accumulation": True}
+    for name, value in settings.items():
+        editor.add("CheckpointLoaderKJ", **{name: value})
+    editor.connect(editor.add("PrimitiveString"), 0, editor.add("DiffusionModelLoaderKJ"), "extra_state_dict")
+    before = editor.prompt()
+    editor.command(SWAP_ALL)
+    for name, value in settings.items():
+        editor.expect_message(f"no equal of {name} = {str(value).lower()}")
+    editor.expect_message("has no extra_state_dict")
+    assert editor.prompt() == before
 
 
 def test_widgets_fed_by_links_keep_them(editor):
@@ -193,12 +277,14 @@ def test_another_packs_workflow_migrates_with_comfyuis_own_button(editor, old, v
     expected = latent(editor.queue())
     workflow = editor.saved()
     saved = next(node for node in workflow["nodes"] if str(node["id"]) == loader)
-    saved.update(type=old, widgets_values=values, inputs=[])
+    saved.update(type=old, widgets_values=values, inputs=[], properties={"aux_id": "someone/old-pack", "ver": "1"})
     saved.pop("widgets_values_named", None)
 
     editor.load(workflow)
     editor.page.get_by_test_id("error-overlay-see-errors").click()
     editor.page.get_by_role("button", name="Replace All").click()
     expect(editor.panel).to_contain_text("nvfp4")
+    width, properties = editor.js("return [node(id).size[0], { ...node(id).properties }]", id=loader)
+    assert width >= 380 and not {"aux_id", "ver"} & properties.keys()
     assert relative_error(latent(editor.queue()), expected) < 1e-5
     editor.js("await app.extensionManager.setting.set('Comfy.RightSidePanel.IsOpen', false)")
