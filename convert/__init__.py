@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from .calibration_statistics import Calibration
     from .comparison import Comparison, compare
     from .conversion import convert
-    from .frames import FrameComparison, compare_frames
+    from .frames import FrameComparison, compare_frames, compare_latents
     from .plot import save_plot
     from .result import ConversionResult
 
@@ -24,6 +24,7 @@ __all__ = [
     "FrameComparison",
     "compare",
     "compare_frames",
+    "compare_latents",
     "convert",
     "load_calibration",
     "save_calibration",
@@ -38,6 +39,7 @@ _HOMES = {
     "FrameComparison": ".frames",
     "compare": ".comparison",
     "compare_frames": ".frames",
+    "compare_latents": ".frames",
     "convert": ".conversion",
     "load_calibration": ".calibration_file",
     "save_calibration": ".calibration_file",

@@ -14,6 +14,8 @@ from typing import BinaryIO
 
 from ..loaders.report import size_text
 
+TAKEN_NAME_REMEDY = "Choose another name, or turn on overwrite (--overwrite)."
+
 _PARTIAL = ".quantloader-partial"  # No model list shows it.
 
 
@@ -66,7 +68,7 @@ def refuse_existing(path: Path, overwrite: bool) -> None:
     if path.is_dir():
         raise IsADirectoryError(f"{path} is a folder. Name the file to write.")
     if not overwrite and os.path.lexists(path):
-        raise FileExistsError(f"{path} already exists. Choose another name, or turn on overwrite (--overwrite).")
+        raise FileExistsError(f"{path} already exists. {TAKEN_NAME_REMEDY}")
 
 
 def _rescued(temporary: Path, path: Path) -> OSError:

@@ -27,13 +27,19 @@ class Calibrator:
 
     def __init__(self, resume: Calibration | None = None) -> None:
         """`resume` is an earlier calibration of the same model to add to, as `load_calibration` gives it."""
-        self._recorded = Calibration() if resume is None else Calibration(resume, resume.runs, resume.fingerprint)
+        self._resume(Calibration() if resume is None else resume)
         self._identified = False
         self._hooked: set[nn.Module] = set()
         self._ranking: set[nn.Module] = set()
         self._not_finite: set[str] = set()
-        self._generator = torch.Generator().manual_seed(self._recorded.runs)  # The global one makes the pictures.
         self._lock = threading.Lock()  # Copies of a model on several GPUs run in threads.
+
+    def _resume(self, earlier: Calibration) -> None:
+        self._recorded = Calibration(earlier, earlier.runs, earlier.fingerprint)
+        self._generator = torch.Generator().manual_seed(earlier.runs)  # The global one makes the pictures.
+
+    def start_run(self) -> None:
+        """A host calls this before each sampling run."""
 
     def identify(self, tensors: Mapping[str, torch.Tensor]) -> None:
         """Notes which model this is. `recording` does so itself, unless a host first gives the unpatched tensors."""

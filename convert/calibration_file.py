@@ -72,7 +72,19 @@ def _runs(file: Checkpoint) -> int:
 
 def recorded_runs(path: str | os.PathLike[str]) -> int:
     """From the header alone. A file of version 1 counts as one run."""
-    return _runs(Checkpoint(Path(path)))
+    with closing(Checkpoint(Path(path))) as file:
+        return _runs(file)
+
+
+def _fingerprint(file: Checkpoint) -> dict[str, torch.Tensor]:
+    marks = {key.removesuffix(_FINGERPRINT): entry for key, entry in file.entries.items() if key.endswith(_FINGERPRINT)}
+    return {key: first_values(file.tensor(entry).flatten()) for key, entry in marks.items()}
+
+
+def recorded_fingerprint(path: Path) -> dict[str, torch.Tensor] | None:
+    """None for a file of version 1, which has none."""
+    with closing(Checkpoint(path, streams=True)) as file:
+        return None if file.metadata.get(_VERSION_KEY) == _OLD_VERSION else _fingerprint(file)
 
 
 def _layer(file: Checkpoint, name: str) -> LayerStatistics:
@@ -95,26 +107,22 @@ def _layer(file: Checkpoint, name: str) -> LayerStatistics:
     return LayerStatistics(mean_square, values["peak"].item(), sensitivity, directions, tokens, rankings)
 
 
-def _mapped(path: Path) -> Calibration:
+def _mapped(path: Path, may_be_empty: bool = False) -> Calibration:
     """The directions, which are nearly all of the file, stay on the disk until they are used."""
     file = Checkpoint(path)
     runs = _runs(file)
-    marks = {key: entry for key, entry in file.entries.items() if key.endswith(_FINGERPRINT)}
-    names = sorted({key.rpartition(".")[0] for key in file.entries if key != _COUNT and key not in marks})
-    if not names:
+    names = sorted({key.rpartition(".")[0] for key in file.entries if key != _COUNT and not key.endswith(_FINGERPRINT)})
+    if not names and not may_be_empty:
         remedy = (
             "Sample with the Calibrate node's model first, and link that sampler's latent to the input named after."
         )
         raise CheckpointError(path, "Nothing has been recorded in it yet.", remedy)
-    fingerprint = {
-        key.removesuffix(_FINGERPRINT): first_values(file.tensor(entry).flatten()) for key, entry in marks.items()
-    }
-    return Calibration({name: _layer(file, name) for name in names}, runs, fingerprint)
+    return Calibration({name: _layer(file, name) for name in names}, runs, _fingerprint(file))
 
 
-def load_calibration(path: str | os.PathLike[str]) -> Calibration:
+def load_calibration(path: str | os.PathLike[str], *, may_be_empty: bool = False) -> Calibration:
     """Holds on to nothing of the file, which Windows could otherwise not replace."""
-    calibration = _mapped(Path(path))
+    calibration = _mapped(Path(path), may_be_empty)
     for name, layer in calibration.items():
         if layer.directions is not None:
             calibration[name] = replace(layer, directions=layer.directions.clone())

@@ -14,6 +14,7 @@ from ..loaders.quantize.values import LayerValues, shapes_of
 from ..loaders.spec import Reading
 from .banks import bank_names
 from .layer_names import is_named
+from .patterns import pattern_matches
 from .recipe import AS_IS, EXPANDED, Recipe
 from .stock import padding_may_mislead, width_is_measured
 
@@ -27,18 +28,19 @@ class Choices:
         roles = layer_roles(shapes_of(sources), reading.tensors)
         roles |= {name: Role.BULK for name in sources if is_named(reading, name, recipe.include)}
         self.roles = {name: role for name, role in roles.items() if name not in self.kept}
+        self.matches = pattern_matches(reading, recipe)
         self._check_patterns()
 
     def _check_patterns(self) -> None:
-        recipe, banks = self.recipe, bank_names(self.reading)
-        with_format = [pattern for pattern, format in recipe.layer_formats if format not in (AS_IS, EXPANDED)]
-        for pattern in (*recipe.keep, *recipe.include, *dict(recipe.layer_formats)):
-            named = {name for name in (*self.sources, *banks) if is_named(self.reading, name, [pattern])}
-            if not named:
-                cause = f"None of its linear layers matches the pattern {pattern!r}."
-                raise CheckpointError(self.reading.path, cause, "`quantloader inspect --layers` lists the names.")
-            if pattern in with_format and named.isdisjoint({*self.roles, *banks}):
-                cause = f"The layers that match {pattern!r} are all kept in high precision."
+        banks = bank_names(self.reading)
+        with_format = [pattern for pattern, format in self.recipe.layer_formats if format not in (AS_IS, EXPANDED)]
+        for match in self.matches:
+            if not match.layers:
+                cause = f"None of its linear layers matches the pattern {match.pattern!r}."
+                remedy = "The Inspect node lists the names (`quantloader inspect --layers`)."
+                raise CheckpointError(self.reading.path, cause, remedy)
+            if match.pattern in with_format and {*self.roles, *banks}.isdisjoint(match.layers):
+                cause = f"The layers that match {match.pattern!r} are all kept in high precision."
                 remedy = "To quantize them, give that pattern to include (--include) too, and not to keep."
                 raise CheckpointError(self.reading.path, cause, remedy)
 

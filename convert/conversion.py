@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 import torch
@@ -30,6 +30,7 @@ from .plan import FilePlan
 from .recipe import AS_IS, EXPANDED, MIXED_WITH, Recipe, parse_size
 from .record import amended, draft_provenance, source_hashes, with_provenance
 from .result import HIGH_PRECISION, ConversionResult
+from .reuse import MadeDifferently, differences, provenance_of
 from .stock import misread_by_stock, padding_may_mislead, scales_are_read
 
 FilePath = str | os.PathLike[str]
@@ -91,12 +92,8 @@ def _stock_verdict(output: Output, required: bool) -> tuple[str, list[Notice]]:
     return STOCK_UNKNOWN, []
 
 
-def _write(
-    output: Output, provenance: Provenance, path: Path, overwrite: bool, progress: Progress | None
-) -> Provenance:
-    """Returns the provenance as it was written, with the source's hash."""
-    reading = output.reading
-    done, total = 0, _HASHING_SPEED * stored_bytes(reading) + sum(stamp.size for stamp in reading.stamps)
+def _counter(total: int, progress: Progress | None) -> Callable[[int], None]:
+    done = 0
 
     def advance(amount: int) -> None:
         nonlocal done
@@ -104,6 +101,28 @@ def _write(
         if progress:
             progress(done, total)
 
+    return advance
+
+
+def _can_stay(
+    path: Path, existing: Provenance, wanted: Provenance, source: Reading, overwrite: bool, progress: Progress | None
+) -> bool:
+    """Whether the file at `path` was made from the same inputs. If not, and it may not be replaced, this raises."""
+    advance = _counter(sum(stamp.size for stamp in source.stamps), progress)
+    found = differences(existing, wanted, lambda: source_hashes(source.stamps, advance))
+    if overwrite:  # Another version of the pack may well write a better file.
+        return not found and existing.record.get("quantloader") == wanted.record["quantloader"]
+    if found:
+        raise MadeDifferently(path, found, existing.record.get("calibration_runs"))
+    return True
+
+
+def _write(
+    output: Output, provenance: Provenance, path: Path, overwrite: bool, progress: Progress | None
+) -> Provenance:
+    """Returns the provenance as it was written, with the source's hash."""
+    reading = output.reading
+    advance = _counter(_HASHING_SPEED * stored_bytes(reading) + sum(stamp.size for stamp in reading.stamps), progress)
     with atomic_file(path, output.most_bytes, overwrite) as file:
         provenance = amended(provenance, source_sha256=source_hashes(reading.stamps, advance))
         for nbytes in output.write(file, path.parent, {PROVENANCE_KEY: provenance.to_text()}):
@@ -138,11 +157,13 @@ def convert(
     allow_unmatched: bool = False,
     dry_run: bool = False,
     host_merger: HostMerger | None = None,
+    reuse: bool = False,
 ) -> ConversionResult:
     """Writes a checkpoint in another format. The options are those of `quantloader convert`.
 
     `progress(done, total)` is called after each tensor; raising from it cancels the conversion. A dry run needs no
-    destination. `host_merger` lets a host apply the LoRAs with its own names and arithmetic.
+    destination. `host_merger` lets a host apply the LoRAs with its own names and arithmetic. With `reuse`, a
+    destination that was made from the same inputs is left as it is.
     """
     target_bytes = parse_size(target_size) if isinstance(target_size, str) else target_size
     by_pattern = tuple((layer_formats or {}).items())
@@ -152,10 +173,10 @@ def convert(
     merged = [Lora(Path(each[0]), each[1]) if isinstance(each, tuple) else Lora(Path(each)) for each in loras]
     calibration = None if calibration is None else Path(calibration)
     path = None if dry_run or destination is None else Path(destination)
+    existing = provenance_of(path) if reuse and path is not None else None
     if path is not None:
-        check_destination(
-            path, overwrite, [Path(source), *(lora.path for lora in merged), *filter(None, [calibration])]
-        )
+        inputs = [Path(source), *(lora.path for lora in merged), *filter(None, [calibration])]
+        check_destination(path, overwrite or existing is not None, inputs)
     elif not dry_run:
         raise ValueError("Name the file to write, or ask for a dry run (--dry-run).")
 
@@ -164,7 +185,7 @@ def convert(
     statistics = Calibration({}) if calibration is None else calibration_for(calibration, reading)
     merge = merge_loras(reading, merged, allow_unmatched, host_merger)
     device = quantizing_device() if device is None else torch.device(device)
-    provenance = draft_provenance(reading, recipe, merged, calibration, statistics.runs)
+    provenance = draft_provenance(reading, recipe, dialect, merged, calibration, statistics.runs)
     plan = FilePlan(with_provenance(merge.reading, provenance), recipe, merge.patches, statistics, device)
     output = plan.output(mixed_targets(plan, plan.targets()) if recipe.format == MIXED else plan.targets())
     formats = output.formats()
@@ -175,7 +196,14 @@ def convert(
     verdict, notices = _stock_verdict(output, for_stock)
     notices += _calibration_notices(reading, output.reading, recipe, statistics)
     provenance = amended(provenance, stock_reads=verdict, source_sha256=[])
-    if path is not None:
+    notices += [notice for match in plan.choices.matches for notice in match.notices()]
+    if (
+        path is not None
+        and existing is not None
+        and _can_stay(path, existing, provenance, reading, overwrite, progress)
+    ):
+        provenance = existing
+    elif path is not None:
         provenance = _write(output, provenance, path, overwrite, progress)
 
     planned = output.reading
@@ -192,4 +220,6 @@ def convert(
         unmatched_keys={name: sorted(keys) for name, keys in merge.unmatched.items() if keys},
         provenance=provenance,
         dry_run=dry_run,
+        reused=provenance is existing,
+        patterns=plan.choices.matches,
     )

@@ -10,7 +10,11 @@ import torch
 
 
 def _psnr(mean_square: float) -> float:
-    return -10 * math.log10(mean_square) if mean_square else math.inf
+    return 10 * math.log10(1 / mean_square) if mean_square else math.inf
+
+
+def _figures(psnr: float, correlation: float) -> str:
+    return "identical" if psnr == math.inf else f"PSNR {psnr:.2f} dB, correlation {correlation:.4f}"
 
 
 @dataclass(frozen=True)
@@ -21,20 +25,27 @@ class FrameComparison:
 
     @property
     def mean_psnr(self) -> float:
-        """Over the frames that differ."""
-        return fmean([value for value in self.psnr if value != math.inf] or [math.inf])
+        """Of the mean error over all frames, so that identical ones count too."""
+        return _psnr(fmean(10 ** (-value / 10) for value in self.psnr))
 
     @property
     def mean_correlation(self) -> float:
         return fmean(self.correlation)
 
-    def __str__(self) -> str:
-        def line(psnr: float, correlation: float) -> str:
-            return "identical" if psnr == math.inf else f"PSNR {psnr:.2f} dB, correlation {correlation:.4f}"
+    def _frame_line(self, index: int) -> str:
+        return f"frame {index}: {_figures(self.psnr[index], self.correlation[index])}"
 
-        frames = [f"frame {n}: {line(*pair)}" for n, pair in enumerate(zip(self.psnr, self.correlation, strict=True))]
-        worst = frames[self.psnr.index(min(self.psnr))]
-        return "\n".join([f"Mean: {line(self.mean_psnr, self.mean_correlation)}", f"Worst is {worst}", *frames])
+    def summary(self) -> list[str]:
+        lines = [f"Mean: {_figures(self.mean_psnr, self.mean_correlation)}"]
+        frames, identical = len(self.psnr), self.psnr.count(math.inf)
+        if frames > 1 and identical < frames:
+            lines.append(f"Worst is {self._frame_line(self.psnr.index(min(self.psnr)))}")
+        if 0 < identical < frames:
+            lines.append(f"{identical} of {frames} frames {'is' if identical == 1 else 'are'} identical")
+        return lines
+
+    def __str__(self) -> str:
+        return "\n".join([*self.summary(), *map(self._frame_line, range(len(self.psnr)))])
 
 
 def _correlation(a: torch.Tensor, b: torch.Tensor) -> float:
@@ -60,6 +71,25 @@ def compare_frames(reference: torch.Tensor, images: torch.Tensor, amplify: float
         raise ValueError("Both inputs must be batches of at least one image.")
     if _is_opaque(reference) and _is_opaque(images):  # An alpha channel that says nothing would flatter both figures.
         reference, images = reference[..., :3], images[..., :3]
+    return _compared(reference, images, amplify, peak=1.0)
+
+
+def _as_frames(latent: torch.Tensor) -> torch.Tensor:
+    """From [batch, channels, ...]. A sound's latent becomes one row, and a video's a frame for each of its own."""
+    if latent.dim() < 3 or not latent.numel():
+        raise ValueError("Both inputs must be latents of a picture, a video or a sound.")
+    rows = latent.unsqueeze(2) if latent.dim() == 3 else latent
+    return rows.movedim(1, -1).flatten(0, -4)
+
+
+def compare_latents(reference: torch.Tensor, latents: torch.Tensor, amplify: float = 8.0) -> FrameComparison:
+    """Latents have no fixed range, so that of the reference stands for black to white."""
+    reference, latents = _as_frames(reference), _as_frames(latents)
+    peak = reference.max().item() - reference.min().item()
+    return _compared(reference, latents, amplify, peak or 1.0)
+
+
+def _compared(reference: torch.Tensor, images: torch.Tensor, amplify: float, peak: float) -> FrameComparison:
     if reference.shape != images.shape:
         raise ValueError(
             f"The reference has {_size(reference)}, but the other input has {_size(images)}. "
@@ -69,9 +99,10 @@ def compare_frames(reference: torch.Tensor, images: torch.Tensor, amplify: float
     psnr, correlation = [], []
     for index, pair in enumerate(zip(reference, images, strict=True)):
         a, b = (frame.cpu().double() for frame in pair)
-        if not (error := (a - b).abs_()).isfinite().all():
+        if not (error := (a - b).abs_() / peak).isfinite().all():
             raise ValueError(f"Frame {index} holds NaN values, so one of the two renders failed.")
         psnr.append(_psnr(error.square().mean().item()))
         correlation.append(_correlation(a, b))
-        difference[index] = (error[..., : 3 if error.shape[2] > 2 else 1] * amplify).clamp_(0, 1)
+        shown = error if error.shape[2] == 3 else error.amax(2, keepdim=True)
+        difference[index] = (shown * amplify).clamp_(0, 1)
     return FrameComparison(psnr, correlation, difference)

@@ -3,21 +3,14 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from time import monotonic
 
 from tqdm import tqdm
 
 from ..loaders.state_dict import Progress
 
-_WORDS = "{percentage:.0f}%, {remaining} left"
-
-
-def progress_words() -> Callable[[int, int], str]:
-    """A function that says how far the work is that starts now."""
-    start = monotonic()
-    return lambda done, total: tqdm.format_meter(done, total, monotonic() - start, bar_format=_WORDS)
+_BAR = "{desc}: |{bar}| {percentage:.0f}%, {remaining} left"
 
 
 @contextmanager
@@ -28,7 +21,7 @@ def terminal_progress(verb: str) -> Iterator[Progress]:
     def show(done: int, total: int) -> None:
         if not bars:
             interval = 0.2 if sys.stderr.isatty() else 5
-            bars.append(tqdm(desc=verb, total=total, mininterval=interval, bar_format="{desc}: |{bar}| " + _WORDS))
+            bars.append(tqdm(desc=verb, total=total, mininterval=interval, bar_format=_BAR))
         bars[0].update(done - bars[0].n)
 
     try:

@@ -17,7 +17,7 @@ FORMATS = (*(name for name in QUANTIZE_FORMATS if name != "none"), EXPANDED, AS_
 LAYER_FORMATS = tuple(name for name in FORMATS if name != MIXED)
 MIXED_WITH = ("fp8-tensor", INT8)
 
-_NOT_FOR_STOCK = ("fp8-channel", "fp8-block")
+NOT_FOR_STOCK = ("fp8-channel", "fp8-block")
 _SIZE = re.compile(r"(\d+(?:\.\d*)?|\.\d+) *(?:([kmgt])(i?)b?|b)?", re.IGNORECASE)
 _LARGEST_TARGET = 10**15
 
@@ -77,7 +77,7 @@ class Recipe:
         if self.mixed_with != MIXED_WITH[0] and self.format != MIXED:
             raise ValueError(f"Mixing with {self.mixed_with} needs the format mixed, not {self.format}.")
         for format in self.asked_formats:
-            if self.stock and format in _NOT_FOR_STOCK:
+            if self.stock and format in NOT_FOR_STOCK:
                 raise ValueError(f"Stock ComfyUI cannot read {format}. Use fp8-tensor, {INT8}, mxfp8, nvfp4 or mixed.")
 
     @property

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import os
+import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, replace
@@ -20,29 +21,40 @@ from .recipe import Recipe
 
 _STALE_METADATA = ("modelspec.hash_sha256",)  # It is a hash of the old tensors.
 _HASHED_AT_ONCE = 1 << 24
+_COARSEST_CLOCK_NS = 2 * 10**9  # FAT's, for the time at which a file was modified.
+_hashes: dict[FileStamp, str] = {}  # A large model takes a minute, and a node asks again at each run.
 
 
-def _sha256(file: BinaryIO, advance: Callable[[int], None] | None = None) -> str:
+def _sha256(stamp: FileStamp, file: BinaryIO, advance: Callable[[int], None]) -> str:
+    if stamp in _hashes:
+        advance(stamp.size)
+        return _hashes[stamp]
     digest = hashlib.sha256()
     while piece := file.read(_HASHED_AT_ONCE):
         digest.update(piece)
-        if advance:
-            advance(len(piece))
+        advance(len(piece))
+    if time.time_ns() - stamp.modified > _COARSEST_CLOCK_NS:  # Or the file could change and keep its stamp.
+        _hashes[stamp] = digest.hexdigest()
     return digest.hexdigest()
+
+
+def _hash_of(path: Path) -> str:
+    with open(path, "rb") as file:
+        return _sha256(FileStamp.of(path, os.fstat(file.fileno())), file, lambda _: None)
 
 
 def source_hashes(stamps: Sequence[FileStamp], advance: Callable[[int], None]) -> list[str]:
     """Of each whole file, as `sha256sum` and the model hubs give it."""
     with ExitStack() as stack:
-        files = [stack.enter_context(open(stamp.path, "rb")) for stamp in stamps]
-        for stamp, file in zip(stamps, files, strict=True):
+        files = {stamp: stack.enter_context(open(stamp.path, "rb")) for stamp in stamps}
+        for stamp, file in files.items():
             if FileStamp.of(stamp.path, os.fstat(file.fileno())).identity != stamp.identity:
                 raise CheckpointError(stamp.path, "Another file took its name just now.", "Convert it again.")
-        return [_sha256(file, advance) for file in files]
+        return [_sha256(stamp, file, advance) for stamp, file in files.items()]
 
 
 def draft_provenance(
-    reading: Reading, recipe: Recipe, loras: Sequence[Lora], calibration: Path | None, runs: int
+    reading: Reading, recipe: Recipe, dialect: str, loras: Sequence[Lora], calibration: Path | None, runs: int
 ) -> Provenance:
     """What is not known yet has a stand-in of full length, so that a file planned with this has room for it."""
     record = {
@@ -53,14 +65,13 @@ def draft_provenance(
         "include": list(recipe.include),
         "layer_formats": [list(pair) for pair in recipe.layer_formats],
         "loras": [{"name": lora.path.name, "strength": lora.strength} for lora in loras],
-        "calibration_sha256": None,
+        "lora_sha256": [_hash_of(lora.path) for lora in loras],
+        "dialect": dialect,
+        "calibration_sha256": None if calibration is None else _hash_of(calibration),
         "calibration_runs": runs,
         "source_sha256": ["0" * 64] * len(reading.stamps),
         "stock_reads": STOCK_UNKNOWN,
     }
-    if calibration is not None:
-        with open(calibration, "rb") as file:
-            record["calibration_sha256"] = _sha256(file)
     earlier = read_provenance(reading.metadata)
     return Provenance(record, []) if earlier is None else earlier.followed_by(record)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -10,6 +11,7 @@ from ..loaders.errors import printable, shortened
 from ..loaders.provenance import Provenance
 from ..loaders.report import size_text
 from ..loaders.spec import Notice
+from .patterns import PatternMatch
 
 RESULT_VERSION = 1
 HIGH_PRECISION = "high precision"
@@ -31,6 +33,8 @@ class ConversionResult:
     unmatched_keys: dict[str, list[str]] = field(default_factory=dict)  # By the name of each LoRA that has any.
     provenance: Provenance | None = None
     dry_run: bool = False
+    reused: bool = False  # The file was there already, made from the same inputs.
+    patterns: list[PatternMatch] = field(default_factory=list)
 
     def to_dict(self) -> dict[str, Any]:
         return {"version": RESULT_VERSION, **asdict(self), "provenance": self.provenance and self.provenance.to_dict()}
@@ -44,20 +48,31 @@ class ConversionResult:
             lines.append(f"{format}: {layers}{others}, {size_text(nbytes)}")
         return lines
 
-    def _lora_lines(self) -> list[str]:
-        lines = []
+    def title(self, name: str) -> str:
+        sizes = f"{size_text(self.file_bytes)}, from {size_text(self.source_bytes)}"
+        if self.dry_run:
+            return f"Dry run, so nothing was written: {sizes}"
+        if self.reused:
+            return f"{name} was already made from the same inputs: {sizes}"
+        return f"Wrote {name}: {sizes}"
+
+    def contents(self) -> list[str]:
+        lines = [*self._size_lines(), *map(str, self.patterns)]
         if self.merged_tensors:
             lines.append(f"LoRAs {'would be' if self.dry_run else 'were'} merged into {self.merged_tensors} tensors.")
-        for lora, keys in self.unmatched_keys.items():
-            lines.append(f"Warning: {len(keys)} keys of {lora} matched nothing in this model, and were left out:")
-            lines += [f"  {shortened(key)}" for key in keys[:_MOST_KEYS_SHOWN]]
-            if len(keys) > _MOST_KEYS_SHOWN:
-                lines.append(f"  and {len(keys) - _MOST_KEYS_SHOWN} more")
         return lines
 
+    def unmatched_lines(self) -> Iterator[tuple[str, list[str]]]:
+        """For each LoRA with keys that were left out, a sentence and the first of them."""
+        for lora, keys in self.unmatched_keys.items():
+            shown = [shortened(key) for key in keys[:_MOST_KEYS_SHOWN]]
+            if len(keys) > _MOST_KEYS_SHOWN:
+                shown.append(f"and {len(keys) - _MOST_KEYS_SHOWN} more")
+            yield f"{len(keys)} keys of {lora} matched nothing in this model, and were left out", shown
+
     def __str__(self) -> str:
-        sizes = f"{size_text(self.file_bytes)}, from {size_text(self.source_bytes)}"
-        title = f"Dry run, so nothing was written: {sizes}" if self.dry_run else f"Wrote {self.path}: {sizes}"
-        lines = [*self._size_lines(), *(self.provenance.lines() if self.provenance else []), *self._lora_lines()]
+        lines = [*self.contents(), *(self.provenance.lines() if self.provenance else [])]
+        for sentence, keys in self.unmatched_lines():
+            lines += [f"Warning: {sentence}:", *(f"  {key}" for key in keys)]
         lines += [f"Warning: {notice.message} {notice.remedy}".rstrip() for notice in self.warnings]
-        return "\n".join(map(printable, [title, *(f"  {line}" for line in lines)]))
+        return "\n".join(map(printable, [self.title(self.path), *(f"  {line}" for line in lines)]))

@@ -10,7 +10,8 @@ FOLDERS = ("diffusion_models", "text_encoders", "checkpoints")
 
 
 def without_folders(text: str) -> str:
-    roots = {root for folder in FOLDERS for root in folder_paths.get_folder_paths(folder)}
+    roots = {root for folder in (*FOLDERS, "loras") for root in folder_paths.get_folder_paths(folder)}
+    roots.add(folder_paths.get_output_directory())
     for root in sorted(roots | set(map(os.path.realpath, roots)), key=len, reverse=True):
         text = text.replace(os.path.join(root, ""), "").replace(root, os.path.basename(root))
     return text

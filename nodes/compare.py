@@ -1,12 +1,19 @@
 """Comparing two renders."""
 
+import math
 from typing import Any
 
-from comfy_api.latest import io
+from comfy_api.latest import io, ui
 
 from .widgets import CATEGORY
 
 _IDENTICAL_PSNR = 100.0  # The FLOAT output's stand-in for infinity, which JSON cannot carry.
+_KINDS = [io.Image, io.Latent]
+
+
+def _samples(latent: dict[str, Any]) -> Any:
+    """Of a video with sound, the video."""
+    return getattr(latent["samples"], "tensors", [latent["samples"]])[0]
 
 
 class Compare(io.ComfyNode):
@@ -18,8 +25,12 @@ class Compare(io.ComfyNode):
             category=CATEGORY,
             description="Measures how far two renders of the same seed are apart, frame by frame, and shows where.",
             inputs=[
-                io.Image.Input("reference", tooltip="The frames from the model that you trust."),
-                io.Image.Input("images", tooltip="The frames from the other model, with the same seed and size."),
+                io.MultiType.Input(
+                    "reference", _KINDS, tooltip="The frames or the latent from the model that you trust."
+                ),
+                io.MultiType.Input(
+                    "images", _KINDS, tooltip="The same from the other model, with the same seed and size."
+                ),
                 io.Float.Input(
                     "amplify",
                     default=8.0,
@@ -31,18 +42,34 @@ class Compare(io.ComfyNode):
                 ),
             ],
             outputs=[
-                io.Image.Output(display_name="difference"),
-                io.String.Output(display_name="report"),
-                io.Float.Output(display_name="psnr"),
-                io.Float.Output(display_name="correlation"),
+                io.Image.Output(display_name="difference", tooltip="Each frame, bright where the renders differ."),
+                io.String.Output(display_name="report", tooltip="The figures for every frame, as text."),
+                io.Float.Output(
+                    display_name="psnr", tooltip="Over all frames, in dB. Higher is closer; identical is 100."
+                ),
+                io.Float.Output(display_name="correlation", tooltip="The mean over the frames. 1 is the same picture."),
             ],
             is_output_node=True,
         )
 
     @classmethod
     def execute(cls, reference: Any, images: Any, amplify: float = 8.0) -> io.NodeOutput:
-        from ..convert import compare_frames
+        from ..convert import compare_frames, compare_latents
 
-        result = compare_frames(reference, images, amplify)
+        are_latents = isinstance(reference, dict)
+        if are_latents != isinstance(images, dict):
+            raise ValueError("One input is a latent, and the other is frames. Link two latents, or decode both.")
+        if are_latents:
+            result = compare_latents(_samples(reference), _samples(images), amplify)
+        else:
+            result = compare_frames(reference, images, amplify)
+        panel = {
+            "summary": result.summary(),
+            "psnr": [None if value == math.inf else value for value in result.psnr],
+            "pictures": ui.PreviewImage(result.difference).values,
+            "amplify": amplify,
+            "latents": are_latents,
+        }
         psnr, report = min(result.mean_psnr, _IDENTICAL_PSNR), str(result)
-        return io.NodeOutput(result.difference, report, psnr, result.mean_correlation, ui={"text": [report]})
+        shown = {"text": [report], "panel": [panel]}
+        return io.NodeOutput(result.difference, report, psnr, result.mean_correlation, ui=shown)

@@ -1,48 +1,99 @@
 """Converting a model to a new file."""
 
+from __future__ import annotations
+
 import logging
-from contextlib import suppress
-from pathlib import Path
-from typing import Any
+import math
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
 
-import folder_paths
 from comfy_api.latest import io
+from comfy_execution.graph_utils import ExecutionBlocker
 
-from ..convert.recipe import FORMATS, MIXED_WITH, parse_layer_formats
 from ..loaders.errors import printable
-from ..loaders.files import shard_names
-from ..loaders.options import DIALECT_CHOICES
-from . import folders
+from ..loaders.files.stamps import FileStamp
+from . import calibrations, folders
 from .calibrate import Calibrate
 from .compare import Compare
+from .convert_inputs import convert_inputs
+from .convert_request import ConvertRequest
 from .widgets import CATEGORY
+from .wording import for_panel, without_flags, worded_for_nodes
 
-_NO_LORA = "none"
-_LORA_SLOTS = (1, 2, 3)
+if TYPE_CHECKING:
+    from ..convert import ConversionResult
 
-
-def _rare(kind: Any, name: str, tooltip: str, **settings: Any) -> Any:
-    return kind.Input(name, tooltip=tooltip, optional=True, advanced=True, **settings)
-
-
-def _lora_inputs(slot: int) -> list[Any]:
-    shared = {"optional": True, "advanced": slot > 1}
-    names = [_NO_LORA, *folder_paths.get_filename_list("loras")]
-    tooltip = "A LoRA to bake into the new file."
-    return [
-        io.Combo.Input(f"lora_{slot}", options=names, default=_NO_LORA, tooltip=tooltip, **shared),
-        io.Float.Input(
-            f"strength_{slot}", default=1.0, min=-100.0, max=100.0, step=0.01, tooltip="That LoRA's strength.", **shared
-        ),
-    ]
+_NAMING_FILES = ("model_name", "format", "output_name", "calibration", "lora_1", "lora_2", "lora_3")
 
 
-def _files(model_name: str, format: str, output_name: str) -> tuple[str, Path, str]:
-    """The source, the destination, and the name that loaders will list."""
-    source, folder = folders.find_model(model_name)
-    return source, *folders.new_model(
-        output_name.strip() or f"{shard_names.model_name(Path(source).stem)}_{format}", folder
+def _output(request: ConvertRequest, file_name: Any, report: str, **panel: Any) -> io.NodeOutput:
+    report, panel["calibration"] = without_flags(report), request.widgets.get("calibration") or None
+    return io.NodeOutput(file_name, report, ui={"text": [report], "panel": [for_panel(panel)]})
+
+
+def _runs(count: object) -> str:
+    return "1 run" if count == 1 else f"{count} runs"
+
+
+def _converted(request: ConvertRequest) -> ConversionResult:
+    from ..convert import convert
+    from ..loaders.hosts.comfyui.files import quantizing_device
+    from ..loaders.hosts.comfyui.lora_merging import merge_as_comfyui
+    from ..loaders.hosts.comfyui.progress import progress_bar
+    from ..loaders.spec import Notice
+
+    result = convert(
+        request.source(),
+        request.destination()[0],
+        request.format,
+        device=quantizing_device(),
+        progress=progress_bar(),
+        allow_unmatched=True,
+        host_merger=merge_as_comfyui,
+        reuse=True,
+        **request.options(),
     )
+    result = replace(result, warnings=[*result.warnings, *(Notice(*words) for words in request.ignored_target())])
+    logging.info("quantloader: %s", result)
+    for lora, keys in result.unmatched_keys.items():  # The report shows only the first.
+        logging.info("quantloader: These keys of %s matched nothing: %s", lora, printable(", ".join(keys)))
+    return result
+
+
+def _finished(request: ConvertRequest, name: str, result: ConversionResult) -> io.NodeOutput:
+    warnings = [(notice.message, notice.remedy) for notice in result.warnings]
+    assert result.provenance is not None
+    *record, stock_verdict = result.provenance.lines()
+    for sentence, keys in result.unmatched_lines():
+        warnings.append((f"{sentence}.", "Check that the LoRA is for this model."))
+        record.append(f"{sentence}: {', '.join(keys)}")
+    lines = result.contents()
+    if runs := result.provenance.record.get("calibration_runs"):
+        lines.append(f"Tuned to {_runs(runs)}.")
+    lines.append(stock_verdict)
+    state = "planned" if result.dry_run else "written"
+    panel = {"title": result.title(name), "lines": lines, "warnings": warnings, "record": record}
+    return _output(request, name, str(result), state=state, file=name, **panel)
+
+
+def _execute(request: ConvertRequest, is_calibrating: bool, wait_for_runs: int) -> io.NodeOutput:
+    """A workflow that calibrates is run many times, and neither too few runs nor further ones may fail it."""
+    from ..convert.reuse import MadeDifferently
+
+    name, calibration = request.destination()[1], request.calibration()
+    runs = calibrations.runs_in(calibration) if calibration and is_calibrating else None
+    if runs and runs < wait_for_runs and not request.widgets.get("dry_run"):
+        title = f"Waiting until the calibration has {wait_for_runs} runs."
+        report = f"{title} It has {runs}."
+        return _output(request, ExecutionBlocker(None), report, state="waiting", title=title)
+    try:
+        return _finished(request, name, _converted(request))
+    except MadeDifferently as refusal:
+        if not (runs and refusal.only_by_calibration):
+            raise
+        title = f"Kept {name}, which is tuned to {_runs(refusal.runs)}. The calibration has changed since."
+        report = f"{title} To convert again, turn on overwrite."
+        return _output(request, name, report, state="kept", file=name, title=title)
 
 
 class Convert(io.ComfyNode):
@@ -53,130 +104,34 @@ class Convert(io.ComfyNode):
             display_name="Convert to FP8/NVFP4",
             category=CATEGORY,
             description="Writes a smaller copy of a model to the output folder, where the loader nodes will list it.",
-            inputs=[
-                io.Combo.Input(
-                    "model_name",
-                    options=folders.model_names(),
-                    tooltip="The model to convert. A 16-bit file gives the best result. It is never changed.",
-                ),
-                io.Combo.Input(
-                    "format",
-                    options=list(FORMATS),
-                    default="nvfp4",
-                    tooltip="nvfp4: the smallest, and the fastest on RTX 50. fp8-tensor: half size, for any loader. "
-                    "int8-convrot: half size, for cards without FP8, such as RTX 30. "
-                    "fp8-block: the most faithful FP8. mixed: NVFP4, with FP8 where it matters most. bf16: back to 16 "
-                    "bits. same: keep the format, and only repack or merge LoRAs.",
-                ),
-                io.String.Input(
-                    "output_name", default="", tooltip="The new file's name. Empty: the model's name and the format."
-                ),
-                io.Float.Input(
-                    "target_size_gb",
-                    default=0.0,
-                    min=0.0,
-                    max=10000.0,
-                    step=0.1,
-                    round=False,
-                    optional=True,
-                    tooltip="For mixed: the largest size that the file may have. 0 gives FP8 to a third of the model.",
-                ),
-                io.String.Input(
-                    "calibration",
-                    default="",
-                    optional=True,
-                    tooltip="For better quality, link the Calibrate node here, or type the name of a file it saved.",
-                ),
-                io.Latent.Input(
-                    "after", optional=True, tooltip="Link the sampler that calibrates, so that converting waits for it."
-                ),
-                *(widget for slot in _LORA_SLOTS for widget in _lora_inputs(slot)),
-                _rare(io.String, "keep", "Layers to leave in 16 bits: parts of names, between commas.", default=""),
-                _rare(io.String, "include", "Layers to quantize although they would be left alone.", default=""),
-                _rare(io.Boolean, "search", "Search for the best scales. Off is faster, but noisier.", default=True),
-                _rare(io.Int, "block_size", "For fp8-block: weights per scale.", default=64, min=2, max=4096),
-                _rare(io.Boolean, "for_stock", "Only write a file that ComfyUI's own loader reads.", default=False),
-                _rare(
-                    io.Combo, "dialect", "Which tool wrote the model.", options=list(DIALECT_CHOICES), default="auto"
-                ),
-                _rare(io.Boolean, "overwrite", "Replace a file that already has this name.", default=False),
-                _rare(
-                    io.String,
-                    "layer_formats",
-                    "Another format for some layers, between commas: attn=fp8-tensor, blocks.0.=bf16",
-                    default="",
-                ),
-                _rare(
-                    io.Combo,
-                    "mixed_with",
-                    "For mixed: the format of the layers that get more than NVFP4.",
-                    options=list(MIXED_WITH),
-                    default=MIXED_WITH[0],
-                ),
-                io.Boolean.Input(
-                    "dry_run", default=False, optional=True, tooltip="Only say how large the file would be."
-                ),
+            inputs=convert_inputs(),
+            outputs=[
+                io.String.Output(display_name="file_name", tooltip="The new file's name, as the loaders list it."),
+                io.String.Output(display_name="report", tooltip="Its sizes, how it was made, and any warnings."),
             ],
-            outputs=[io.String.Output(display_name="file_name"), io.String.Output(display_name="report")],
-            hidden=[io.Hidden.unique_id],
             is_output_node=True,
         )
 
     @classmethod
-    def fingerprint_inputs(
-        cls, model_name: str | None, format: str | None, output_name: str | None, calibration: str | None = "", **_: Any
-    ) -> tuple[int, int]:
-        """Converts again once the output is deleted, or a named calibration has grown. Linked inputs come as None."""
-        missing = recorded = 0
-        with suppress(ValueError, OSError):  # `execute` reports it.
-            if model_name and format and output_name is not None:
-                missing = folders.times_missing(_files(model_name, format, output_name)[1])
-            if calibration:
-                recorded = folders.in_output(calibration).stat().st_mtime_ns
-        return missing, recorded
+    def fingerprint_inputs(cls, **widgets: Any) -> str | float:
+        """Changes with any file that is read or written. NaN always runs the node, which repeats no finished work."""
+        from ..loaders.files.shards import fingerprint
+
+        if any(widgets.get(name, "") is None for name in _NAMING_FILES):  # It comes through a link.
+            return math.nan
+        request = ConvertRequest(widgets)
+        try:
+            calibration, destination = request.calibration(), request.destination()[0]
+            models = [fingerprint(path) for path in (request.source(), *(path for path, _ in request.loras()))]
+        except (ValueError, OSError):  # `execute` reports it.
+            return math.nan
+        return repr((models, calibration and FileStamp.at(calibration), folders.state_of(destination)))
 
     @classmethod
-    def execute(
-        cls,
-        model_name: str,
-        format: str,
-        output_name: str = "",
-        target_size_gb: float = 0.0,
-        calibration: str = "",
-        after: Any = None,
-        keep: str = "",
-        include: str = "",
-        layer_formats: str = "",
-        **options: Any,
-    ) -> io.NodeOutput:
-        from ..convert import convert
-        from ..convert.progress import progress_words
-        from ..loaders.hosts.comfyui.files import quantizing_device
-        from ..loaders.hosts.comfyui.lora_merging import merge_as_comfyui
-        from ..loaders.hosts.comfyui.progress import progress_bar
-
-        source, destination, name = _files(model_name, format, output_name)
-        slots = [(options.pop(f"lora_{n}", _NO_LORA), options.pop(f"strength_{n}", 1.0)) for n in _LORA_SLOTS]
-        result = convert(
-            source,
-            destination,
-            format,
-            loras=[(folder_paths.get_full_path_or_raise("loras", name), s) for name, s in slots if name != _NO_LORA],
-            calibration=folders.in_output(calibration) if calibration.strip() else None,
-            target_size=round(target_size_gb * 1e9) if target_size_gb and format == "mixed" else None,
-            keep=keep.replace(",", " ").split(),
-            include=include.replace(",", " ").split(),
-            device=quantizing_device(),
-            progress=progress_bar(progress_words(), cls.hidden.unique_id),
-            layer_formats=parse_layer_formats(rule for rule in layer_formats.split(",") if rule.strip()),
-            allow_unmatched=True,
-            host_merger=merge_as_comfyui,
-            **options,
-        )
-        logging.info("quantloader: %s", result)
-        for lora, keys in result.unmatched_keys.items():  # The report shows only the first.
-            logging.info("quantloader: These keys of %s matched nothing: %s", lora, printable(", ".join(keys)))
-        return io.NodeOutput(name, str(result), ui={"text": [str(result)]})
+    def execute(cls, after: Any = None, wait_for_runs: int = 1, **widgets: Any) -> io.NodeOutput:
+        """A prompt from before `wait_for_runs` existed lacks it, and converts at once as it did."""
+        with worded_for_nodes():
+            return _execute(ConvertRequest(widgets), after is not None, wait_for_runs)
 
 
 NODES = [Convert, Calibrate, Compare]

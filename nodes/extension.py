@@ -2,6 +2,7 @@ from comfy_api.latest import ComfyAPI, ComfyExtension, io
 from server import PromptServer
 
 from . import convert, inspect, loaders, replacements, wanvideo
+from .conversion_routes import add_conversion_routes
 from .http_routes import add_routes
 
 
@@ -11,6 +12,7 @@ class QuantLoaderExtension(ComfyExtension):
         if server is None:  # A script that runs nodes without a server.
             return
         add_routes(server.routes)
+        add_conversion_routes(server.routes)
         for replacement in replacements.REPLACEMENTS:
             await ComfyAPI().node_replacement.register(replacement)
 

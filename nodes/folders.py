@@ -8,12 +8,16 @@ from pathlib import Path, PureWindowsPath
 import folder_paths
 
 from ..convert.file_names import refuse_windows_name
+from ..loaders.files import shard_names
+from ..loaders.files.stamps import FileStamp
+from .previews import listed_path
 
 SUFFIX = ".safetensors"
 
 _MAIN_FOLDER, *_OTHER_FOLDERS = "diffusion_models", "text_encoders", "checkpoints"
 _OUTPUT_FOLDERS = {"text_encoders": "clip"}  # The one in output/ that ComfyUI lists text encoders from.
 _NOT_IN_A_NAME = re.compile(r'[<>:"|?*\x00-\x1f]')
+_GENERIC_NAME = re.compile(r"(?:(?:diffusion_)?pytorch_)?model(?:\.\w+)?|consolidated")
 _times_missing: Counter[Path] = Counter()
 
 
@@ -25,8 +29,22 @@ def model_names() -> list[str]:
 def find_model(model_name: str) -> tuple[str, str]:
     """The path of one of `model_names`, and the folder in output/ that the same loaders list."""
     folder = next((folder for folder in _OTHER_FOLDERS if model_name.endswith(f" [{folder}]")), _MAIN_FOLDER)
-    path = folder_paths.get_full_path_or_raise(folder, model_name.removesuffix(f" [{folder}]"))
+    path = listed_path(folder, model_name.removesuffix(f" [{folder}]"))
     return path, _OUTPUT_FOLDERS.get(folder, folder)
+
+
+def _name_parts(model_name: str) -> tuple[str, ...]:
+    listed = PureWindowsPath(model_name)  # A label such as " [checkpoints]" goes with the suffix.
+    return *listed.parent.parts, shard_names.model_name(listed.stem)
+
+
+def short_name(model_name: str) -> str:
+    """For naming a copy. It starts with the model's subfolders if its own name does not tell it from others."""
+    parts = _name_parts(model_name)
+    namesakes = {other for other in map(_name_parts, model_names()) if other[-1] == parts[-1]}
+    if len(namesakes) > 1 or _GENERIC_NAME.fullmatch(parts[-1]):
+        return "_".join(parts)
+    return parts[-1]
 
 
 def in_output(name: str, folder: str = "") -> Path:
@@ -52,9 +70,11 @@ def new_model(name: str, folder: str) -> tuple[Path, str]:
     return path, listed
 
 
-def times_missing(path: Path) -> int:
-    """For a node's fingerprint: it stays the same once the node has written the file, and changes if that is gone."""
-    _times_missing[path] += not path.exists()
+def state_of(path: Path) -> FileStamp | int:
+    """For the fingerprint of a node that writes this file. While it is missing, no state comes twice."""
+    if stamp := FileStamp.at(path):
+        return stamp
+    _times_missing[path] += 1
     return _times_missing[path]
 
 

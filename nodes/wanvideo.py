@@ -1,6 +1,5 @@
 """The nodes for WanVideoWrapper graphs. The loader's inputs are `WanVideoModelLoader`'s, in the same order."""
 
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -9,7 +8,7 @@ from comfy_api.latest import io
 
 from ..loaders.hosts.wanvideo.internals.loader import PRECISIONS, attention_modes
 from ..loaders.options import OPTION_NAMES, Options
-from .calibrate import Calibrate, calibrated
+from .calibrate import WanVideoCalibrate
 from .last_runs import recording
 from .loader_inputs import WAN_MODEL
 from .loaders import Loader
@@ -91,26 +90,6 @@ class WanVideoModelLoader(Loader):
         transformer = transformer_of(patcher)
         record.watch("model", transformer, partial(after_first_pass, transformer))
         return io.NodeOutput(patcher)
-
-
-class WanVideoCalibrate(io.ComfyNode):
-    @classmethod
-    def define_schema(cls) -> io.Schema:
-        native = Calibrate.define_schema()
-        model, *widgets = native.inputs
-        return replace(
-            native,
-            node_id="QuantLoaderWanVideoCalibrate",
-            display_name="Calibrate FP8/NVFP4 (WanVideoWrapper)",
-            inputs=[_MODEL.Input("model", tooltip=model.tooltip), *widgets],
-            outputs=[_MODEL.Output(display_name="model"), *native.outputs[1:]],
-        )
-
-    @classmethod
-    def execute(cls, model: Any, **widgets: Any) -> io.NodeOutput:
-        from ..loaders.hosts.wanvideo.calibration import calibrating
-
-        return calibrated(calibrating, model, **widgets)
 
 
 NODES = [WanVideoModelLoader, WanVideoCalibrate]

@@ -2,7 +2,7 @@ import { api } from "../../scripts/api.js";
 
 export const UNQUANTIZED = "unquantized";
 
-const post = (route, body) =>
+export const post = (route, body) =>
   api.fetchApi(`/quantloader/${route}`, {
     method: "POST",
     headers: { "Content-Type": "application/json" },

@@ -5,8 +5,7 @@ import pytest
 import torch
 
 import quantloader
-from quantloader.convert import compare, compare_frames
-from quantloader.convert.progress import progress_words
+from quantloader.convert import compare, compare_frames, compare_latents
 from support import models, reference
 from support.conversion import saved
 
@@ -39,7 +38,7 @@ def test_frames():
     result = compare_frames(a, b, amplify=10)
     assert result.psnr[:2] == [math.inf, pytest.approx(40, abs=0.01)]
     assert result.correlation == pytest.approx([1, 1, numpy.corrcoef(a[2].flatten(), b[2].flatten())[0, 1]])
-    assert result.mean_psnr == pytest.approx(sum(result.psnr[1:]) / 2)
+    assert result.mean_psnr == pytest.approx(-10 * math.log10((a - b).square().mean()))
     assert torch.allclose(result.difference, ((a - b).abs() * 10).clamp(max=1), atol=1e-6)
     assert "Worst is frame 2" in str(result) and "frame 0: identical" in str(result)
     assert compare_frames(a, torch.zeros_like(a)).correlation == [0, 0, 0]
@@ -56,8 +55,21 @@ def test_an_alpha_channel_counts_only_if_it_hides_something():
     assert compare_frames(opaque_a, clear_a).mean_psnr == pytest.approx(6.02, abs=0.01)
 
 
-def test_the_time_left_follows_the_speed_so_far(monkeypatch):
-    times = iter([0, 10, 120])
-    monkeypatch.setattr("quantloader.convert.progress.monotonic", lambda: next(times))
-    words = progress_words()
-    assert [words(20, 100), words(40, 100)] == ["20%, 00:40 left", "40%, 03:00 left"]
+def test_identical_frames_count_in_the_mean():
+    black = torch.zeros(10, 4, 4, 3)
+    result = compare_frames(black, torch.cat([black[:9], black[:1] + 1]))
+    assert result.mean_psnr == pytest.approx(10)
+    assert "9 of 10 frames are identical" in str(result) and "frame 9: PSNR 0.00 dB" in str(result)
+
+
+@pytest.mark.parametrize(("shape", "frames"), [((2, 4, 6, 8), 2), ((1, 16, 3, 6, 8), 3), ((2, 8, 30), 2)])
+def test_latents_are_measured_against_the_range_of_the_reference(shape, frames):
+    a = torch.randn(shape, generator=torch.Generator().manual_seed(0)) * 5
+    b = a.clone()
+    b[:, -1] += 0.5
+    result = compare_latents(a, b)
+    expected = 10 * math.log10((a.max() - a.min()) ** 2 / (0.25 / shape[1]))
+    assert result.psnr == pytest.approx([expected] * frames, abs=1e-3)
+    assert len(result.difference) == frames and result.difference.shape[3] == 3 and result.difference.min() > 0
+    with pytest.raises(ValueError, match="same size"):
+        compare_latents(a, b[..., :-1])

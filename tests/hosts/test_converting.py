@@ -172,7 +172,7 @@ def test_one_workflow_calibrates_and_converts_and_the_stock_node_loads_the_resul
 
     graph = {
         "loader": graph["loader"],
-        "calibrate": node("QuantLoaderCalibrate", model=["loader", 0], rank_layers=False),
+        "calibrate": node("QuantLoaderCalibrate", model=["loader", 0], filename_prefix="calibration/empty"),
     }
     with pytest.raises(PromptFailed, match="Nothing has been recorded"):
         server.run(graph | {"convert": converter(name, calibration=["calibrate", 1])})

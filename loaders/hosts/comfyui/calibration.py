@@ -29,7 +29,7 @@ def eagerly() -> Any:
     return torch.compiler.set_stance("force_eager") if hasattr(torch.compiler, "set_stance") else nullcontext()
 
 
-def _unpatched_parameters(patcher: Any) -> dict[str, torch.Tensor]:
+def model_tensors(patcher: Any) -> dict[str, torch.Tensor]:
     """An earlier run may have left its LoRAs in the model, and speed LoRAs change biases and norms too."""
     parameters = dict(patcher.model.diffusion_model.named_parameters())
     for key, backup in patcher.backup.items():
@@ -46,7 +46,8 @@ def calibrating(patcher: Any, calibrator: Any, rank: bool, on_sampled: Callable[
         nonlocal ranking_due
         ranking_due = rank
         sampled = executor.class_obj.model_patcher
-        calibrator.identify(_unpatched_parameters(sampled))
+        calibrator.start_run()
+        calibrator.identify(model_tensors(sampled))
         # Some layers run once before the first step, such as MiniMax H3's token refiner.
         model = sampled.model.diffusion_model
         with eagerly(), calling_forward(model), calibrator.recording(model):

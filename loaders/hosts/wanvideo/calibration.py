@@ -67,6 +67,7 @@ class _Watcher:
             raise RuntimeError("A WanVideoWrapper model can be calibrated only by a sampler that ComfyUI is running.")
         if self._run != (node.prompt_id, node.node_id):
             self._run, self._ranking_due = (node.prompt_id, node.node_id), self._rank
+            self._calibrator.start_run()
             add_progress_handler(_WhenTheNodeEnds(node.node_id, self._finish_run))
 
     def _rank_layers(self, current: Pass, arguments: tuple[tuple[Any, ...], dict[str, Any]]) -> None:
@@ -94,6 +95,11 @@ def _if_watched(current: Pass) -> Iterator[None]:
         yield
 
 
+def model_tensors(patcher: Any) -> dict[str, torch.Tensor]:
+    """Without LoRAs, unless the wrapper's own loader has merged them."""
+    return unpatched_tensors(patcher) or dict(UnderFileNames(transformer_of(patcher)).named_parameters())
+
+
 def calibrating(patcher: Any, calibrator: Any, rank: bool, on_sampled: Callable[[], None]) -> Any:
     """A clone of a WANVIDEOMODEL that feeds a `Calibrator`, and ranks its layers at the middle step of each run."""
     transformer = transformer_of(patcher)
@@ -102,8 +108,7 @@ def calibrating(patcher: Any, calibrator: Any, rank: bool, on_sampled: Callable[
         correct_widths(transformer)
         surround_passes(transformer, _if_watched)
         vars(transformer)[_KEY] = True
-    if tensors := unpatched_tensors(patcher):
-        calibrator.identify(tensors)
+    calibrator.identify(model_tensors(patcher))
     clone = patcher.clone()
     clone.set_attachments(_KEY, _Watcher(calibrator, rank, on_sampled))
     return clone

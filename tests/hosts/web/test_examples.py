@@ -103,12 +103,14 @@ def test_the_conversion_example_writes_a_calibrated_file(editor):
     (convert,) = of_kind(prompt, "QuantLoaderConvert")
     tiny = model_path(prompt, 4096)
     tiny[of_kind(prompt, "KSampler")[0]]["inputs"]["steps"] = 2
+    assert tiny[convert]["inputs"]["wait_for_runs"] == 3
+    tiny[convert]["inputs"]["wait_for_runs"] = 1
     blind = node("QuantLoaderConvert", **tiny[convert]["inputs"] | {"calibration": "", "output_name": "blind"})
     editor.server.run(tiny | {"blind": blind})
     written = editor.server.base / "output/diffusion_models"
-    calibrated, plain = (load_file(written / f"{name}.safetensors") for name in ("wan2.2_ti2v_5B_fp16_mixed", "blind"))
+    calibrated, plain = (load_file(written / f"{name}.safetensors") for name in ("wan2.2_ti2v_5B_fp16_nvfp4", "blind"))
     weights = [f"{name}.weight" for name in reference.block_layers(models.wan())]
-    assert {calibrated[key].dtype for key in weights} == {torch.uint8, torch.float8_e4m3fn}
+    assert {calibrated[key].dtype for key in weights} == {torch.uint8}
     assert any(not torch.equal(calibrated[key].view(torch.uint8), plain[key].view(torch.uint8)) for key in weights)
 
 

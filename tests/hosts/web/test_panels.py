@@ -197,15 +197,6 @@ def test_the_inspector_maps_and_filters_layers(editor):
     expect(rows).to_contain_text(["head.head"])
 
 
-def test_a_comparison_shows_its_result(editor):
-    compare = editor.add("QuantLoaderCompare")
-    for name, colour in (("reference", 0), ("images", 0x101010)):
-        editor.connect(editor.add("EmptyImage", (700, 200), width=16, height=16, color=colour), 0, compare, name)
-    expect(editor.panel).to_contain_text("after a run")
-    (text,) = editor.queue()[compare]["text"]
-    expect(editor.panel).to_have_text(text)
-
-
 def test_the_inspector_tells_types_apart_and_a_square_lists_one_layer(editor):
     types = {"blocks.1.q": torch.float8_e4m3fn, "blocks.1.q_img": torch.float8_e5m2}
     types |= {"vace_blocks.1.q": torch.bfloat16, "blocks.1.q.up": torch.float32}

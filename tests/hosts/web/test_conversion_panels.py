@@ -1,0 +1,252 @@
+"""Calibrating, converting and comparing, as a user does them in the browser."""
+
+import json
+import uuid
+
+import pytest
+import torch
+
+from quantloader.convert import save_calibration
+from quantloader.loaders.quantize.layer import LayerStatistics
+from support.browser import MARKUP, expect
+from support.conversion import metadata_of
+from support.server import PromptFailed
+
+FLOAT = "web-float.safetensors"
+CONVERT_AT = (560, 120)
+
+
+@pytest.fixture
+def name():
+    return f"web-{uuid.uuid4().hex[:8]}"
+
+
+def written(editor, name):
+    return editor.server.base / "output/diffusion_models" / f"{name}.safetensors"
+
+
+def runs_in_model(editor, name):
+    return json.loads(metadata_of(written(editor, name))["quantloader"])["calibration_runs"]
+
+
+def add_model(editor, name, blocks=12, width=32):
+    state = {f"blocks.{n}.q.weight": torch.randn(32, width) for n in range(blocks)}
+    file = editor.server.add_model(f"{name}.safetensors", state)
+    editor.refresh_lists()
+    return file
+
+
+def add_convert(editor, model_name=FLOAT, **values):
+    return editor.add("QuantLoaderConvert", CONVERT_AT, model_name=model_name, **values)
+
+
+def add_calibration(editor, name):
+    """A Calibrate node between a loader and a sampler. Returns it and the sampler."""
+    calibrate = editor.add("QuantLoaderCalibrate", (110, 330), filename_prefix=f"calibration/{name}", rank_layers=False)
+    editor.connect(editor.add("UNETLoader", (110, 150), unet_name=FLOAT), 0, calibrate, "model")
+    sampler = editor.add_sampler(calibrate)
+    editor.js("app.canvas.graph.findNodesByType('ProbeInputs')[0].pos = [110, 750]")
+    return calibrate, sampler
+
+
+def run_prompt(editor, sampler, seed):
+    editor.set(sampler, "seed", seed)
+    editor.queue()
+
+
+def click(editor, label):
+    editor.panel.get_by_role("button", name=label, exact=True).click()
+
+
+def reload(editor):
+    workflow = editor.saved()
+    editor.open()
+    editor.load(workflow)
+
+
+def fail(editor, match):
+    with pytest.raises(PromptFailed, match=match):
+        editor.queue()
+    editor.page.keyboard.press("Escape")
+
+
+def test_three_prompts_give_one_model_and_the_calibration_grows_until_it_is_reset(editor, name):
+    calibrate, sampler = add_calibration(editor, name)
+    convert = add_convert(editor, output_name=name)
+    editor.connect(calibrate, 1, convert, "calibration")
+    editor.connect(sampler, 0, convert, "after")
+    recording, converting = editor.panel.filter(has_text="Pick a calibration"), editor.panel.last
+    expect(recording).to_contain_text("Nothing is recorded")
+    for seed, count in ((1, "1 run"), (2, "2 runs")):
+        run_prompt(editor, sampler, seed)
+        expect(recording).to_contain_text(f"calibration/{name}_00001{count}")
+        expect(converting).to_contain_text("Waiting until the calibration has 3 runs")
+    assert not written(editor, name).exists()
+    run_prompt(editor, sampler, 3)
+    expect(converting).to_contain_text("Tuned to 3 runs")
+
+    run_prompt(editor, sampler, 4)
+    expect(converting).to_contain_text("The calibration has changed")
+    assert runs_in_model(editor, name) == 3
+    before = editor.prompt()
+    click(editor, "Convert again")
+    expect(converting).to_contain_text("Tuned to 4 runs")
+    assert runs_in_model(editor, name) == 4 and editor.prompt() == before
+
+    click(editor, "Reset")
+    click(editor, "Keep")
+    expect(recording).to_contain_text("4 runs")
+    click(editor, "Reset")
+    click(editor, "Delete")
+    expect(recording).to_contain_text("Nothing is recorded")
+    editor.set(convert, "output_name", f"{name}-early")
+    editor.queue()  # The same prompt as before, which ComfyUI would have cached.
+    expect(recording).to_contain_text("1 run")
+    click(editor, "Convert now")
+    expect(converting).to_contain_text("Tuned to 1 run.")
+    assert runs_in_model(editor, f"{name}-early") == 1
+
+
+def test_a_calibration_is_picked_from_a_list_in_another_workflow(editor, name):
+    add_calibration(editor, name)
+    editor.queue()
+    editor.load()
+    convert = add_convert(editor, output_name=name)
+    click(editor, "Pick a calibration…")
+    editor.panel.get_by_role("button").filter(has_text=name).click()
+    expect(editor.panel.locator(".ql-lora")).to_have_text(f"calibration/{name}_000011 run")
+    assert editor.prompt()[convert]["inputs"]["calibration"] == f"calibration/{name}_00001"
+    editor.queue()
+    assert runs_in_model(editor, name) == 1
+
+
+def test_a_workflow_from_before_wait_for_runs_converts_after_one_run(editor):
+    convert = add_convert(editor, format="mixed", overwrite=True)
+    inputs, workflow = editor.prompt()[convert]["inputs"], editor.saved()
+    editor.load(workflow)
+    assert editor.prompt()[convert]["inputs"]["wait_for_runs"] == 3
+    del workflow["nodes"][0]["widgets_values"][18:]
+    workflow["nodes"][0].pop("widgets_values_named", None)
+    editor.load(workflow)
+    assert editor.prompt()[convert]["inputs"] == inputs | {"wait_for_runs": 1}
+
+
+def test_convert_shows_its_present_state_even_after_a_reload(editor, name):
+    convert = add_convert(editor, add_model(editor, name))
+    expect(editor.panel).to_contain_text(f"Will write {name}_nvfp4.safetensors")
+    editor.set(convert, "output_name", f"{name}-small")
+    editor.queue()
+    expect(editor.panel).to_contain_text(f"Wrote {name}-small.safetensors")
+    reload(editor)
+    expect(editor.panel).to_contain_text("Wrote")
+    editor.queue()
+    expect(editor.panel).to_contain_text("already made from the same inputs")
+
+    editor.set(convert, "format", "mxfp8")
+    expect(editor.panel).to_contain_text("is already in the output folder")
+    fail(editor, "already exists")
+    expect(editor.panel.locator(".ql-error")).to_have_text(
+        f"{name}-small.safetensors already exists, and was made with another format. "
+        "Choose another name, or turn on overwrite."
+    )
+    assert "Wrote" not in editor.panel.inner_text()
+    click(editor, "Replace it")
+    expect(editor.panel).to_contain_text("mxfp8: 12 layers")
+
+    written(editor, f"{name}-small").unlink()
+    editor.refresh_lists()
+    expect(editor.panel).to_contain_text("is no longer there")
+
+
+def test_a_cancelled_conversion_leaves_no_progress_behind(editor, name):
+    # Calibrated rounding of wide layers is slow, which leaves time to cancel.
+    layer = LayerStatistics(torch.ones(4096), 1.0, 0.0, torch.full((1, 4096), 0.5).half(), 1)
+    save_calibration({f"blocks.{n}.q": layer for n in range(200)}, editor.server.base / f"output/{name}.safetensors")
+    file = add_model(editor, name, blocks=200, width=4096)
+    convert = add_convert(editor, file, calibration=name)
+    widgets = editor.js("return node(id).widgets.length", id=convert)
+    editor.command("Comfy.QueuePrompt")
+    expect(editor.panel.locator(".ql-bar")).to_be_visible()
+    editor.command("Comfy.Interrupt")
+    expect(editor.panel).to_contain_text("Cancelled before it finished")
+    assert "%" not in editor.panel.inner_text() and not written(editor, f"{name}_nvfp4").exists()
+    assert editor.js("return node(id).widgets.length", id=convert) == widgets
+    (editor.server.base / "models/diffusion_models" / file).unlink()
+
+
+def test_convert_warns_before_it_runs(editor, name):
+    convert = add_convert(editor, add_model(editor, name), keep="blocks.1", format="fp8-block", target_size_gb=0.2)
+    expect(editor.panel).to_contain_text('keep "blocks.1" matches 3 layers, in blocks 1, 10-11')
+    expect(editor.panel.locator(".ql-warning")).to_contain_text(
+        ["target size is ignored", "own loader cannot read fp8-block", 'write "blocks.1."']
+    )
+    editor.set(convert, "keep", "blocks.1.")
+    expect(editor.panel).to_contain_text("matches blocks.1.q")
+    editor.set(convert, "calibration", MARKUP)
+    expect(editor.panel.locator(".ql-error")).to_contain_text(MARKUP)
+    assert editor.panel.locator("img").count() == 0
+
+
+def test_convert_has_no_empty_area_under_its_panel(editor):
+    convert = add_convert(editor)
+    expect(editor.panel).to_contain_text("Will write")
+    editor.page.wait_for_function(
+        """(id) => {
+            const { pos, size } = app.canvas.graph.getNodeById(id);
+            const bottom = app.canvasPosToClientPos([pos[0], pos[1] + size[1]])[1];
+            return bottom - document.querySelector(".ql-panel").getBoundingClientRect().bottom < 70;
+        }""",
+        arg=convert,
+    )
+
+
+@pytest.mark.parametrize("gigabytes", [0.26, 0.009])
+def test_a_target_size_is_not_rounded(editor, gigabytes):
+    convert = add_convert(editor, format="mixed")
+    editor.set(convert, "target_size_gb", gigabytes)
+    assert editor.prompt()[convert]["inputs"]["target_size_gb"] == gigabytes
+
+
+def add_frames(editor, *colours):
+    frames = [editor.add("EmptyImage", (1000, 200), width=16, height=16, color=colour) for colour in colours]
+    batch = frames[0]
+    for frame in frames[1:]:
+        joined = editor.add("ImageBatch", (1000, 500))
+        editor.connect(batch, 0, joined, "image1")
+        editor.connect(frame, 0, joined, "image2")
+        batch = joined
+    return batch
+
+
+def test_compare_shows_the_difference_and_a_plot_and_forgets_them_on_a_failure(editor):
+    compare = editor.add("QuantLoaderCompare")
+    editor.connect(add_frames(editor, 0, 0, 0), 0, compare, "reference")
+    editor.connect(add_frames(editor, 0, 0x101010, 0x010101), 0, compare, "images")
+    expect(editor.panel).to_contain_text("after a run")
+    editor.queue()
+    expect(editor.panel).to_contain_text("Frame 1: 24.05 dB")  # 20 log10(255 / 16)
+    reload(editor)
+    expect(editor.panel.locator("img")).to_have_js_property("naturalWidth", 16)
+    worst = editor.panel.locator("img").get_attribute("src")
+    editor.panel.locator(".ql-column").nth(2).hover()
+    expect(editor.panel).to_contain_text("Frame 2: 48.13 dB")
+    assert editor.panel.locator("img").get_attribute("src") != worst
+
+    editor.connect(add_frames(editor, 0), 0, compare, "images")
+    fail(editor, "same size")
+    expect(editor.panel.locator(".ql-error")).to_contain_text("Render both with the same size")
+    assert "dB" not in editor.panel.inner_text()
+
+
+def test_compare_takes_latents(editor):
+    compare, loader = editor.add("QuantLoaderCompare"), editor.add("UNETLoader", (600, 200), unet_name=FLOAT)
+    for seed, input in enumerate(("reference", "images")):
+        sampler = editor.add_sampler(loader)
+        editor.set(sampler, "seed", seed)
+        editor.connect(sampler, 0, compare, input)
+    editor.queue()
+    expect(editor.panel).to_contain_text("These are latents")
+    expect(editor.panel.locator(".ql-column")).to_have_count(2)
+
+    editor.connect(add_frames(editor, 0), 0, compare, "images")
+    fail(editor, "Link two latents")
