@@ -1,5 +1,7 @@
 """A node that looks into a file without loading it. The browser draws its map and table."""
 
+from typing import Any
+
 from comfy_api.latest import io
 
 from ..loaders.options import Options
@@ -42,7 +44,7 @@ class Inspect(io.ComfyNode):
         return fingerprint(inspector_path(file))
 
     @classmethod
-    def execute(cls, file: str, list_layers: bool = False, **options: str) -> io.NodeOutput:
+    def execute(cls, file: str, list_layers: bool = False, **options: Any) -> io.NodeOutput:
         report, _ = file_report(inspector_path(file), Options(**options))
         return io.NodeOutput(report.text(layers=list_layers))
 

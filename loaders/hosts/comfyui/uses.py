@@ -32,7 +32,6 @@ def when_encoding(patcher: Any, is_new: Callable[[], bool], note: NoteUse) -> No
     """ComfyUI has no callback for it, but encoding and generating both start by looking up their tokens."""
     encoder = weakref.ref(patcher.model)  # A cycle would keep its memory until the next garbage collection.
 
-    @torch.compiler.disable
     def looking_up(*_: Any) -> None:
         if not is_new():
             return
@@ -42,4 +41,4 @@ def when_encoding(patcher: Any, is_new: Callable[[], bool], note: NoteUse) -> No
 
     for module in patcher.model.modules():
         if isinstance(module, torch.nn.Embedding):
-            module.register_forward_pre_hook(looking_up)
+            module.register_forward_pre_hook(torch.compiler.disable(looking_up))
