@@ -14,6 +14,7 @@ from .values import LayerValues, not_finite, row_slices
 
 _LABEL, _LAYOUT = "int8_tensorwise", "TensorWiseINT8Layout"
 _GROUP_SIZES = (256, 64, 16)  # A rotation's size is a power of four. Only the first has kitchen's fused kernels.
+_LIFT = 2.0**64  # Kitchen has a floor for scales, which would erase a row of tiny weights.
 
 
 @dataclass(frozen=True)
@@ -85,14 +86,17 @@ class IntegerConversion:
         is_stochastic = is_rotated_int8(source) and source.patch is not None
         read = source.open(device)
         for rows in row_slices(source.shape):
+            values = read(rows)
+            peaks = values.abs().amax(1, keepdim=True)
+            lift = torch.where((peaks > 0) & (peaks < 1 / _LIFT), _LIFT, 1.0)
             codes[rows], params = layout.quantize(
-                read(rows),
+                values.mul_(lift),
                 per_channel=True,
                 convrot=True,
                 convrot_groupsize=self._group_size,
                 stochastic_rounding=rows.stop if is_stochastic else 0,
             )
-            scale[rows] = params.scale.reshape(-1, 1)
+            scale[rows] = params.scale.reshape(-1, 1) / lift
         if not scale.isfinite().all():
             raise not_finite(source.path, source.name)
         return {"weight": codes, "weight_scale": scale}

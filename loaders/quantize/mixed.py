@@ -42,8 +42,9 @@ def guessed_gains(shapes: Shapes) -> dict[str, float]:
 
 
 def best_within(gains: Mapping[str, float], costs: Mapping[str, int], budget: float) -> set[str]:
+    """A layer that has no cost is no candidate."""
     chosen = set()
-    for name in sorted(gains, key=lambda name: (-gains[name] / max(costs[name], 1), name)):
+    for name in sorted(gains.keys() & costs.keys(), key=lambda name: (-gains[name] / max(costs[name], 1), name)):
         if costs[name] <= budget:
             chosen.add(name)
             budget -= costs[name]

@@ -1,0 +1,31 @@
+"""The `quantize` option on files that are quantized already, and on weights at the edge of their range."""
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+import quantloader
+from quantloader.convert import convert
+from quantloader.loaders.options import QUANTIZE_FORMATS
+from support import models
+
+WAN = models.wan(dim=64, ffn=64, blocks=1, text=8)
+KEY = "blocks.0.ffn.0.weight"
+
+
+def error(state, weight):
+    return (state[KEY].dequantize().double() - weight).norm() / weight.double().norm()
+
+
+@pytest.mark.parametrize("stored", ["nvfp4", "mixed", "mxfp8", "fp8-block", "int8-convrot"])
+def test_every_format_loads_as_every_other(tmp_path, stored):
+    save_file(WAN, source := tmp_path / "source.safetensors")
+    path = convert(source, tmp_path / "small.safetensors", stored, search=False).path
+    for format in QUANTIZE_FORMATS:
+        assert error(quantloader.load_state_dict(path, torch.float32, quantize=format), WAN[KEY]) < 0.15, format
+
+
+def test_int8_keeps_tiny_weights(tmp_path):
+    weight = WAN[KEY] / WAN[KEY].abs().max() * 1e-36
+    save_file(WAN | {KEY: weight}, path := tmp_path / "source.safetensors")
+    assert error(quantloader.load_state_dict(path, torch.float32, quantize="int8-convrot"), weight) < 0.02
