@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import traceback
 from collections.abc import Collection
 from functools import partial
 from pathlib import Path
@@ -158,7 +159,11 @@ def read_checkpoint(
     blocks are only a warning.
     """
     Options(dialect=dialect)  # Raises for a name that is not a dialect.
-    checkpoint = Checkpoint(Path(path), open_file, streams=streams)
+    try:
+        checkpoint = Checkpoint(Path(path), open_file, streams=streams)
+    except CheckpointError as error:
+        traceback.clear_frames(error.__traceback__)  # They hold shards open, which Windows could not then rename.
+        raise
     source = StoredFile(checkpoint, config.Sidecar(checkpoint), Vocabulary(DIALECTS), dialect, host_formats)
     try:
         return _understand(source, whole)

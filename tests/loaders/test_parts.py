@@ -249,3 +249,14 @@ def test_no_file_stays_open_after_a_report_or_a_refusal(tmp_path):
     with pytest.raises(CheckpointError) as caught:
         read_checkpoint(broken)
     assert caught.traceback and not {str(path), str(broken)} & {file.path for file in process.open_files()}
+
+
+@pytest.mark.parametrize("name", [NAMES[0], "w_part{}.safetensors"])
+def test_a_part_that_was_refused_can_be_renamed_on_windows(tmp_path, name):
+    process = pytest.importorskip("psutil").Process()
+    first, second = halves(tmp_path, name)
+    if "of" in name:
+        second.write_bytes(second.read_bytes()[:-1])
+    with pytest.raises(CheckpointError) as caught:
+        read_checkpoint(first)
+    assert caught.traceback and not {str(first), str(second)} & {file.path for file in process.open_files()}
