@@ -9,17 +9,19 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from .loaders.errors import CheckpointError
     from .loaders.hosts.module.loading import load_model
+    from .loaders.hosts.module.saving import checkpoint_tensors
     from .loaders.report import Report, inspect
     from .loaders.state_dict import load_state_dict
 
 __version__ = "0.2.0"
-__all__ = ["CheckpointError", "Report", "inspect", "load_model", "load_state_dict"]
+__all__ = ["CheckpointError", "Report", "checkpoint_tensors", "inspect", "load_model", "load_state_dict"]
 
 WEB_DIRECTORY = "./web"
 
 _HOMES = {
     "CheckpointError": ".loaders.errors",
     "Report": ".loaders.report",
+    "checkpoint_tensors": ".loaders.hosts.module.saving",
     "inspect": ".loaders.report",
     "load_model": ".loaders.hosts.module.loading",
     "load_state_dict": ".loaders.state_dict",

@@ -77,3 +77,17 @@ def swap_halves(weight: PackedWeight) -> PackedWeight:
     """The second half of the rows, then the first."""
     rows = weight.scheme.shape[0]
     return _assemble(swapped_scheme(weight.scheme), [(weight, rows // 2, rows), (weight, 0, rows // 2)])
+
+
+def rows_scheme(scheme: Scheme, runs: Sequence[range]) -> Scheme:
+    """The scheme of `take_rows`."""
+    rows, columns = scheme.block
+    edges = [run.start for run in runs] + [run.stop for run in runs[:-1]]
+    if rows != WHOLE and any(edge % rows for edge in edges):
+        rows = 1
+    return replace(scheme, shape=(sum(map(len, runs)), scheme.shape[1]), block=(rows, columns))
+
+
+def take_rows(weight: PackedWeight, runs: Sequence[range]) -> PackedWeight:
+    """These runs of rows, one after the other, such as the q of a fused q, k and v."""
+    return _assemble(rows_scheme(weight.scheme, runs), [(weight, run.start, run.stop) for run in runs])

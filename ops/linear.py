@@ -8,7 +8,7 @@ dequantizes in silence for any op that has no handler.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -16,6 +16,7 @@ from typing import Any
 import torch
 from comfy_kitchen.tensor import QuantizedTensor, register_layout_op
 from comfy_kitchen.tensor.base import dequantize_args
+from torch.utils._pytree import tree_leaves
 
 from .custom_ops import linear_op
 from .decode import decode_rows
@@ -24,6 +25,8 @@ aten = torch.ops.aten
 
 # A handler gets an op's own arguments, and returns NotImplemented to have the weight dequantized instead.
 Handler = Callable[..., Any]
+
+PRODUCTS = (aten.linear.default, aten.matmul.default, aten.mm.default, aten.bmm.default, aten.addmm.default)
 
 
 def _multiply(x: torch.Tensor, weight: QuantizedTensor, bias: torch.Tensor | None) -> torch.Tensor:
@@ -124,8 +127,8 @@ def _to_other(source: torch.Tensor, other: torch.Tensor, *args: Any, **kwargs: A
     return source.to(other.device, other.dtype, *args, **kwargs)
 
 
-def _refuse_update(target: torch.Tensor, *_: Any, **__: Any) -> Any:
-    if isinstance(target, QuantizedTensor):
+def _refuse_update(target: torch.Tensor | list[torch.Tensor], *_: Any, **__: Any) -> Any:
+    if any(isinstance(each, QuantizedTensor) for each in tree_leaves(target)):
         raise RuntimeError(
             "A node tried to edit a quantized weight in place, which would have had no effect. "
             "Apply the change as a LoRA or model patch, or use a 16-bit checkpoint with that node."
@@ -137,6 +140,18 @@ def _as_floats(*_: Any, **__: Any) -> Any:
     return NotImplemented
 
 
+def float_product(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> torch.Tensor:
+    """In the other operand's dtype, as on a kernel. The gradient of a layer's input comes this way."""
+    dtype = next(arg.dtype for arg in reversed(args) if torch.is_tensor(arg) and not isinstance(arg, QuantizedTensor))
+    operands = [with_dtype(arg, dtype).dequantize() if isinstance(arg, QuantizedTensor) else arg for arg in args]
+    return op(*operands, **kwargs)
+
+
+def with_dtype(weight: QuantizedTensor, dtype: torch.dtype) -> QuantizedTensor:
+    """The same memory, computing in another dtype."""
+    return weight._copy_with(params=replace(weight._params, orig_dtype=dtype))
+
+
 def _dispatch(op: Any, handler: Handler, _: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     # The handlers expect one quantized operand. Kitchen finds them by the first, which is therefore ours.
     quantized = [arg for arg in args if isinstance(arg, QuantizedTensor)]
@@ -144,13 +159,27 @@ def _dispatch(op: Any, handler: Handler, _: Any, args: Sequence[Any], kwargs: di
         result = handler(*args, **kwargs)
         if result is not NotImplemented:
             return result
+    if op in PRODUCTS and len(quantized) == 1:
+        return float_product(op, args, kwargs)
     if op.is_view and not args[0].is_inference():
         with torch.inference_mode(False):  # As in `_view`.
             return op(*dequantize_args(args), **kwargs)
     return op(*dequantize_args(args), **dequantize_args(kwargs))
 
 
-_IN_PLACE = (aten.add_, aten.sub_, aten.mul_, aten.div_, aten.addmm_, aten.lerp_, aten.fill_, aten.zero_, aten.clamp_)
+def _in_place_ops() -> Iterator[Any]:
+    """Every op whose schema says that it writes to its first operand, but those that only do its bookkeeping."""
+    for schema in torch._C._jit_get_all_schemas():
+        namespace, _, name = schema.name.partition("::")
+        if namespace != "aten" or not schema.is_mutable or name in ("record_stream", "requires_grad_", "detach_"):
+            continue
+        target = schema.arguments[0]
+        if target.is_write and "Tensor" in str(target.type):
+            yield getattr(getattr(aten, name), schema.overload_name or "default")
+
+
+# Kitchen handles the other overloads of `to`. These serve any layout.
+MOVES: dict[Any, Handler] = {aten.to.device: _to_device, aten.to.other: _to_other, aten.type_as.default: _to_other}
 _HANDLERS: dict[Any, Handler] = {
     aten.linear.default: _linear,
     aten.matmul.default: _matmul,
@@ -168,11 +197,8 @@ _HANDLERS: dict[Any, Handler] = {
     aten.embedding.default: _embedding,
     # Kitchen's own fallback raises for these if the weight was made outside inference_mode.
     **dict.fromkeys((aten.slice.Tensor, aten.select.int, aten.unsqueeze.default, aten.split.Tensor), _as_floats),
-    # Kitchen handles the other overloads of `to`.
-    aten.to.device: _to_device,
-    aten.to.other: _to_other,
-    aten.type_as.default: _to_other,
-    **{getattr(packet, overload): _refuse_update for packet in _IN_PLACE for overload in packet.overloads()},
+    **MOVES,
+    **dict.fromkeys(_in_place_ops(), _refuse_update),
 }
 
 

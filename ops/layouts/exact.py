@@ -46,9 +46,16 @@ def kitchen_layout(weight: QuantizedTensor) -> str:
 
 def made_exact(weight: QuantizedTensor) -> QuantizedTensor:
     """The same memory, as a weight that is dequantized for every product."""
-    name = kitchen_layout(weight)
+    layout = _PREFIX + kitchen_layout(weight)
+    ensure_registered(layout)
+    return QuantizedTensor(weight._qdata, layout, weight._params)
+
+
+def ensure_registered(layout: str) -> None:
+    """An exact layout is made on first use, which may be the reading of a weight that another process saved."""
     try:
-        get_layout_class(_PREFIX + name)
+        get_layout_class(layout)
     except KeyError:
-        _register(name)
-    return QuantizedTensor(weight._qdata, _PREFIX + name, weight._params)
+        if not layout.startswith(_PREFIX):
+            raise
+        _register(layout.removeprefix(_PREFIX))

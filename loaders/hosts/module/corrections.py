@@ -8,18 +8,19 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from comfy_kitchen.tensor import QuantizedTensor
 from torch import nn
 
+from ...serialize import LOW_RANK_KEYS
 from ..bypass import Watched
 from ..layer import float_weight
 
+SMOOTHING = "pre_quant_scale"
 _INSTALLED = "_quantloader_corrections"
 
 
 @dataclass(frozen=True)
 class Corrections:
-    """The layer's whole weight is `weight * smoothing + up @ down`."""
+    """The layer's whole weight is `(weight + up @ down) * smoothing`, as in a file."""
 
     smoothing: torch.Tensor | None = None
     low_rank: tuple[torch.Tensor, torch.Tensor] | None = None  # (down, up)
@@ -28,18 +29,18 @@ class Corrections:
         return self.smoothing is not None or self.low_rank is not None
 
     def to(self, device: torch.device, dtype: torch.dtype) -> Corrections:
-        smoothing = None if self.smoothing is None else self.smoothing.to(device)
+        smoothing = None if self.smoothing is None else self.smoothing.to(device, copy=True)
         if self.low_rank is None:
             return Corrections(smoothing)
         down, up = self.low_rank
-        return Corrections(smoothing, (down.to(device, dtype), up.to(device, dtype)))
+        return Corrections(smoothing, (down.to(device, dtype, copy=True), up.to(device, dtype, copy=True)))
 
     def applied_to(self, weight: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-        values = float_weight(weight, self.smoothing, dtype)
-        if self.low_rank is None:
-            return values
-        down, up = self.low_rank
-        return values + (up @ down).to(values)
+        values = float_weight(weight, None, dtype)
+        if self.low_rank is not None:
+            down, up = self.low_rank
+            values = values + (up @ down).to(values)
+        return float_weight(values, self.smoothing, dtype)
 
 
 def _input_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> torch.Tensor:
@@ -54,7 +55,7 @@ def _smooth_input(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
 
 def _add_low_rank(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any], y: torch.Tensor) -> torch.Tensor:
     x = _input_of(args, kwargs)
-    return y + F.linear(F.linear(x, layer.low_rank_down.to(x.dtype)), layer.low_rank_up.to(x.dtype))
+    return y + F.linear(F.linear(x, layer.svdquant_lora_a.to(x.dtype)), layer.svdquant_lora_b.to(x.dtype))
 
 
 class _Corrected(Watched):
@@ -74,10 +75,24 @@ class _Corrected(Watched):
         finally:
             vars(self)["sighting"] = sighting
 
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """Pickle cannot find a class that was made at run time by its name."""
+        return _blank_layer, (type(self).__bases__[-1],), self.__getstate__()
+
 
 @cache
 def _corrected_class(base: type) -> type:
     return type(base.__name__, (_Corrected, base), {})
+
+
+def _blank_layer(base: type) -> Any:
+    return object.__new__(_corrected_class(base))
+
+
+def correction_tensors(layer: nn.Module) -> dict[str, torch.Tensor]:
+    """Those that `set_corrections` gave the layer, under the names that a file has for them."""
+    _, names = vars(layer).get(_INSTALLED, ((), ()))
+    return {name: getattr(layer, name) for name in names}
 
 
 def set_corrections(layer: nn.Module, corrections: Corrections) -> None:
@@ -91,17 +106,15 @@ def set_corrections(layer: nn.Module, corrections: Corrections) -> None:
         return
     hooks, buffers, smoothing = [], {}, corrections.smoothing
     if smoothing is not None:
-        buffers["pre_quant_scale"] = smoothing
+        buffers[SMOOTHING] = smoothing
         hooks.append(layer.register_forward_pre_hook(_smooth_input, with_kwargs=True))
     if corrections.low_rank is not None:
-        down, up = corrections.low_rank
-        if smoothing is not None:  # The second hook sees the input after the first.
-            down = torch.where(smoothing == 0, 0, down / smoothing.float()).to(down.dtype)
-        buffers |= {"low_rank_down": down, "low_rank_up": up}
+        buffers |= dict(zip(LOW_RANK_KEYS, corrections.low_rank, strict=True))
+        # This hook sees the input after the first.
         hooks.append(layer.register_forward_hook(_add_low_rank, with_kwargs=True, prepend=True))
     for name, tensor in buffers.items():
         layer.register_buffer(name, tensor, persistent=False)
     vars(layer)[_INSTALLED] = hooks, list(buffers)
-    if isinstance(layer.weight, QuantizedTensor) and not isinstance(layer, _Corrected):
+    if not isinstance(layer, _Corrected):
         base: type = type(layer)
         layer.__class__ = _corrected_class(base)

@@ -4,23 +4,28 @@ from __future__ import annotations
 
 import os
 from collections import Counter
+from typing import Any
 
 import torch
 from comfy_kitchen.tensor import QuantizedTensor
 from torch import nn
 
 from ....ops.layouts import as_parameter
+from ....ops.layouts.shards import WeightShard
 from ...errors import CheckpointError
 from ...opening import Purpose, open_checkpoint
 from ...options import Options
 from ...report import Report, describe
 from ...spec import Notice
-from ...state_dict import materialize
 from ..bypass import Watched, watch
 from ..model_reports import model_report, remember
 from .buffers import empty_unsaved_buffers, rebuilt_buffer
 from .corrections import set_corrections
-from .placing import WRONG_MODEL, Placed, Placement, Placer
+from .names import WRONG_MODEL, named_for
+from .placing import Placed, Placement, Placer, module_tensors
+from .saving import make_savable
+from .sharding import announce_new_shares, is_sharded, rank_device
+from .state import add_state_hooks
 
 Path = str | os.PathLike[str]
 
@@ -41,21 +46,27 @@ def load_model(
 
     Each tensor keeps the dtype and device that the module has for it, unless `dtype` or `device` is given; one on
     the meta device goes to the CPU. With `strict=False`, missing and extra tensors are warnings in the report. If
-    this raises, the module is unchanged.
+    this raises, the module is unchanged. After `fully_shard`, each rank keeps only its share.
     """
     options = Options(matmul, activations, dialect=dialect, quantize=quantize or "none")
     target = None if device is None else torch.device(device)
-    reading = open_checkpoint(path, options, Purpose(low_rank=True, whole=strict))
-    placement = Placer(module, reading, materialize(reading, torch.float32, options), dtype, target).place_all()
+    shapes = {key: tuple(tensor.shape) for key, tensor in module_tensors(module).items()}
+    rank = rank_device(module)
+    reading = open_checkpoint(path, options, Purpose(low_rank=True, whole=strict, streams=rank is not None))
+    reading = named_for(reading, shapes)
+    placement = Placer(module, reading, options, dtype, target).place_all()
     warnings = _check_keys(placement, path, strict)
-    warnings += _add_unsaved_buffers(module, placement, path, target, strict)
+    warnings += _add_unsaved_buffers(module, placement, path, rank or target, strict)
     warnings += _note_expanded(placement.expanded)
     _install(module, placement)
-    report = describe(reading, options, _main_device(placement))
+    report = describe(reading, options, rank or _main_device(placement))
     report.warnings += warnings
     if not isinstance(module, Watched):  # A lone layer has no code around it that could bypass it.
         remember(module, report, options)
         watch(module)
+    if rank is not None:
+        announce_new_shares(module)
+        return report  # Of whole layers, which is what the kernels get.
     return model_report(module, report)
 
 
@@ -98,6 +109,16 @@ def _note_expanded(layers: list[str]) -> list[Notice]:
     return [Notice(f"{message}, and were expanded to floats.")]
 
 
+def _is_quantized(value: Any) -> bool:
+    return isinstance(value._local_tensor if is_sharded(value) else value, (QuantizedTensor, WeightShard))
+
+
+def _parameter(value: torch.Tensor, old: torch.Tensor) -> torch.Tensor:
+    if isinstance(value, QuantizedTensor):
+        return as_parameter(value)
+    return nn.Parameter(value, old.requires_grad and not _is_quantized(value))
+
+
 def _install(module: nn.Module, placement: Placement) -> None:
     """The only step that changes the module. It cannot fail on anything in the file."""
     parameters: dict[int, torch.Tensor] = {}  # By value, so that tied weights stay tied.
@@ -106,11 +127,13 @@ def _install(module: nn.Module, placement: Placement) -> None:
         owner, value = module.get_submodule(owner_name), placed.value
         old = owner._parameters.get(attribute)
         if old is not None and id(value) not in parameters:
-            is_quantized = isinstance(value, QuantizedTensor)
-            parameters[id(value)] = as_parameter(value) if is_quantized else nn.Parameter(value, old.requires_grad)
+            parameters[id(value)] = _parameter(value, old)
         setattr(owner, attribute, parameters.get(id(value), value))
         if attribute == "weight":
             set_corrections(owner, placed.corrections)
+            if placed.corrections or _is_quantized(value):
+                add_state_hooks(owner)
+    make_savable(module)
 
 
 def _main_device(placement: Placement) -> torch.device:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Collection
 from dataclasses import dataclass, field
 
 import torch
@@ -11,12 +9,17 @@ from comfy_kitchen.tensor import QuantizedTensor
 from torch import nn
 
 from ....ops.layouts import is_packed, unwrap, wrap
+from ....ops.layouts.weight import Weight
+from ....ops.linear import with_dtype
 from ...errors import CheckpointError
-from ...spec import Reading
+from ...options import Options
+from ...serialize import LOW_RANK_KEYS
+from ...spec import LowRank, Reading
+from ...state_dict import materialize
 from ..lazy_weights import Delivery
-from .corrections import Corrections
-
-WRONG_MODEL = "Check that the file was made for this model."
+from .corrections import SMOOTHING, Corrections, correction_tensors
+from .names import WRONG_MODEL, file_prefix, specs_of, with_specs
+from .sharding import is_sharded, rank_device, share_of, why_not_shardable
 
 
 @dataclass(frozen=True)
@@ -35,13 +38,13 @@ class Placement:
     expanded: list[str]  # Quantized layers that the module needs as floats.
 
 
-def _file_prefix(keys: Collection[str], wanted: Collection[str]) -> str:
-    """What the file puts before the module's own names, such as "model.diffusion_model."."""
-    votes: Counter[str] = Counter({"": 0})
-    for key in keys:
-        starts = [0, *(index + 1 for index, letter in enumerate(key) if letter == ".")]
-        votes.update(key[:start] for start in starts if key[start:] in wanted)
-    return max(votes, key=lambda prefix: (votes[prefix], -len(prefix)))
+def module_tensors(module: nn.Module) -> dict[str, torch.Tensor]:
+    """What a file has to fill, without the corrections that an earlier load added."""
+    state = module.state_dict(keep_vars=True)
+    for name, layer in module.named_modules(remove_duplicate=False):
+        for correction in correction_tensors(layer):
+            state.pop(f"{name}.{correction}".lstrip("."), None)
+    return {key: value for key, value in state.items() if torch.is_tensor(value)}
 
 
 def _can_stay_packed(owner: nn.Module, corrections: Corrections) -> bool:
@@ -51,20 +54,30 @@ def _can_stay_packed(owner: nn.Module, corrections: Corrections) -> bool:
     return isinstance(owner, nn.Linear) and not isinstance(owner, nn.modules.linear.NonDynamicallyQuantizableLinear)
 
 
+def _factors(term: LowRank, smoothing: torch.Tensor | None) -> tuple[torch.Tensor, torch.Tensor]:
+    """As they act on the smoothed input. The file's own need no rounding, but a split or joined layer has none."""
+    if term.stored:
+        down, up = (term.stored[key].load().float() for key in LOW_RANK_KEYS)
+        return down, up
+    down, up = term.load()
+    return (down if smoothing is None else torch.where(smoothing == 0, 0, down / smoothing.float())), up
+
+
 class Placer:
+    """Loads one tensor at a time, so that a rank never holds more than its shares and one whole layer."""
+
     def __init__(
         self,
         module: nn.Module,
         reading: Reading,
-        tensors: dict[str, torch.Tensor],
+        options: Options,
         dtype: torch.dtype | None,
         device: torch.device | None,
     ) -> None:
         self._module, self._reading, self._dtype, self._device = module, reading, dtype, device
-        self._left = dict(tensors)
-        state = module.state_dict(keep_vars=True)
-        self._current = {key: value for key, value in state.items() if torch.is_tensor(value)}
-        self._prefix = _file_prefix(tensors, self._current)
+        self._options, self._left, self._current = options, specs_of(reading), module_tensors(module)
+        self._prefix = file_prefix(self._left, self._current)
+        self._rank_device = rank_device(module)
         self._expanded: list[str] = []
 
     def place_all(self) -> Placement:
@@ -76,21 +89,34 @@ class Placer:
         missing = [key for key in self._current if key not in placed]
         return Placement(placed, missing, list(self._left), self._expanded)
 
+    def _take(self, key: str) -> torch.Tensor:
+        alone = with_specs(self._reading, {key: self._left.pop(key)})
+        return materialize(alone, torch.float32, self._options)[key]
+
     def _place(self, key: str) -> Placed:
         old, layer = self._current[key], (self._prefix + key).removesuffix(".weight")
         dtype = self._dtype if self._dtype is not None and old.is_floating_point() else old.dtype
-        device = self._device or (torch.device("cpu") if old.is_meta else old.device)
-        value = self._fitted(layer, self._left.pop(self._prefix + key), old.shape)
+        device = self._rank_device or self._device or (torch.device("cpu") if old.is_meta else old.device)
+        value = self._fitted(layer, self._take(self._prefix + key), old.shape)
         corrections = self._take_corrections(key, layer, old.shape)
-        if not isinstance(value, QuantizedTensor):
-            # A copy, so that the module can be trained or saved over its file without touching the mapping.
-            value = value.to(device, dtype, copy=True)
         if not _can_stay_packed(self._module.get_submodule(key.rpartition(".")[0]), corrections):
             if isinstance(value, QuantizedTensor):
                 self._expanded.append(layer)
-            return Placed(corrections.applied_to(value, dtype).to(device))
-        # Two calls, since kitchen's own layouts dequantize when given a device and a dtype at once.
-        return Placed(value.to(dtype).to(device), corrections.to(device, dtype))
+            value, corrections = corrections.applied_to(value, dtype), Corrections()
+        if isinstance(value, QuantizedTensor):
+            value = Weight(with_dtype(value, dtype))
+        if is_sharded(old):
+            value = self._share(layer, value.to(dtype), old, self._device or device)
+        else:
+            # Floats are copied, so that the module can be trained without touching the mapping.
+            value = value.to(device, dtype, copy=not isinstance(value, QuantizedTensor))
+        return Placed(value, corrections.to(device, dtype))
+
+    def _share(self, layer: str, value: torch.Tensor, old: torch.Tensor, device: torch.device) -> torch.Tensor:
+        if cause := why_not_shardable(value, old):
+            remedy = "Build the model on the meta device, call fully_shard with its default placement, then load."
+            raise CheckpointError(self._reading.path, cause, remedy, layer)
+        return share_of(value, old, device)
 
     def _fitted(self, layer: str, value: torch.Tensor, shape: torch.Size) -> torch.Tensor:
         if is_packed(value):
@@ -105,10 +131,11 @@ class Placer:
     def _take_corrections(self, key: str, layer: str, shape: torch.Size) -> Corrections:
         if key.rpartition(".")[2] != "weight":
             return Corrections()
-        smoothing, smoothing_key = None, key.removesuffix("weight") + "pre_quant_scale"
-        if smoothing_key not in self._current:  # Otherwise the module applies it itself.
-            smoothing = self._left.pop(self._prefix + smoothing_key, None)
+        smoothing, smoothing_key = None, key.removesuffix("weight") + SMOOTHING
+        module_applies_it = smoothing_key in self._current
+        if self._prefix + smoothing_key in self._left and not module_applies_it:
+            smoothing = self._take(self._prefix + smoothing_key)
         if smoothing is not None and len(shape) == 2:
             smoothing = smoothing[: shape[1]]
         term = self._reading.low_rank.get(layer)
-        return Corrections(smoothing, None if term is None else term.load())
+        return Corrections(smoothing, None if term is None else _factors(term, smoothing))

@@ -1,0 +1,81 @@
+"""A loaded module as the plain tensors of a checkpoint, and a `save_pretrained` that writes those."""
+
+from __future__ import annotations
+
+import inspect
+from typing import Any
+
+import torch
+from comfy_kitchen.tensor import QuantizedTensor
+from torch import nn
+
+from ....ops.layouts import is_packed, unwrap
+from ....ops.layouts.exact import is_exact
+from ...reading.kitchen_formats import INTEGER_FORMATS
+from ...report import foreign_format
+from ...serialize import LOW_RANK_KEYS, declaration_tensor, declare, layer_tensors
+from .corrections import SMOOTHING
+from .sharding import is_sharded
+
+
+def _integer_tensors(prefix: str, weight: QuantizedTensor) -> dict[str, torch.Tensor]:
+    label = foreign_format(weight)
+    if label not in INTEGER_FORMATS:
+        raise ValueError(f"{prefix}weight is in the layout {label}, which quantloader cannot write.")
+    declaration = {"format": label} | {name: getattr(weight._params, name) for name in INTEGER_FORMATS[label].settings}
+    if is_exact(weight):
+        declaration["full_precision_matrix_mult"] = True
+    return weight.state_dict(f"{prefix}weight") | {f"{prefix}comfy_quant": declaration_tensor(declaration)}
+
+
+def _layer_tensors(prefix: str, state: dict[str, Any]) -> dict[str, torch.Tensor]:
+    weight = state[f"{prefix}weight"]
+    if not is_packed(weight):
+        return _integer_tensors(prefix, weight)
+    declaration = declare(unwrap(weight), prefix + SMOOTHING in state, prefix + LOW_RANK_KEYS[0] in state)
+    return layer_tensors(prefix, unwrap(weight)) | {f"{prefix}comfy_quant": declaration_tensor(declaration)}
+
+
+def checkpoint_tensors(module: nn.Module) -> dict[str, torch.Tensor]:
+    """The module's state as plain tensors on the CPU, for safetensors' `save_file`. `load_model` reads it back exactly.
+
+    Quantized weights that are tied are there once.
+    """
+    state, tensors, seen = module.state_dict(keep_vars=True), {}, set()
+    for key, value in state.items():
+        if not torch.is_tensor(value):
+            tensors[key] = value
+        elif value.is_meta or is_sharded(value):
+            raise ValueError(f"{key} is offloaded or sharded. Save the model before you offload or shard it.")
+        elif not isinstance(value, QuantizedTensor):
+            tensors[key] = value.detach()
+        elif id(value) not in seen:
+            seen.add(id(value))
+            tensors |= _layer_tensors(key.removesuffix("weight"), state)
+    return {key: value.cpu().contiguous() if torch.is_tensor(value) else value for key, value in tensors.items()}
+
+
+class _SavePretrained:
+    """Stands in for one model's method. `state_dict` itself has to keep whole weights, which offloading puts back."""
+
+    def __init__(self, model: Any) -> None:
+        self.model = model
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        """A pipeline passes on only the options that it finds here."""
+        return inspect.signature(type(self.model).save_pretrained.__get__(self.model))
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        tensors = checkpoint_tensors(self.model)
+        vars(self.model)["state_dict"] = lambda *_, **__: dict(tensors)
+        try:
+            return type(self.model).save_pretrained(self.model, *args, **kwargs)
+        finally:
+            del vars(self.model)["state_dict"]
+
+
+def make_savable(module: nn.Module) -> None:
+    for part in module.modules():
+        if hasattr(type(part), "save_pretrained"):
+            vars(part)["save_pretrained"] = _SavePretrained(part)

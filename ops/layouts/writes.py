@@ -1,0 +1,68 @@
+"""Makes sure that no write to a packed weight is lost in silence."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+CANNOT_EDIT = (
+    "Cannot edit a quantized weight in place: it holds codes and scales, not floats. Leave a LoRA unfused, where it "
+    "runs beside the kernel, or merge it into the file with `quantloader convert --lora`. To train or edit a layer, "
+    "give it floats first: layer.weight = torch.nn.Parameter(layer.weight.dequantize())."
+)
+
+
+def written_by(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+    """The operands that the op's schema says it changes."""
+    written = []
+    for position, argument in enumerate(op._schema.arguments):
+        if argument.alias_info is not None and argument.alias_info.is_write:
+            written += tree_leaves(args[position] if position < len(args) else kwargs.get(argument.name))
+    return written
+
+
+class FloatView(torch.Tensor):
+    """A slice or reshape of a packed weight. It is a decoded copy, so a write to it would never reach the weight."""
+
+    floats: torch.Tensor
+
+    @staticmethod
+    def __new__(cls: type[FloatView], floats: torch.Tensor) -> FloatView:
+        view = torch.Tensor._make_subclass(cls, floats)
+        view.floats = floats
+        return view
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
+        return repr(self.floats)
+
+    def tolist(self) -> Any:
+        return self.floats.tolist()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        array = self.floats.numpy(force=force)
+        array.flags.writeable = False
+        return array
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
+        return self.floats.clone()
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.floats.clone().__reduce_ex__(protocol)
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        kwargs = kwargs or {}
+        if any(isinstance(operand, cls) for operand in written_by(func, args, kwargs)):
+            raise RuntimeError(CANNOT_EDIT)
+        plain_args, plain_kwargs = tree_map_only(cls, lambda view: view.floats, (args, kwargs))
+        if not (func.is_view and isinstance(args[0], cls)):
+            return func(*plain_args, **plain_kwargs)
+
+        def guarded(result: torch.Tensor) -> torch.Tensor:  # Ops such as `to` and `contiguous` may also copy.
+            return cls(result) if torch._C._is_alias_of(result, plain_args[0]) else result
+
+        with torch.inference_mode(args[0].is_inference()):  # A view is of its base's kind.
+            return tree_map_only(torch.Tensor, guarded, func(*plain_args, **plain_kwargs))
