@@ -174,7 +174,7 @@ def _in_place_ops() -> Iterator[Any]:
         if namespace != "aten" or not schema.is_mutable or name in ("record_stream", "requires_grad_", "detach_"):
             continue
         target = schema.arguments[0]
-        if target.is_write and "Tensor" in str(target.type):
+        if target.alias_info is not None and target.alias_info.is_write and "Tensor" in str(target.type):
             yield getattr(getattr(aten, name), schema.overload_name or "default")
 
 

@@ -117,8 +117,9 @@ def test_casts_and_copies_keep_it_packed(layer):
 
 def test_an_edit_in_place_is_refused_rather_than_lost(layer):
     weight, value = layer
-    with torch.no_grad(), pytest.raises(RuntimeError, match="edit a quantized weight in place"):
-        weight += value
+    for edit in (lambda: weight.add_(value), weight.normal_, weight.neg_, lambda: torch._foreach_mul_([weight], 2)):
+        with torch.no_grad(), pytest.raises(RuntimeError, match="edit a quantized weight in place"):
+            edit()
 
 
 def test_fullgraph_compile_keeps_the_kernel_with_a_bias_and_two_lengths(layer, route_calls):
