@@ -23,6 +23,7 @@ MaybeTensor = torch.Tensor | None
 
 
 def _plain_call(
+    linear: Callable[..., torch.Tensor],
     x: torch.Tensor,
     weight: torch.Tensor,
     bias: MaybeTensor,
@@ -31,7 +32,6 @@ def _plain_call(
     up: MaybeTensor = None,
     gains: MaybeTensor = None,
     step: MaybeTensor = None,
-    linear: Callable[..., torch.Tensor] = F.linear,
 ) -> torch.Tensor:
     y = linear(x if smoothing is None else x * smoothing.to(x.device, x.dtype), weight, bias)
     if down is None or up is None or gains is None:
@@ -45,7 +45,7 @@ def _unwrapped_call(_: Any, args: Sequence[Any], __: dict[str, Any]) -> torch.Te
     """A layout's handler, since compiled code cannot look into a weight that the host has just moved."""
     x, weight, bias, *rest = args
     if not is_packed(weight):
-        return _plain_call(*args, linear=traceable_linear)
+        return _plain_call(traceable_linear, *args)
     params = weight._params
     op = linear_op if len(rest) < 2 or rest[1] is None else linear_with_branch_op  # `rest` is smoothing, then down.
     return op(x, bias, params.scheme.text, weight._qdata, params.scale, params.block_scale, params.input_scale, *rest)
@@ -76,7 +76,7 @@ def layer_linear(
     factors = (None, None, None, None) if branch is None else (branch.down, branch.up, branch.gains, step)
     is_plain_input = type(x) is not QuantizedTensor and (bias is None or bias.dim() == 1)
     if not isinstance(weight, QuantizedTensor) or not is_plain_input or _needs_gradient(x, bias, weight):
-        return _plain_call(x, weight, bias, smoothing, *factors)
+        return _plain_call(F.linear, x, weight, bias, smoothing, *factors)
     if _is_autocast(x):
         dtype = torch.get_autocast_dtype(x.device.type)
         with torch.autocast(x.device.type, enabled=False):
