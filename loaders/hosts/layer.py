@@ -6,13 +6,13 @@ from typing import Protocol
 
 import torch
 import torch.nn.functional as F
-from comfy_kitchen.tensor import QuantizedTensor
 
 from ...ops.adapters.adapter import Adapter
 from ...ops.adapters.forms import Factors
 from ...ops.adapters.side_branch import LowRank, SideBranch
 from ...ops.adapters.stack import Stack
 from ...ops.layer_call import layer_linear
+from ...ops.layouts.opaque_values import dequantized
 from ...ops.sharing import Sharing
 
 
@@ -27,9 +27,7 @@ class Rewrite(Protocol):
 
 def float_weight(weight: torch.Tensor, pre_quant_scale: torch.Tensor | None, dtype: torch.dtype) -> torch.Tensor:
     """The weight that the layer had before smoothing, which is the one that LoRAs were trained against."""
-    values = weight.to(dtype)
-    if isinstance(values, QuantizedTensor):
-        values = values.dequantize()
+    values = dequantized(weight.to(dtype))
     return values if pre_quant_scale is None else values * pre_quant_scale.to(values.device, dtype)
 
 
