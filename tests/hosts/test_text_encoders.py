@@ -10,8 +10,9 @@ import folder_paths
 import pytest
 import sentencepiece
 import torch
+from comfy.diffusers_convert import convert_text_enc_state_dict_v20
 from comfy.ldm.wan.vae import WanVAE
-from comfy.text_encoders import gpt_oss, llama
+from comfy.text_encoders import gpt_oss, hunyuan_video, llama
 from comfy_extras.nodes_model_merging import CLIPSave
 from safetensors.torch import save_file
 
@@ -291,14 +292,19 @@ def test_a_patch_on_a_packed_embedding_is_not_rounded_away(tmp_path, tiny_encode
     assert relative_error(effect(ours), effect(twin)) < 0.01
 
 
-def test_three_encoders_on_the_node(model_folders, tiny_encoders, monkeypatch, route_calls):
+@pytest.fixture
+def clip_g(monkeypatch):
     narrow = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 4, "projection_dim": 64}
     monkeypatch.setitem(CONFIGS, "clip_g_model_config", narrow)
-    clip_g = clip_l()
+    state = clip_l()
     for key, value in clip_l().items():  # It is told from CLIP-L by its 32 layers.
         if found := re.search(r"layers\.(\d+)\.", key):
             indices = range(int(found[1]), 32, 12)
-            clip_g |= {key.replace(found[0], f"layers.{index}."): value.clone() for index in indices}
+            state |= {key.replace(found[0], f"layers.{index}."): value.clone() for index in indices}
+    return state
+
+
+def test_three_encoders_on_the_node(model_folders, tiny_encoders, clip_g, route_calls):
     text, text_twin = scaled(t5(32128, own_bias_per_block=False))
     paths = saved(model_folders / "text_encoders", l=clip_l(), g=clip_g, text=text, twin=text_twin)
     inputs = {"clip_name": "l.safetensors", "clip_name2": "g.safetensors", "clip_name3": "text.safetensors"}
@@ -314,6 +320,39 @@ def test_three_encoders_on_the_node(model_folders, tiny_encoders, monkeypatch, r
     assert max(map(relative_error, each_encoders_result(ours), each_encoders_result(twin))) < 1e-4
     assert route_calls() == {"exact": T5_LAYERS}
     assert sum(preview("QuantLoaderTextEncoder", inputs)["report"]["formats"].values()) > T5_LAYERS
+
+
+def test_a_clip_g_with_openclips_names_is_whole_beside_a_clip_l(tmp_path, tiny_encoders, clip_g):
+    named = convert_text_enc_state_dict_v20({f"clip_g.transformer.{key}": value for key, value in clip_g.items()})
+    named = {key.removeprefix("clip_g."): value for key, value in named.items()}
+    assert "transformer.resblocks.31.ln_1.weight" in named
+    paths = saved(tmp_path, l=clip_l(), named=named, g=clip_g)
+    ours = load_text_encoder(paths[:2], "sdxl", False, Options())
+    assert max(map(relative_error, encode(ours), encode(comfy.sd.load_clip(paths[::2])))) < 1e-5
+
+
+def test_four_encoders_on_the_node(model_folders, tiny_encoders, clip_g, monkeypatch, route_calls):
+    config = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 1, "num_key_value_heads": 1}
+    config |= {"vocab_size": 128256, "num_hidden_layers": 3}
+    monkeypatch.setitem(CONFIGS, "llama_model_config", config)
+    # Llama's vocabulary is a large file that some copies of ComfyUI lack. The tokens below are given by hand.
+    monkeypatch.setattr(hunyuan_video, "LLAMA3Tokenizer", lambda **_: None)
+    built = llama.Llama2(config, torch.float32, "cpu", comfy.ops.manual_cast).state_dict()
+    fourth, fourth_twin = scaled({key: torch.randn(value.shape) / 4 for key, value in built.items()})
+    folder = model_folders / "text_encoders"
+    paths = saved(folder, l=clip_l(), g=clip_g, text=t5(32128, False), twin=fourth_twin, fourth=fourth)
+    inputs = {"clip_name": "l", "clip_name2": "g", "clip_name3": "text", "clip_name4": "fourth"}
+    inputs = {name: f"{file}.safetensors" for name, file in inputs.items()}
+    (ours,) = TextEncoderLoader.execute(type="hidream", **inputs).result
+    twin = comfy.sd.load_clip(paths[:4])
+
+    tokens = {part: [[(token, 1.0) for token in (2, 5, 7, 3)]] for part in ("t5xxl", "llama")}
+    tokens |= {part: [[(token, 1.0) for token in (49406, *[5] * 75, 49407)]] for part in ("l", "g")}
+    result, expected = (clip.encode_from_tokens(tokens, return_dict=True) for clip in (ours, twin))
+    for output in ("cond", "pooled_output", "conditioning_llama3"):
+        assert relative_error(result[output], expected[output]) < 1e-4
+    assert route_calls() == {"exact": 3 * 7}
+    assert preview("QuantLoaderTextEncoder", inputs)["loaded"]
 
 
 def test_gemma_with_the_end_of_its_encoder_in_an_fp8_ltx_checkpoint(model_folders, tiny_encoders, monkeypatch, umt5):

@@ -159,14 +159,16 @@ def load_text_encoder(
     model_options = _model_options(files, options, device)
     if on_cpu:
         model_options["load_device"] = model_options["offload_device"] = device
+    states = [dict(file.state) for file in files]  # ComfyUI changes these.
     clip = comfy.sd.load_text_encoder_state_dicts(
-        [dict(file.state) for file in files],  # ComfyUI takes tensors out of these.
+        states,
         embedding_directory=folder_paths.get_folder_paths("embeddings"),
         clip_type=getattr(comfy.sd.CLIPType, family.upper(), comfy.sd.CLIPType.STABLE_DIFFUSION),
         model_options=model_options,
         disable_dynamic=disable_dynamic,
     )
-    for file in files:
+    for file, renamed in zip(files, states, strict=True):
+        file.keys |= renamed.keys()  # Or a renamed CLIP-G would seem to have only the blocks of the CLIP-L beside it.
         arrived = any(delivery.arrived for delivery in file.deliveries)
         if not arrived and not encoder_files.reached(file.state, clip.cond_stage_model):
             remedy = "Check the node's type, and pick a text encoder made for ComfyUI. For a new one, update ComfyUI."
