@@ -76,9 +76,11 @@ class Watched:
         return False
 
     def stop_watching(self) -> None:
-        """Until the model's next call: the layer has run whole, or the host is moving it."""
-        if not torch.compiler.is_compiling():
-            vars(self).pop("sighting", None)
+        """Until the model's next call: the layer has run whole, or the host is moving it.
+
+        Compiled code does this too, since the host's fetch of the weight may break out of the graph.
+        """
+        self.sighting = None
 
 
 class _Watch:

@@ -186,6 +186,36 @@ def test_a_layer_that_is_skipped_or_only_measured_is_no_bypass(tmp_path):
     assert not report(tmp_path).warnings
 
 
+def test_a_fetch_that_breaks_out_of_a_compiled_graph_is_no_bypass(tmp_path, monkeypatch):
+    torch._dynamo.reset()
+    ours, twin, state = pair(tmp_path, "fp8")
+    lora = models.lora(state, 0.05)
+    expected, compiled = sample(with_lora(twin, lora)), with_lora(ours, lora)
+    monkeypatch.setattr(comfy.ops, "cast_bias_weight", torch.compiler.disable(comfy.ops.cast_bias_weight))
+    set_torch_compile_wrapper(compiled, "eager", keys=["diffusion_model.blocks.0.self_attn.o"])
+    assert relative_error(sample(compiled), expected) < 1e-5
+    assert not report(tmp_path).warnings
+    torch._dynamo.reset()
+
+
+@pytest.mark.parametrize("budget", [1e9, 0.1])
+def test_another_nodes_weight_function_is_not_smoothed(tmp_path, little_vram, budget):
+    ours, twin, state = pair(tmp_path, "smoothed")
+    lora, key = models.lora(state, 0.05), "blocks.0.self_attn.o.weight"
+    change = state[key].flip(0) / 10
+
+    def wrapped(model):
+        model = with_lora(model, lora)
+        model.add_weight_wrapper(f"diffusion_model.{key}", lambda weight: weight + change)
+        return model
+
+    expected = sample(wrapped(twin))
+    little_vram(budget)
+    assert relative_error(sample(wrapped(ours)), expected) < 1e-5
+    sample(ours)
+    assert not report(tmp_path).warnings and not any(layer.fallback for layer in report(tmp_path).layers)
+
+
 def test_prefetching_a_layer_that_then_does_not_run_is_no_bypass(tmp_path, monkeypatch):
     _, _, state = pair(tmp_path, "fp8")
     dynamic_vram.install(monkeypatch)

@@ -2,6 +2,7 @@
 
 import comfy.hooks
 import comfy.model_management
+import comfy.ops
 import comfy.quant_ops
 import comfy.sd
 import pytest
@@ -9,7 +10,7 @@ import torch
 from comfy_api.torch_helpers import set_torch_compile_wrapper
 from safetensors.torch import load_file
 
-from quantloader.loaders.hosts.comfyui.internals import calling_forward
+from quantloader.loaders.hosts.comfyui.internals import calling_forward, host_formats
 from quantloader.loaders.hosts.model_reports import latest_report
 from quantloader.loaders.options import Options
 from support import dynamic_vram, models, reference
@@ -21,11 +22,14 @@ from support.reference import relative_error
 pytestmark = pytest.mark.usefixtures("like_a_prompt")
 
 LAYERS = 10
-AS_STOCK = {"plain": (LAYERS - 1) * STEPS, "fused": STEPS}  # `ffn.2` takes its GELU along.
+HOST_FUSES = hasattr(comfy.ops, "linear_input_act")  # Then `ffn.2` takes its GELU along.
 UNFUSED = {"plain": LAYERS * STEPS}
+AS_STOCK = {"plain": (LAYERS - 1) * STEPS, "fused": STEPS} if HOST_FUSES else UNFUSED
 
 
 def pair(folder, format="int8-convrot", **options):
+    if format == "w4a8" and "asym_w4a8_int8" not in host_formats():
+        pytest.skip("this ComfyUI is older than W4A8")
     return load_pair(folder, models.wan(dim=256, blocks=1), [HOST_WRITERS[format]], **options)
 
 
@@ -98,6 +102,18 @@ def test_blocks_compile_whole_with_every_kind_of_term(tmp_path, monkeypatch, mat
     torch._dynamo.reset()
 
 
+@pytest.mark.parametrize(("format", "matmul", "kind"), [("w4a4", "auto", "full-size diff"), ("w4a8", "exact", "LoRA")])
+def test_a_layer_that_is_dequantized_compiles_whole(tmp_path, format, matmul, kind):
+    torch._dynamo.reset()
+    layers = ["blocks.0.ffn.0"]
+    ours, twin, state = pair(tmp_path, format, layers=layers, matmul=matmul)
+    lora = lora_file(kind, state, layers)
+    compiled = with_lora(ours, lora)
+    set_torch_compile_wrapper(compiled, "aot_eager", fullgraph=True, keys=[f"diffusion_model.{layers[0]}"])
+    assert relative_error(sample(compiled), sample(with_lora(twin, lora))) < 1e-5
+    torch._dynamo.reset()
+
+
 def test_a_format_that_a_later_host_adds_keeps_its_kernel_under_a_lora(tmp_path, monkeypatch):
     """Stock quantizes the input itself for such a format, as it does for its FP8."""
     ours, twin, state = pair(tmp_path, "int8")
@@ -129,6 +145,20 @@ def test_saving_includes_the_lora_and_stock_reads_it(tmp_path, little_vram, form
     assert relative_error(sample(saved) - base, expected - base) < (0.05 if format == "int8-convrot" else 0.3)
 
 
+@pytest.mark.parametrize("with_a_lora", [False, True])
+def test_the_report_says_when_a_forced_dtype_costs_the_kernel(tmp_path, monkeypatch, with_a_lora):
+    """ComfyUI forces one on every text encoder."""
+    ours, _, state = pair(tmp_path)
+    plain = with_lora(ours, models.lora(state)) if with_a_lora else ours
+    forced = plain.clone()
+    forced.set_model_compute_dtype(torch.bfloat16)
+    for model, route in ((forced, "exact"), (plain, "host")):
+        _, calls = counted(monkeypatch, model)
+        assert bool(calls) == (route == "host")
+        layers = latest_report(str(tmp_path / "quantized.safetensors"), Options()).layers
+        assert [layer.route for layer in layers].count(route) == LAYERS
+
+
 def test_merge_mode_merges_and_is_undone(tmp_path, monkeypatch):
     ours, twin, state = pair(tmp_path, lora_mode="merge")
     plain, lora = sample(ours), models.lora(state, 0.5)
@@ -137,6 +167,7 @@ def test_merge_mode_merges_and_is_undone(tmp_path, monkeypatch):
     assert torch.equal(sample(ours), plain)
 
 
+@pytest.mark.skipif("asym_w4a8_int8" not in host_formats(), reason="this ComfyUI is older than W4A8")
 def test_the_report_gives_size_kernel_and_loras(tmp_path):
     writers = [HOST_WRITERS["w4a8"], reference.comfy_fp8]
     ours, _, state = load_pair(tmp_path, models.wan(dim=256, blocks=1), writers, matmul="exact")
@@ -148,6 +179,7 @@ def test_the_report_gives_size_kernel_and_loras(tmp_path):
     assert layer.nbytes == sum(value.nbytes for key, value in stored.items() if key.startswith(f"{layer.name}.weight"))
 
 
+@pytest.mark.skipif(not HOST_FUSES, reason="this ComfyUI has no fused path")
 @pytest.mark.parametrize(
     "loader", [stock, lambda folder: load(folder / "quantized.safetensors")], ids=["stock", "ours"]
 )

@@ -47,6 +47,24 @@ def test_the_term_runs_alone_and_under_loras(pair, tmp_path, monkeypatch, little
     comfy.model_management.unload_all_models()
 
 
+@pytest.mark.parametrize("budget", [1e9, 0.1])
+def test_the_models_size_counts_the_term_once(pair, tmp_path, little_vram, budget):
+    def without_term(weight):
+        stored, values = svdquant(weight)
+        return {key: tensor for key, tensor in stored.items() if "lora" not in key}, values
+
+    ours, _, state = pair
+    (tmp_path / "plain").mkdir()
+    plain, _, _ = load_pair(tmp_path / "plain", models.wan(blocks=1), [without_term])
+    term_bytes = sum(4 * 16 * sum(state[f"{name}.weight"].shape) for name in reference.block_layers(state))
+    little_vram(budget)
+    for model in (ours, plain):
+        sample(model)
+    declarations = 100 * LAYERS  # ComfyUI counts them too, and they differ.
+    assert ours.model_size() - plain.model_size() == pytest.approx(term_bytes, abs=declarations)
+    assert ours.loaded_size() - plain.loaded_size() == pytest.approx(term_bytes, abs=declarations)
+
+
 def test_the_term_is_in_diffs_merges_and_another_packs_patcher(pair):
     ours, twin, state = pair
     diff = lora_file("full-size diff", state)

@@ -127,7 +127,7 @@ def set_resident(layer: Any, resident: bool) -> None:
 
 def is_streamed(layer: Any) -> bool:
     """Whether dynamic VRAM sends the layer's weight to the card."""
-    return hasattr(layer, "_v")
+    return getattr(layer, "_v", None) is not None
 
 
 def weight_functions(layer: Any) -> list[WeightFunction]:

@@ -13,12 +13,14 @@ import torch.nn.functional as F
 from comfy_kitchen.tensor import QuantizedTensor
 
 from ....ops.adapters.side_branch import SideBranch
+from ....ops.layouts.opaque_values import dequantized
 from ...options import Options
 from ...spec import Notice
 from .. import model_reports
 from ..bypass import Watched
 from . import internals
-from .patches import Patch, patched
+from .adapters import Patch
+from .patches import patched
 from .storage import QuantizedModule, quantized_modules
 
 # A model's mark of its loaded patches while our patcher has it loaded. Any other patcher replaces it.
@@ -40,9 +42,9 @@ class _WholeWeight:
         layer = self.layer()
         if layer is None:
             return weight
-        if not torch.compiler.is_compiling():
+        layer.stop_watching()
+        if not torch.compiler.is_compiling() and not layer.host_functions():
             layer.multiplied_by_hand = True
-            layer.stop_watching()
         values = layer.values(weight, weight.dtype)
         return patched(self.key, self.patches, values) if self.patches else values
 
@@ -52,6 +54,7 @@ class QuantizedLinear(Watched, QuantizedModule):
 
     options: Options
     loaded_in: weakref.ref[torch.nn.Module] | None = None  # The model, once our patcher has loaded it.
+    activation_dtype: torch.dtype | None = None  # The model's, as of that load.
     multiplied_by_hand = False
     _has_whole_weight = False
 
@@ -72,9 +75,20 @@ class QuantizedLinear(Watched, QuantizedModule):
         comfy.ops.run_every_op()
         if not torch.compiler.is_compiling() and self.loaded_in is not None and self.has_patches:
             _drop_loras_if_taken_over(self.loaded_in())
+        if self.pre_quant_scale is not None and self.host_functions():
+            return self._forward_with_whole_weight(input)
         weight, bias, stream = self._fetch(input)
         try:
             return self.run(input, self._for_input(weight, input.dtype), bias)
+        finally:
+            internals.release_weights(self, weight, bias, stream)
+
+    def _forward_with_whole_weight(self, input: torch.Tensor) -> torch.Tensor:
+        """What other nodes' weight functions add must not be multiplied by the smoothing."""
+        self.stop_watching()
+        weight, bias, stream = internals.fetch_weights(self, input, input.dtype)
+        try:
+            return F.linear(input, weight.to(input.dtype), bias)
         finally:
             internals.release_weights(self, weight, bias, stream)
 
@@ -100,7 +114,7 @@ class QuantizedLinear(Watched, QuantizedModule):
         self._has_whole_weight = self.is_more_than_its_weight
         self.multiplied_by_hand = self.multiplied_by_hand and (self._has_whole_weight or bool(self.lora_note))
         whole = [_WholeWeight(self, key, patches)] if self._has_whole_weight else []
-        internals.set_weight_functions(self, [*self.host_functions(), *whole])
+        internals.set_weight_functions(self, [*whole, *self.host_functions()])
         internals.force_forward(self, "layer", self.needs_forward)
 
     def drop_patches(self) -> None:
@@ -118,11 +132,21 @@ class QuantizedLinear(Watched, QuantizedModule):
 class KitchenLinear(QuantizedLinear):
     """A layer in one of ComfyUI's own formats, such as INT8. With nothing to add, it runs as the stock one does."""
 
-    exact_because = ""  # Why its activations stay unquantized, if they do.
+    kept_exact_because = ""  # Why we keep it off its kernel, if we do.
+
+    @property
+    def exact_because(self) -> str:
+        """For the report: why its activations stay unquantized, if they do."""
+        if self.activation_dtype is not None and self._host_unpacks_for(self.activation_dtype):
+            return self.kept_exact_because or "ComfyUI unpacks it to compute in another precision"
+        return self.kept_exact_because
+
+    def _host_unpacks_for(self, dtype: torch.dtype) -> bool:
+        return dtype != self.weight.dtype and internals.has_forced_dtype(self)
 
     @property
     def needs_forward(self) -> bool:
-        return bool(self.exact_because) or self.is_more_than_its_weight
+        return bool(self.kept_exact_because) or self.is_more_than_its_weight
 
     def forward(self, input: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
         if self.needs_forward:
@@ -130,10 +154,10 @@ class KitchenLinear(QuantizedLinear):
         return super(QuantizedLinear, self).forward(input, *args, **kwargs)  # type: ignore[misc]
 
     def _for_input(self, weight: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-        as_floats = self.exact_because or (weight.dtype != dtype and internals.has_forced_dtype(self))
+        as_floats = self.kept_exact_because or self._host_unpacks_for(dtype)
         if weight.dtype != dtype:
             weight = weight.to(dtype)
-        return weight.dequantize() if as_floats and isinstance(weight, QuantizedTensor) else weight
+        return dequantized(weight) if as_floats else weight
 
     def multiply(
         self,

@@ -102,8 +102,8 @@ def _linear_class(stock: type, options: Options, disabled: frozenset[str]) -> ty
             smoothing = state_dict.pop(f"{prefix}pre_quant_scale", None) if is_quantized else None
             super()._load_from_state_dict(state_dict, prefix, *args)
             if isinstance(self.weight, QuantizedTensor):
-                self.exact_because = _exact_because(self, options, disabled)
-                internals.set_full_precision(self, bool(self.exact_because))
+                self.kept_exact_because = _exact_because(self, options, disabled)
+                internals.set_full_precision(self, bool(self.kept_exact_because))
                 self._become(KitchenLinear, smoothing)
                 self.guard_weight()
 

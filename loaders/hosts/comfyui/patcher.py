@@ -23,11 +23,12 @@ from ...files.stamps import FileStamp, check_unchanged
 from .. import model_reports
 from ..lazy_weights import Deferred
 from . import internals
+from .adapters import Patch, has_effect
 from .linear import QuantizedLinear, packed_layers
 from .patcher_state import ModelState, View, Weights
-from .patches import Patch, attach, device_bytes, has_effect
+from .patches import attach, device_bytes
 from .saving import patched_values, saving_quantized_modules, without_scales
-from .storage import QuantizedModule, quantized_modules
+from .storage import QuantizedModule, being_sized, quantized_modules
 
 if TYPE_CHECKING:
     from comfy.model_patcher import ModelPatcher as _Host
@@ -68,7 +69,7 @@ class SideBranchPatcher(_Host):
                     patches.append((0.0, value, 1.0, *rest))
         return patches
 
-    def _lora_dtype(self, layer: QuantizedLinear) -> torch.dtype:
+    def _compute_dtype(self, layer: QuantizedLinear) -> torch.dtype:
         forced = self.object_patches.get("manual_cast_dtype") or getattr(self.model, "manual_cast_dtype", None)
         return forced or layer.weight.dtype
 
@@ -78,8 +79,8 @@ class SideBranchPatcher(_Host):
         left_kernel: Counter[str] = Counter()
         for key, layer in packed_layers(self.model).items():
             had_left, patches = layer.left_kernel, self._patches_of(key, layer)
-            attach(layer, key, patches, tuple(layer.weight.shape), self.load_device, self._lora_dtype(layer))
-            layer.loaded_in = weakref.ref(self.model)
+            layer.loaded_in, layer.activation_dtype = weakref.ref(self.model), self._compute_dtype(layer)
+            attach(layer, key, patches, tuple(layer.weight.shape), self.load_device, layer.activation_dtype)
             layer.guard_weight(key, list(filter(has_effect, patches)))
             if layer.host_functions():
                 layer.left_kernel, layer.lora_note = True, "patched on the fly (by ComfyUI)"
@@ -92,7 +93,7 @@ class SideBranchPatcher(_Host):
 
     def _wanted_lora_bytes(self) -> int:
         return sum(
-            device_bytes(layer, self._patches_of(key, layer), tuple(layer.weight.shape), self._lora_dtype(layer))
+            device_bytes(layer, self._patches_of(key, layer), tuple(layer.weight.shape), self._compute_dtype(layer))
             for key, layer in packed_layers(self.model).items()
             if self.patches or self.hook_patches or layer.low_rank is not None
         )
@@ -114,7 +115,7 @@ class SideBranchPatcher(_Host):
         self.patches = {k: v for k, v in patches.items() if k not in layers or not self._is_diverted(k, layers[k])}
         self._view = View.HOST
         try:
-            with self._state.lent_to_host(self.model):
+            with self._state.lent_to_host(self.model), being_sized(layers.values()):
                 yield
         finally:
             self.patches, self._view = patches, View.WHOLE
@@ -251,5 +252,7 @@ def adopt(patcher: Any, stamps: Sequence[FileStamp] = ()) -> None:
     internals.check_patcher(patcher)
     ModelState.of(patcher.model).stamps = tuple(stamps)
     patcher.size = 0  # It may have been measured before the weights arrived.
+    with being_sized(packed_layers(patcher.model).values()):
+        patcher.model_size()  # It keeps the result.
     patcher.__class__ = _with_mixin(patcher.__class__)
     patcher.add_callback_with_key(CallbacksMP.ON_CLONE, "quantloader", _on_clone)

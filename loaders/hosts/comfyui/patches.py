@@ -14,8 +14,6 @@ from ....ops.adapters.stack import Stack, can_stack, stack_bytes
 from ..layer import PackedLayer, float_weight
 from .adapters import Patch, as_adapter, fitting_adapter, has_effect, is_tagged, kind, schedule
 
-__all__ = ["Patch", "attach", "device_bytes", "has_effect", "is_plain_lora", "patched"]
-
 
 def is_plain_lora(key: str, patch: Patch, shape: tuple[int, int]) -> bool:
     """Raises for an adapter that does not fit."""
@@ -68,7 +66,9 @@ class PatchedOnTheFly:
         return patched(self.key, patches, weight)
 
 
-def _sorted_out(layer: PackedLayer, patches: Sequence[Patch], shape: tuple[int, int]) -> tuple[list[Adapter], set[str]]:
+def _adapters_and_obstacles(
+    layer: PackedLayer, patches: Sequence[Patch], shape: tuple[int, int]
+) -> tuple[list[Adapter], set[str]]:
     """The adapters for the layer's stack, and the kinds of patch that keep it from having one."""
     adapters = [] if layer.low_rank is None else [layer.low_rank]
     obstacles = set()
@@ -95,7 +95,7 @@ def _sorted_out(layer: PackedLayer, patches: Sequence[Patch], shape: tuple[int, 
 
 def device_bytes(layer: PackedLayer, patches: Sequence[Patch], shape: tuple[int, int], dtype: torch.dtype) -> int:
     """What `attach` keeps on the device for these patches, before it has run."""
-    adapters, obstacles = _sorted_out(layer, patches, shape)
+    adapters, obstacles = _adapters_and_obstacles(layer, patches, shape)
     if obstacles:
         return sum(tensor.nbytes for patch in filter(has_effect, patches) for tensor in _adapter_tensors(patch))
     return stack_bytes(adapters, shape, dtype)
@@ -116,7 +116,7 @@ def attach(
     """
     for patch in patches:
         fitting_adapter(key, patch, shape)
-    adapters, obstacles = _sorted_out(layer, patches, shape)
+    adapters, obstacles = _adapters_and_obstacles(layer, patches, shape)
     layer.left_kernel = bool(obstacles)
     if obstacles:
         # The order matters to DoRA and to merges, so the plain LoRAs go the same way.

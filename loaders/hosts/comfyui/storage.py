@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from comfy_kitchen.tensor import QuantizedTensor
 
 from ....ops.adapters.merging import merged_tensor
 from ....ops.layouts import as_parameter, is_packed, unwrap
-from ...serialize import layer_tensors
+from ...serialize import LOW_RANK_KEYS, layer_tensors
 from ..layer import PackedLayer
 
 
@@ -45,6 +46,7 @@ class QuantizedModule(PackedLayer):
     weight: Any
     bias: Any
     built_shape: tuple[int, int]  # A control LoRA can widen the weight.
+    is_being_sized = False
 
     def stored_as(
         self, prefix: str, weight: torch.Tensor, low_rank: tuple[torch.Tensor, torch.Tensor] | None = None
@@ -64,6 +66,9 @@ class QuantizedModule(PackedLayer):
         """ComfyUI also adds these up for the layer's size."""
         state = {} if destination is None else destination
         state.update(self.stored_as(prefix, self.weight))
+        if self.is_being_sized:
+            for key in LOW_RANK_KEYS:
+                state.pop(prefix + key, None)
         if self.bias is not None:
             state[f"{prefix}bias"] = self.bias
         return state
@@ -93,6 +98,19 @@ class QuantizedModule(PackedLayer):
         """ComfyUI's `nn.Parameter(weight)` raises for a weight that was made outside `inference_mode`."""
         if self.weight.is_inference() != torch.is_inference_mode_enabled():
             self.weight = parameter(self.weight)
+
+
+@contextmanager
+def being_sized(modules: Iterable[QuantizedModule]) -> Iterator[None]:
+    """Leaves low-rank terms out of the sizes that ComfyUI finds. They go to the card as LoRAs do, and count as such."""
+    with_terms = [module for module in modules if module.low_rank is not None]
+    for module in with_terms:
+        module.is_being_sized = True
+    try:
+        yield
+    finally:
+        for module in with_terms:
+            module.is_being_sized = False
 
 
 def quantized_modules(model: torch.nn.Module, kind: type = QuantizedModule) -> dict[str, Any]:
