@@ -11,6 +11,7 @@ from comfy_kitchen.tensor import QuantizedTensor
 
 from ..ops.layouts import wrap
 from ..ops.layouts.exact import made_exact
+from ..ops.layouts.weight import Weight
 from .errors import printable
 from .files.stamps import check_unchanged
 from .opening import FOR_SCRIPTS, open_checkpoint
@@ -75,4 +76,4 @@ def load_state_dict(
         notices.append(_LOW_RANK)
     for notice in notices:
         logging.getLogger("quantloader").warning("%s", printable(f"{reading.path}: {notice.message} {notice.remedy}"))
-    return tensors
+    return {key: Weight(value) if isinstance(value, QuantizedTensor) else value for key, value in tensors.items()}

@@ -21,6 +21,7 @@ from comfy_kitchen.tensor import QuantizedTensor
 from ..swizzle import round_up
 from .form import assembled, form_of, parts_of, shape_of
 from .weight import Weight
+from .writes import mode_for_views_of
 
 aten = torch.ops.aten
 
@@ -100,7 +101,7 @@ class WeightShard(torch.Tensor):
         result = NotImplemented
         if isinstance(args[0], cls):
             is_view = func.is_view and func.overloadpacket is not aten.to
-            with torch.inference_mode(args[0].is_inference()) if is_view else nullcontext():  # Of its base's kind.
+            with mode_for_views_of(args[0]) if is_view else nullcontext():
                 result = _on_shard(func, *args, **(kwargs or {}))
         if result is NotImplemented:
             raise RuntimeError(

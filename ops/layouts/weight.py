@@ -13,13 +13,12 @@ from typing import Any
 
 import torch
 from comfy_kitchen.tensor import QuantizedTensor
-from torch.utils._pytree import tree_map_only
 
 from ..linear import MOVES, PRODUCTS, float_product, with_dtype
 from . import as_parameter, is_packed
 from .form import assembled, form_of, have_one_form, mapped, parts_of
 from .opaque import traceable_linear, traceable_values
-from .writes import CANNOT_EDIT, FloatView, written_by
+from .writes import CANNOT_EDIT, FloatView, mode_for_views_of, written_by
 
 aten = torch.ops.aten
 
@@ -65,7 +64,7 @@ class Weight(QuantizedTensor):
         """Offloading hooks move a parameter this way. Torch alone would take the new device and keep the old codes."""
         if not isinstance(value, QuantizedTensor):
             raise RuntimeError(CANNOT_EDIT)
-        with torch.inference_mode(self.is_inference()), torch._C._DisableTorchDispatch():
+        with mode_for_views_of(self), torch._C._DisableTorchDispatch():
             torch._C.TensorBase.data.__set__(self, Weight(value))  # type: ignore[attr-defined]
         for name in [name for name in vars(self) if name.startswith("_param_")]:  # Kitchen's copies, for tracing.
             delattr(self, name)
@@ -116,8 +115,9 @@ class Weight(QuantizedTensor):
             raise RuntimeError(CANNOT_EDIT)
         if not (func.is_view and isinstance(args[0], cls)):
             return super().__torch_dispatch__(func, types, args, kwargs)
-        with torch.inference_mode(args[0].is_inference()):  # A view is of its base's kind.
-            return tree_map_only(torch.Tensor, _as_view, super().__torch_dispatch__(func, types, args, kwargs))
+        with mode_for_views_of(args[0]):
+            result = super().__torch_dispatch__(func, types, args, kwargs)
+            return _as_view(result) if torch.is_tensor(result) else [_as_view(each) for each in result]
 
 
 def _adopted(tensor: QuantizedTensor) -> Weight:
@@ -151,7 +151,7 @@ def from_record(record: Mapping[str, Any], requires_grad: bool | None = None) ->
 
 def _alias(_: Any, weight: Weight) -> Weight:
     """Kitchen's `detach` shares the codes and copies the scales, so a write to it would reach half of the weight."""
-    with torch.inference_mode(weight.is_inference()):
+    with mode_for_views_of(weight):
         return Weight(weight)
 
 
@@ -192,7 +192,7 @@ def _unchanged(_: Any, weight: Weight, *__: Any) -> Weight:
 def _flipped(weight: Weight) -> Weight:
     params = weight._params
     flipped = replace(params, orig_shape=params.orig_shape[::-1], transposed=not params.transposed)
-    with torch.inference_mode(weight.is_inference()):
+    with mode_for_views_of(weight):
         return Weight(weight._qdata, weight._layout_cls, flipped)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -22,6 +23,13 @@ def written_by(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any
         if argument.alias_info is not None and argument.alias_info.is_write:
             written += tree_leaves(args[position] if position < len(args) else kwargs.get(argument.name))
     return written
+
+
+def mode_for_views_of(base: torch.Tensor) -> AbstractContextManager[Any]:
+    """A view shares its base's version counter, which only tensors from outside inference_mode have."""
+    if base.is_inference() == torch.is_inference_mode_enabled():
+        return nullcontext()
+    return torch.inference_mode(base.is_inference())
 
 
 class FloatView(torch.Tensor):
@@ -62,7 +70,7 @@ class FloatView(torch.Tensor):
             return func(*plain_args, **plain_kwargs)
 
         def guarded(result: torch.Tensor) -> torch.Tensor:  # Ops such as `to` and `contiguous` may also copy.
-            return cls(result) if torch._C._is_alias_of(result, plain_args[0]) else result
+            return cls(result) if result.untyped_storage() is plain_args[0].untyped_storage() else result
 
-        with torch.inference_mode(args[0].is_inference()):  # A view is of its base's kind.
+        with mode_for_views_of(args[0]):
             return tree_map_only(torch.Tensor, guarded, func(*plain_args, **plain_kwargs))

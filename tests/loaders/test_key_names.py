@@ -4,7 +4,9 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from quantloader import CheckpointError
+from quantloader import CheckpointError, load_model
+from quantloader.convert import convert
+from quantloader.convert.recipe import AS_IS
 from quantloader.loaders.families.renaming import native_names
 from quantloader.loaders.reading.reader import read_checkpoint
 from support import dialect_writers as writers
@@ -130,3 +132,14 @@ def test_the_test_writers_use_diffusers_own_names():
     assert_same(to_diffusers(models.wan(text=8)), convert_wan_transformer_to_diffusers(models.wan(text=8)))
     sizes = {"num_layers": 1, "num_single_layers": 1, "joint_attention_dim": 64, "pooled_projection_dim": 64}
     diffusers.FluxTransformer2DModel(**FLUX | sizes).load_state_dict(to_diffusers(models.flux()))
+
+
+@pytest.mark.parametrize("name", DIFFUSERS_MODELS)
+def test_load_model_gives_diffusers_its_own_names_back(tmp_path, name):
+    class_name, config, _ = DIFFUSERS_MODELS[name]
+    source, model = (getattr(pytest.importorskip("diffusers"), class_name)(**config) for _ in range(2))
+    state = {key: torch.randn_like(tensor) for key, tensor in source.state_dict().items()}
+    save_file(state, tmp_path / "diffusers.safetensors")
+    convert(tmp_path / "diffusers.safetensors", tmp_path / "original.safetensors", format=AS_IS)
+    assert "load under diffusers' names" in load_model(model, tmp_path / "original.safetensors").evidence[-1]
+    torch.testing.assert_close(model.state_dict(), state, rtol=0, atol=0)

@@ -195,3 +195,18 @@ def test_a_files_state_dict_loads_into_a_loaded_model(load, tmp_path):
     del state["head.0.weight"]  # It stays padded.
     model.load_state_dict(state, strict=False)
     assert relative_error(model.blocks[0](X), twin.blocks[0](X)) < 1e-5
+
+
+@pytest.mark.parametrize("kind", ["nvfp4", *HOST_WRITERS])
+def test_a_strided_input_keeps_the_kernel(load, kind, route_calls, monkeypatch):
+    model, _ = load([kind])
+    with torch.no_grad(), kitchen_kernel_calls(monkeypatch) as calls:
+        model.blocks[0][1](X.transpose(0, 1))
+    assert (calls + route_calls()).total() == 1
+
+
+def test_a_files_weights_can_be_copied_and_pickled(tmp_path):
+    write_stack(tmp_path / "model.safetensors", ["nvfp4"])
+    state, key = load_state_dict(tmp_path / "model.safetensors"), "blocks.0.1.weight"
+    for again in (copy.deepcopy(state), pickle.loads(pickle.dumps(state))):
+        assert isinstance(again[key], QuantizedTensor) and torch.equal(again[key].dequantize(), state[key].dequantize())

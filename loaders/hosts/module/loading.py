@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import os
 from collections import Counter
-from typing import Any
 
 import torch
 from comfy_kitchen.tensor import QuantizedTensor
 from torch import nn
 
 from ....ops.layouts import as_parameter
-from ....ops.layouts.shards import WeightShard
 from ...errors import CheckpointError
 from ...opening import Purpose, open_checkpoint
 from ...options import Options
@@ -24,8 +22,8 @@ from .corrections import set_corrections
 from .names import WRONG_MODEL, named_for
 from .placing import Placed, Placement, Placer, module_tensors
 from .saving import make_savable
-from .sharding import announce_new_shares, is_sharded, rank_device
-from .state import add_state_hooks
+from .sharding import announce_new_shares, rank_device
+from .state import add_state_hooks, keep_integer_kernel
 
 Path = str | os.PathLike[str]
 
@@ -109,14 +107,10 @@ def _note_expanded(layers: list[str]) -> list[Notice]:
     return [Notice(f"{message}, and were expanded to floats.")]
 
 
-def _is_quantized(value: Any) -> bool:
-    return isinstance(value._local_tensor if is_sharded(value) else value, (QuantizedTensor, WeightShard))
-
-
-def _parameter(value: torch.Tensor, old: torch.Tensor) -> torch.Tensor:
-    if isinstance(value, QuantizedTensor):
-        return as_parameter(value)
-    return nn.Parameter(value, old.requires_grad and not _is_quantized(value))
+def _parameter(placed: Placed, old: torch.Tensor) -> torch.Tensor:
+    if isinstance(placed.value, QuantizedTensor):
+        return as_parameter(placed.value)
+    return nn.Parameter(placed.value, old.requires_grad and not placed.is_quantized)
 
 
 def _install(module: nn.Module, placement: Placement) -> None:
@@ -127,12 +121,14 @@ def _install(module: nn.Module, placement: Placement) -> None:
         owner, value = module.get_submodule(owner_name), placed.value
         old = owner._parameters.get(attribute)
         if old is not None and id(value) not in parameters:
-            parameters[id(value)] = _parameter(value, old)
+            parameters[id(value)] = _parameter(placed, old)
         setattr(owner, attribute, parameters.get(id(value), value))
         if attribute == "weight":
             set_corrections(owner, placed.corrections)
-            if placed.corrections or _is_quantized(value):
+            if placed.corrections or placed.is_quantized:
                 add_state_hooks(owner)
+            if placed.is_integer:
+                keep_integer_kernel(owner)
     make_savable(module)
 
 

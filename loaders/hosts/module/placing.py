@@ -20,12 +20,15 @@ from ..lazy_weights import Delivery
 from .corrections import SMOOTHING, Corrections, correction_tensors
 from .names import WRONG_MODEL, file_prefix, specs_of, with_specs
 from .sharding import is_sharded, rank_device, share_of, why_not_shardable
+from .state import is_integer
 
 
 @dataclass(frozen=True)
 class Placed:
     value: torch.Tensor
     corrections: Corrections = field(default_factory=Corrections)
+    is_quantized: bool = False  # These two are of the whole weight, where `value` may be a share.
+    is_integer: bool = False
 
 
 @dataclass
@@ -103,14 +106,15 @@ class Placer:
             if isinstance(value, QuantizedTensor):
                 self._expanded.append(layer)
             value, corrections = corrections.applied_to(value, dtype), Corrections()
-        if isinstance(value, QuantizedTensor):
+        quantized, integer = isinstance(value, QuantizedTensor), is_integer(value)
+        if quantized:
             value = Weight(with_dtype(value, dtype))
         if is_sharded(old):
             value = self._share(layer, value.to(dtype), old, self._device or device)
         else:
             # Floats are copied, so that the module can be trained without touching the mapping.
-            value = value.to(device, dtype, copy=not isinstance(value, QuantizedTensor))
-        return Placed(value, corrections.to(device, dtype))
+            value = value.to(device, dtype, copy=not quantized)
+        return Placed(value, corrections.to(device, dtype), quantized, integer)
 
     def _share(self, layer: str, value: torch.Tensor, old: torch.Tensor, device: torch.device) -> torch.Tensor:
         if cause := why_not_shardable(value, old):

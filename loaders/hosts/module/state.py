@@ -8,6 +8,7 @@ import torch
 from comfy_kitchen.tensor import QuantizedTensor
 from torch import nn
 
+from ....ops.layouts import is_packed
 from ....ops.layouts.weight import Weight, from_record, is_record
 from ...serialize import LOW_RANK_KEYS
 from .corrections import SMOOTHING, Corrections, correction_tensors, set_corrections
@@ -32,6 +33,20 @@ def _take_corrections(layer: nn.Module, state: dict[str, Any], prefix: str) -> C
     return Corrections(smoothing, (down, up))
 
 
+def is_integer(weight: torch.Tensor) -> bool:
+    return isinstance(weight, QuantizedTensor) and not is_packed(weight)
+
+
+def _contiguous_input(_: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    return tuple(arg.contiguous() if torch.is_tensor(arg) else arg for arg in args)
+
+
+def keep_integer_kernel(layer: nn.Module) -> None:
+    """Outside inference_mode, torch gives a strided input a batched product, which kitchen's layouts dequantize for."""
+    if _contiguous_input not in layer._forward_pre_hooks.values():
+        layer.register_forward_pre_hook(_contiguous_input)
+
+
 def _prepare_to_load(
     layer: nn.Module, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *lists: Any
 ) -> None:
@@ -48,6 +63,10 @@ def _prepare_to_load(
             state[key] = old.detach()
             return
         old.data = Weight(new).to(old.device, old.dtype, copy=True)
+    elif isinstance(new, QuantizedTensor):
+        state[key] = Weight(new)
+    if is_integer(new):
+        keep_integer_kernel(layer)
     like = new if assigns else old
     set_corrections(layer, _take_corrections(layer, state, prefix).to(like.device, like.dtype))
 
