@@ -71,7 +71,7 @@ class Choices:
         asked = self.recipe.format
         if not source.is_quantized:
             return Target(AS_IS)
-        if source.name in self.kept or (source.format == "nvfp4" and width_is_measured(source.name)):
+        if source.name in self.kept or (source.has_four_bits and width_is_measured(source.name)):
             return Target(EXPANDED)
         if asked == AS_IS:
             return Target(AS_IS)

@@ -9,7 +9,9 @@ from ..loaders.quantize.rules import block_place, is_in_block, is_model_input
 from ..ops.formats import VARIANTS
 
 # ComfyUI reads the model's sizes off these layers' stored widths, which packing two codes in a byte halves.
-_MEASURED_IN_BLOCK = re.compile(r"(?:^|\.)(?:transformer_blocks\.0\.attn2\.to_k|layers\.0\.self_attn\.to_qkv)$")
+_MEASURED_IN_BLOCK = re.compile(
+    r"(?:^|\.)(?:transformer_blocks\.0\.attn2\.to_k|layers\.0\.self_attn\.to_qkv|blocks\.0\.norm1\.linear)$"
+)
 # It loads these models without their scales and without an error. Each is known by one of its keys.
 _SCALES_DROPPED = {
     "text_model.encoder.layers.0.mlp.fc1.weight": "a CLIP text encoder",
@@ -43,6 +45,11 @@ _DIFFUSION_MODELS = {
     "AuraFlow": ("final_linear", "double_layers.0.attn.w1q"),
     "Mochi": ("final_layer.linear", "t5_yproj"),
     "Hunyuan3D 2": ("final_layer.linear", "latent_in", "cond_in"),
+    "Hunyuan3D 2.1": ("final_layer.linear", "t_embedder.mlp.2", "blocks.0.attn1.k_norm"),
+    "HunyuanDiT": ("final_layer.linear", "mlp_t5.0"),
+    "CogVideoX": ("proj_out", "norm_final", "blocks.0.norm1.linear"),
+    "Cosmos 1": ("final_layer.linear", "blocks.block0"),
+    "ACE-Step 1": ("final_layer.linear", "genre_embedder"),
 }
 _ENCODER_PREFIX = re.compile(r"text_encoders\.\w+\.transformer\.")  # In an all-in-one checkpoint.
 _TEXT_ENCODERS = {
