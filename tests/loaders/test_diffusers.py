@@ -100,3 +100,15 @@ def test_group_offloading_moves_the_codes(tmp_path, level):
     weight = model.blocks[0].attn1.to_q.weight
     weight.data = weight.data.to(torch.bfloat16)
     assert weight.dtype == weight.dequantize().dtype == torch.bfloat16
+
+
+def test_a_pipeline_saves_its_transformer_but_not_once_offloaded(tmp_path):
+    diffusers, accelerate = pytest.importorskip("diffusers"), pytest.importorskip("accelerate")
+    model, again = converted(tmp_path, "Wan")[0], build("Wan")
+    parts = dict.fromkeys(("tokenizer", "text_encoder", "vae", "scheduler"))
+    diffusers.WanPipeline(**parts, transformer=model).save_pretrained(tmp_path / "pipeline")
+    load_model(again, tmp_path / "pipeline" / "transformer")
+    accelerate.cpu_offload(model, "cpu", offload_buffers=True)
+    assert torch.equal(run(again), run(model))
+    with pytest.raises(ValueError, match="Save the model before you offload"):
+        model.save_pretrained(tmp_path / "empty")
