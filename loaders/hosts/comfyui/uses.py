@@ -35,9 +35,10 @@ def when_encoding(patcher: Any, is_new: Callable[[], bool], note: NoteUse) -> No
     def looking_up(*_: Any) -> None:
         if not is_new():
             return
+        model: Any = encoder()
         for clone in comfy.model_management.loaded_models():
-            if clone is not None and clone.model is encoder():
-                note(clone.model, _patched_layers(clone))
+            if clone is not None and clone.model is model:
+                note(model, _patched_layers(clone))
 
     for module in patcher.model.modules():
         if isinstance(module, torch.nn.Embedding):

@@ -1,12 +1,14 @@
 """Replace all, on each of ComfyUI's own templates that loads an FP8 or FP4 file."""
 
+import copy
 import json
 import re
+from functools import cache
 from pathlib import Path
 
 import pytest
 
-from support.browser import Editor
+from support.browser import Editor, expect
 
 QUANTIZED = re.compile(r"fp[48].*\.safetensors$|^fp8_e", re.IGNORECASE)
 # It is given a whole FP8 checkpoint, and reads only the audio VAE, which is not quantized.
@@ -25,6 +27,7 @@ def is_quantized(node):
     return any(isinstance(value, str) and "\n" not in value and QUANTIZED.search(value) for value in values)
 
 
+@cache
 def templates():
     package = pytest.importorskip("comfyui_workflow_templates_json", reason="no comfyui-workflow-templates-json")
     files = sorted(Path(package.__file__).parent.rglob("*.json"))
@@ -67,8 +70,21 @@ def test_every_fp8_and_fp4_loader_is_replaced_and_nothing_else_changes(browser, 
     editor = Editor(browser, server)
     faults = {}
     for name, workflow in workflows.items():
-        if found := list(faults_of_swap(editor, workflow)):
+        if found := list(faults_of_swap(editor, copy.deepcopy(workflow))):
             faults[name] = found
     editor.close()
     print(f"{len(workflows) - len(faults)} of {len(workflows)} templates")
     assert (faults, editor.errors) == ({}, [])
+
+
+def test_the_wan_image_to_video_template_has_no_new_overlap_in_its_subgraph(editor):
+    editor.load(templates()["video_wan2_2_14B_i2v"])
+    editor.js(
+        """const host = app.rootGraph.nodes.find((each) => each.subgraph);
+        app.canvas.openSubgraph(host.subgraph, host);"""
+    )
+    editor.page.wait_for_function("app.canvas.graph !== app.rootGraph")
+    before = editor.overlaps()
+    editor.command("quantloader.ReplaceAllLoaders")
+    expect(editor.page.locator(".ql-error")).to_have_count(3)
+    assert editor.overlaps() <= before
