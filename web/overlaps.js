@@ -12,8 +12,15 @@ const CARD_ROOM = 220;
 
 const isGroup = (item) => item instanceof LiteGraph.LGraphGroup;
 
+/** In Nodes 2.0 a node's own size is only the least that it may be. */
+function drawnSize(item) {
+  const isShown = LiteGraph.vueNodesMode && item instanceof LiteGraph.LGraphNode && item.graph === app.canvas.graph;
+  const element = isShown && document.querySelector(`.lg-node[data-node-id="${CSS.escape(item.id)}"]`);
+  return element ? [item.size[X], element.offsetHeight - LiteGraph.NODE_TITLE_HEIGHT] : item.size;
+}
+
 /** `start` and `end` are corners, with a node's title bar inside. */
-function box(item, size = item.size) {
+function box(item, size = drawnSize(item)) {
   const [x, y] = item.pos;
   const top = item instanceof LiteGraph.LGraphNode ? y - LiteGraph.NODE_TITLE_HEIGHT : y;
   return { item, start: [x, top], end: [x + size[X], item.flags?.collapsed ? y : y + size[Y]] };

@@ -141,7 +141,7 @@ def test_the_card_adds_nothing_to_the_workflow_and_comes_back_with_it(editor):
     before = editor.saved()
     expect(editor.panel).to_contain_text("nvfp4")
     editor.page.wait_for_function(
-        "([id, was]) => app.graph.getNodeById(id).size[1] > was", arg=[loader, before["nodes"][0]["size"][1]]
+        "([id, was]) => app.graph.getNodeById(id).size[1] !== was", arg=[loader, before["nodes"][0]["size"][1]]
     )
     saved = editor.saved()
     assert saved["nodes"] == before["nodes"]
@@ -248,7 +248,9 @@ def test_the_card_is_legible_and_inside_its_node(editor, theme):
     editor.page.wait_for_function(
         """(id) => {
             const { pos, size } = app.graph.getNodeById(id);
-            const [right, bottom] = app.canvasPosToClientPos([pos[0] + size[0], pos[1] + size[1]]);
+            const [x, y] = app.canvasPosToClientPos([pos[0] + size[0], pos[1] + size[1]]);
+            const drawn = document.querySelector(".lg-node")?.getBoundingClientRect();
+            const { right, bottom } = drawn ?? { right: x, bottom: y };
             const box = document.querySelector(".ql-panel").getBoundingClientRect();
             return box.right < right && box.bottom < bottom && box.bottom > bottom - 120;
         }""",
