@@ -50,8 +50,11 @@ def observed(x: torch.Tensor, generator: torch.Generator) -> LayerStatistics:
     low, high = torch.aminmax(x)
     chosen = torch.randperm(len(x), generator=generator, device="cpu")[:_SAMPLED_TOKENS]
     sample = x[chosen.to(x.device)].float()
-    sample *= _reciprocal(sample.norm(dim=0))
-    return LayerStatistics(squares / len(x), torch.maximum(-low, high).item(), directions=sample, tokens=len(x))
+    mean_square = squares / len(x)
+    # A few tokens may hold nearly all of a channel's energy. If the sample misses them, that energy must not be taken
+    # to move with the other channels, or error feedback would bend every weight to make up for this one column.
+    sample *= _reciprocal(torch.maximum(sample.norm(dim=0), (mean_square * len(sample)).sqrt()))
+    return LayerStatistics(mean_square, torch.maximum(-low, high).item(), directions=sample, tokens=len(x))
 
 
 def _reciprocal(values: torch.Tensor) -> torch.Tensor:

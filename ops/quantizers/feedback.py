@@ -43,12 +43,22 @@ def _order(energy: torch.Tensor, group: int) -> torch.Tensor:
     return within[grouped.sum(1).argsort(descending=True, stable=True)].flatten()
 
 
+def _without_massive_channels(energy: torch.Tensor) -> torch.Tensor:
+    """No channel counts for more than a whole layer of ordinary ones.
+
+    Transformers put values thousands of times the rest into a few channels of one token. The least squared error would
+    bend every weight for that token's sake, and leave all other tokens far worse off than plain rounding does.
+    """
+    ordinary = energy[energy > 0].quantile(0.75)
+    return energy.clamp(max=ordinary * len(energy))
+
+
 def _batches(
     mean_square: torch.Tensor, correlated: torch.Tensor, width: int, group: int, device: torch.device
 ) -> list[_Batch]:
     """Planned from the last to the first, since each depends on what those after it can absorb."""
     padding = (0, width - len(mean_square))
-    energy = mean_square.cpu().double()
+    energy = _without_massive_channels(mean_square.cpu().double())
     energy = F.pad(energy / energy.mean(), padding)
     directions = F.pad(correlated.cpu().double(), padding) * energy.sqrt()
     remainder = (energy - directions.square().sum(0)).clamp(min=0) + _DAMPING_BY_OWN * energy + _DAMPING_BY_MEAN

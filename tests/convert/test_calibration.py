@@ -9,6 +9,8 @@ from torch import nn
 import quantloader
 from quantloader.convert import Calibrator, convert, load_calibration, save_calibration
 from quantloader.convert.calibration_file import recorded_runs
+from quantloader.ops.decode import decode
+from quantloader.ops.quantizers import quantize
 from support.conversion import decibels, float_state, saved
 
 WIDTH = 64
@@ -217,3 +219,39 @@ def test_a_layer_that_saw_only_zeros_is_rounded_without_feedback(tmp_path, out):
     save_calibration(calibrator.statistics(), path)
     convert(saved(tmp_path / "m.safetensors", model.state_dict()), out, "nvfp4", calibration=path)
     assert decibels(float_state(out)["blocks.0.weight"], model.blocks[0].weight) > 20
+
+
+def output_quality(weight, format, x, layer=None):
+    calibration = {} if layer is None else {"importance": layer.mean_square, "directions": layer.directions}
+    return decibels(x @ decode(quantize(weight, format, **calibration), torch.float32).cpu().T, x @ weight.cpu().T)
+
+
+@pytest.mark.parametrize("format", ["nvfp4", "fp8-tensor"])
+@pytest.mark.parametrize(("tokens", "massive"), [(77, 3e4), (500, 3e4), (20000, 1e5)])
+def test_a_token_with_massive_activations_does_not_spoil_the_others(format, tokens, massive):
+    torch.manual_seed(0)
+    model, x = nn.Sequential(nn.Linear(256, 32)), correlated(0, 256, tokens)
+    x[0] *= 10
+    x[0, :3] = massive
+    weight, ordinary = model[0].weight.detach(), correlated(1, 256)
+    calibrated = output_quality(weight, format, ordinary, recorded(model, x)["0"])
+    assert calibrated > output_quality(weight, format, ordinary) + 3
+
+
+def test_a_channel_whose_squares_underflow_leaves_the_file_readable(tmp_path):
+    x = correlated(0, tokens=20000)
+    x[:, 0], x[::500, 0], x[0, 0] = 2e-23, 5e-23, 1  # The tail of a SiLU, in bfloat16's range.
+    save_calibration(recorded(nn.Sequential(nn.Linear(WIDTH, 16)), x), tmp_path / "c.safetensors")
+    assert load_calibration(tmp_path / "c.safetensors")["0"].tokens == 20000
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("format", ["nvfp4", "fp8-tensor", "fp8-block", "mxfp8"])
+def test_a_gpu_records_and_feeds_back_as_well_as_the_cpu(format):
+    model, results = nn.Sequential(nn.Linear(1024, 256)).half(), []
+    padded_prompt = correlated(0, 1024, 1).repeat(512, 1)  # Of rank one, which is QR's hardest case.
+    for device in ("cpu", "cuda"):
+        batches = [x.to(device).half() for x in (padded_prompt, correlated(1, 1024, 3000))]
+        layer = recorded(model.to(device), *batches)["0"]
+        results.append(output_quality(model[0].weight.detach().float(), format, correlated(2, 1024), layer))
+    assert results[1] == pytest.approx(results[0], abs=1)
