@@ -14,6 +14,7 @@ import torch
 from torch import nn
 
 from ..ops.devices import lasting_allocations
+from ..ops.quantizers.cpu_retry import on_cpu_if_full
 from .calibration_fingerprint import are_different_models, fingerprint_of
 from .calibration_hooks import input_of, linear_layers, own_name
 from .calibration_ranking import sensitivities
@@ -75,13 +76,16 @@ class Calibrator:
         in_float32 = torch.autocast(device, enabled=False) if device in ("cpu", "cuda", "xpu") else nullcontext()
         # These temporaries change size from step to step, so a host must not record them to replay.
         with self._lock, lasting_allocations(), in_float32:
-            before, now = self._recorded.get(name), observed(x.reshape(-1, x.shape[-1]), self._generator)
-            if before is not None and before.mean_square.shape != now.mean_square.shape:
-                raise ValueError(_OTHER_MODEL)
-            if math.isfinite(now.mean_square.max().item()):
-                self._recorded[name] = combined(before, now)
-            else:
-                self._leave_out(name)
+            on_cpu_if_full(lambda device: self._add(name, x.to(device)), x.device, "calibrating")
+
+    def _add(self, name: str, x: torch.Tensor) -> None:
+        before, now = self._recorded.get(name), observed(x.reshape(-1, x.shape[-1]), self._generator)
+        if before is not None and before.mean_square.shape != now.mean_square.shape:
+            raise ValueError(_OTHER_MODEL)
+        if math.isfinite(now.mean_square.max().item()):
+            self._recorded[name] = combined(before, now)
+        else:
+            self._leave_out(name)
 
     def _leave_out(self, name: str) -> None:
         """One broken run must not spoil the runs before it."""

@@ -89,4 +89,7 @@ def _add_noise(
     norms = layer.forward(normal(_NOISE_RANK, inputs).to(x.dtype)).float().std(0)
     down = normal(inputs, _NOISE_RANK) * inputs**-0.5
     up = normal(_NOISE_RANK, len(norms)) * norms * (_NVFP4_ERROR * _NOISE_RANK**-0.5)
-    return ((x @ down.to(x.dtype)) @ up.to(x.dtype)).to(y.dtype).add_(y)
+    projected = (x @ down.to(x.dtype)).reshape(-1, _NOISE_RANK)
+    y = y.contiguous()
+    y.view(-1, len(norms)).addmm_(projected.to(y.dtype), up.to(y.dtype))  # A copy of `y` can take gigabytes.
+    return y

@@ -12,12 +12,14 @@ from ...ops.decode import decode_rows
 from ...ops.formats import PER_TENSOR, WHOLE
 from ...ops.packed import PackedWeight
 from ...ops.quantizers import NotFiniteError, quantize
+from ...ops.quantizers.cpu_retry import on_cpu_if_full
 from ...ops.scheme import Scheme
 from ..spec import LayerSpec, TensorSpec
 from .values import LayerValues, not_finite
 
 _HEADROOM = 2.0  # Over the largest calibrated input. Other prompts may exceed it, and float codes lose nothing by it.
 _SAME_GRID = 1e-3  # A relative error far below that of any real re-quantization.
+_ROWS_COMPARED = 64
 
 
 @dataclass(frozen=True)
@@ -87,10 +89,7 @@ class Conversion:
 
     def load(self) -> PackedWeight:
         try:
-            try:
-                weight = self._convert(self.device).to("cpu")
-            except torch.cuda.OutOfMemoryError:
-                weight = self._convert(torch.device("cpu"))
+            weight = on_cpu_if_full(lambda device: self._convert(device).to("cpu"), self.device, "quantizing")
         except NotFiniteError:
             raise not_finite(self.source.path, self.source.name) from None
         if self._takes_input_scale:
@@ -108,13 +107,19 @@ class Conversion:
                 return weight
             return merged(source.values(device), weight, None if source.smoothing is None else source.smoothing.load())
         if source.patch is not None and source.is_quantized:
-            base = replace(source, patch=None)
-            weight = self._quantized(base.values(device))
-            sample = base.open(device)(slice(0, 16))
-            error = decode_rows(weight, torch.arange(len(sample), device=device), torch.float32) - sample
-            if error.norm() <= _SAME_GRID * sample.norm():
-                return merged(source.values(device), weight)
+            unpatched = self._unpatched_if_lossless(device)
+            if unpatched is not None:
+                return merged(source.values(device), unpatched)
         return self._quantized(source.values(device))
+
+    def _unpatched_if_lossless(self, device: torch.device) -> PackedWeight | None:
+        """If the source's values sit on the new grid, rounding to nearest would erase a small patch."""
+        values = replace(self.source, patch=None).values(device)
+        weight = replace(self, statistics=None)._quantized(values)  # No calibration improves on no error.
+        rows = torch.arange(0, len(values), max(1, len(values) // _ROWS_COMPARED), device=device)
+        sample = values[rows].float()
+        error = decode_rows(weight, rows, torch.float32) - sample
+        return weight if error.norm() <= _SAME_GRID * sample.norm() else None
 
     def _quantized(self, values: torch.Tensor) -> PackedWeight:
         rounded = partial(quantize, search=self.search)
