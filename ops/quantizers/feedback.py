@@ -24,6 +24,7 @@ _RUN = 16  # Columns of a batch that pass their errors on one by one.
 # Other prompts will differ from the calibration, so each channel is taken to carry some independent energy as well.
 # With less, a language model did worse on text of another kind than it does with no feedback at all.
 _DAMPING_BY_MEAN, _DAMPING_BY_OWN = 0.02, 0.3
+_MOST_ENERGY = 8  # Of one channel, in layers full of ordinary ones. Near 1 / _DAMPING_BY_MEAN, it would drown them.
 
 
 @dataclass(frozen=True)
@@ -44,13 +45,13 @@ def _order(energy: torch.Tensor, group: int) -> torch.Tensor:
 
 
 def _without_massive_channels(energy: torch.Tensor) -> torch.Tensor:
-    """No channel counts for more than a whole layer of ordinary ones.
+    """Caps the energy of any channel that dwarfs all the others together.
 
     Transformers put values thousands of times the rest into a few channels of one token. The least squared error would
     bend every weight for that token's sake, and leave all other tokens far worse off than plain rounding does.
     """
     ordinary = energy[energy > 0].quantile(0.75)
-    return energy.clamp(max=ordinary * len(energy))
+    return energy.clamp(max=ordinary * len(energy) * _MOST_ENERGY)
 
 
 def _batches(
