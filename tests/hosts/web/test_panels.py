@@ -80,13 +80,12 @@ def test_a_right_click_on_the_card_opens_the_nodes_menu(editor):
     editor.page.mouse.click(1200, 850)
 
 
-@pytest.mark.parametrize(
-    ("words", "title"), [("load diffusion", "Load FP8/NVFP4 Model"), ("load clip", "Load FP8/NVFP4 Text Encoder")]
-)
-def test_the_search_finds_our_loader_by_the_stock_ones_name(editor, words, title):
+def test_the_search_finds_our_loaders_by_the_stock_ones_names(editor):
     editor.page.mouse.dblclick(700, 500, delay=20)
-    editor.page.get_by_role("dialog").get_by_role("combobox").first.fill(words)
-    expect(editor.page.get_by_role("dialog").get_by_text(title, exact=True).first).to_be_visible()
+    dialog = editor.page.get_by_role("dialog")
+    for words, kind in (("load diffusion", "Model"), ("load clip", "Text Encoder")):
+        dialog.get_by_role("combobox").first.fill(words)
+        expect(dialog.get_by_text(f"Load FP8/NVFP4 {kind}", exact=True).first).to_be_visible()
     editor.page.keyboard.press("Escape")
 
 
