@@ -9,6 +9,7 @@ from quantloader.convert import convert
 from quantloader.loaders.opening import Purpose, open_checkpoint
 from quantloader.loaders.options import Options
 from quantloader.loaders.state_dict import materialize
+from quantloader.ops.layouts.form import parts_of
 from support.diffusers_names import to_diffusers
 from support.every_format import WRITERS
 from support.reference import quantize_state, relative_error
@@ -49,6 +50,8 @@ def test_fused_layers_split_without_a_second_rounding(tmp_path, kind):
     load_model(model, tmp_path / "comfy.safetensors", matmul="exact")
     assert len(packed_layers(model)) == 3 + 4 + 1
     assert relative_error(run(model), run(twin)) < 1e-5
+    parts = [part for name in packed_layers(model) for part in parts_of(model.get_parameter(name))]
+    assert len({part.data_ptr() for part in parts}) == len(parts)  # A shared one would stop a save, and spread a write.
 
 
 @pytest.mark.parametrize(("family", "options"), [("Wan", {}), ("Flux", {"max_shard_size": "20KB"})])
