@@ -210,3 +210,48 @@ def test_a_files_weights_can_be_copied_and_pickled(tmp_path):
     state, key = load_state_dict(tmp_path / "model.safetensors"), "blocks.0.1.weight"
     for again in (copy.deepcopy(state), pickle.loads(pickle.dumps(state))):
         assert isinstance(again[key], QuantizedTensor) and torch.equal(again[key].dequantize(), state[key].dequantize())
+
+
+@pytest.mark.parametrize("kind", ["smoothed", "svdquant"])
+def test_corrections_apply_within_what_offloading_wraps(load, kind):
+    """Outside it, a buffer is elsewhere or still on its way. NaN stands for both."""
+    layer = load([kind])[0].blocks[0][1]
+    expected, forward = layer(X), layer.forward
+    arrived = {name: buffer.clone() for name, buffer in layer.named_buffers()}
+    away = {name: buffer * torch.nan for name, buffer in arrived.items()}
+
+    def offloaded_forward(x):
+        layer._buffers.update(arrived)
+        y = forward(x)
+        layer._buffers.update(away)
+        return y
+
+    layer._buffers.update(away)
+    layer.forward = offloaded_forward
+    assert arrived and torch.equal(layer(X), expected)
+
+
+@pytest.mark.parametrize("kind", ["smoothed", "svdquant"])
+def test_corrections_apply_once_if_forward_was_replaced_before_the_load(tmp_path, kind):
+    twin, model = write_stack(tmp_path / "model.safetensors", [kind], 0), Stack(1)
+    layer = model.blocks[0][1]
+    for _ in range(2):  # First the plain class's method, then the corrected one's.
+        layer.forward = type(layer).forward.__get__(layer)
+        load_model(model, tmp_path / "model.safetensors")
+        assert relative_error(model(X), twin(X)) < 1e-5
+
+
+def test_corrections_compile(load):
+    model, twin = load(["svdquant"])
+    torch.compiler.reset()
+    with torch.no_grad():
+        assert relative_error(torch.compile(model, fullgraph=True, backend="aot_eager")(X), twin(X)) < 1e-5
+
+
+def test_a_checkpoint_holds_tied_floats_once(tmp_path):
+    model, again = (nn.Sequential(nn.Embedding(8, 8), nn.Linear(8, 8)) for _ in range(2))
+    for each in (model, again):
+        each[1].weight = each[0].weight
+    save_file(checkpoint_tensors(model), tmp_path / "tied.safetensors")
+    load_model(again, tmp_path / "tied.safetensors")
+    assert again[1].weight is again[0].weight and torch.equal(again[1].weight, model[1].weight)

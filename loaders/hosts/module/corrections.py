@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.hooks import RemovableHandle
 
 from ...serialize import LOW_RANK_KEYS
 from ..bypass import Watched
@@ -49,17 +50,17 @@ def _input_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> torch.Tensor:
 
 def _smooth_input(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     x = _input_of(args, kwargs)
-    smoothed = x * layer.pre_quant_scale.to(x.dtype)
+    smoothed = x * layer.pre_quant_scale.to(x)
     return ((smoothed, *args[1:]), kwargs) if args else (args, kwargs | {"input": smoothed})
 
 
 def _add_low_rank(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any], y: torch.Tensor) -> torch.Tensor:
-    x = _input_of(args, kwargs)
-    return y + F.linear(F.linear(x, layer.svdquant_lora_a.to(x.dtype)), layer.svdquant_lora_b.to(x.dtype))
+    x = _input_of(args, kwargs).to(y.device)
+    return y + F.linear(F.linear(x, layer.svdquant_lora_a.to(x)), layer.svdquant_lora_b.to(x))
 
 
 class _Corrected(Watched):
-    """Its hooks run only if it is called. Any other use of its weight is a bypass."""
+    """Its corrections apply only if it is called. Any other use of its weight is a bypass."""
 
     @property
     def is_more_than_its_weight(self) -> bool:  # type: ignore[override]
@@ -74,6 +75,16 @@ class _Corrected(Watched):
             return call(*args, **kwargs)
         finally:
             vars(self)["sighting"] = sighting
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """Offloading wraps this method, so only in here have the corrections surely arrived on the device."""
+        hooks, names = getattr(self, _INSTALLED, ((), ()))
+        if SMOOTHING in names and not hooks:
+            args, kwargs = _smooth_input(self, args, kwargs)
+        y = super().forward(*args, **kwargs)  # type: ignore[misc]
+        if LOW_RANK_KEYS[0] in names and not hooks:
+            y = _add_low_rank(self, args, kwargs, y)
+        return y
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """Pickle cannot find a class that was made at run time by its name."""
@@ -95,8 +106,18 @@ def correction_tensors(layer: nn.Module) -> dict[str, torch.Tensor]:
     return {name: getattr(layer, name) for name in names}
 
 
+def _add_hooks(layer: nn.Module, corrections: Corrections) -> list[RemovableHandle]:
+    """For a layer whose `forward` was replaced before the load, by code that may never call `_Corrected`'s."""
+    hooks = []
+    if corrections.smoothing is not None:
+        hooks.append(layer.register_forward_pre_hook(_smooth_input, with_kwargs=True))
+    if corrections.low_rank is not None:  # This hook sees the input after the first.
+        hooks.append(layer.register_forward_hook(_add_low_rank, with_kwargs=True, prepend=True))
+    return hooks
+
+
 def set_corrections(layer: nn.Module, corrections: Corrections) -> None:
-    """As hooks and unsaved buffers, in place of those of any earlier load."""
+    """As unsaved buffers, in place of those of any earlier load."""
     hooks, buffers = vars(layer).pop(_INSTALLED, ((), ()))
     for hook in hooks:
         hook.remove()
@@ -104,14 +125,12 @@ def set_corrections(layer: nn.Module, corrections: Corrections) -> None:
         delattr(layer, name)
     if not corrections:
         return
-    hooks, buffers, smoothing = [], {}, corrections.smoothing
-    if smoothing is not None:
-        buffers[SMOOTHING] = smoothing
-        hooks.append(layer.register_forward_pre_hook(_smooth_input, with_kwargs=True))
+    buffers = {}
+    if corrections.smoothing is not None:
+        buffers[SMOOTHING] = corrections.smoothing
     if corrections.low_rank is not None:
         buffers |= dict(zip(LOW_RANK_KEYS, corrections.low_rank, strict=True))
-        # This hook sees the input after the first.
-        hooks.append(layer.register_forward_hook(_add_low_rank, with_kwargs=True, prepend=True))
+    hooks = _add_hooks(layer, corrections) if "forward" in vars(layer) else []
     for name, tensor in buffers.items():
         layer.register_buffer(name, tensor, persistent=False)
     vars(layer)[_INSTALLED] = hooks, list(buffers)

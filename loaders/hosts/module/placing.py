@@ -53,7 +53,7 @@ def module_tensors(module: nn.Module) -> dict[str, torch.Tensor]:
 def _can_stay_packed(owner: nn.Module, corrections: Corrections) -> bool:
     if isinstance(owner, nn.Embedding):
         return owner.max_norm is None and not corrections
-    # `nn.MultiheadAttention` uses this class's weight without calling it, so a hook on it would never run.
+    # `nn.MultiheadAttention` uses this class's weight without calling it, so its corrections would never apply.
     return isinstance(owner, nn.Linear) and not isinstance(owner, nn.modules.linear.NonDynamicallyQuantizableLinear)
 
 

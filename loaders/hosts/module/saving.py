@@ -39,7 +39,7 @@ def _layer_tensors(prefix: str, state: dict[str, Any]) -> dict[str, torch.Tensor
 def checkpoint_tensors(module: nn.Module) -> dict[str, torch.Tensor]:
     """The module's state as plain tensors on the CPU, for safetensors' `save_file`. `load_model` reads it back exactly.
 
-    Quantized weights that are tied are there once.
+    Tied weights are there once.
     """
     state, tensors, seen = module.state_dict(keep_vars=True), {}, set()
     for key, value in state.items():
@@ -47,11 +47,14 @@ def checkpoint_tensors(module: nn.Module) -> dict[str, torch.Tensor]:
             tensors[key] = value
         elif value.is_meta or is_sharded(value):
             raise ValueError(f"{key} is offloaded or sharded. Save the model before you offload or shard it.")
-        elif not isinstance(value, QuantizedTensor):
-            tensors[key] = value.detach()
-        elif id(value) not in seen:
-            seen.add(id(value))
+        elif id(value) in seen:
+            continue
+        elif isinstance(value, QuantizedTensor):
             tensors |= _layer_tensors(key.removesuffix("weight"), state)
+        else:
+            tensors[key] = value.detach()
+        if isinstance(value, nn.Parameter):
+            seen.add(id(value))
     return {key: value.cpu().contiguous() if torch.is_tensor(value) else value for key, value in tensors.items()}
 
 

@@ -20,7 +20,7 @@ _FLOATS_REFUSED = (
 
 
 def _add_corrections(layer: nn.Module, state: dict[str, Any], prefix: str, _: Any) -> None:
-    """They are not saved as buffers, since accelerate would then offload them before their hooks run."""
+    """They are not saved as buffers, since which of them a layer has depends on the weight that it loads."""
     state.update({prefix + name: tensor for name, tensor in correction_tensors(layer).items()})
 
 
