@@ -16,10 +16,11 @@ from typing import Any
 import torch
 from comfy_kitchen.tensor import QuantizedTensor, register_layout_op
 from comfy_kitchen.tensor.base import dequantize_args
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from .custom_ops import linear_op
 from .decode import decode_rows
+from .writes import mode_for_views_of, read_only
 
 aten = torch.ops.aten
 
@@ -161,9 +162,9 @@ def _dispatch(op: Any, handler: Handler, _: Any, args: Sequence[Any], kwargs: di
             return result
     if op in PRODUCTS and len(quantized) == 1:
         return float_product(op, args, kwargs)
-    if op.is_view and not args[0].is_inference():
-        with torch.inference_mode(False):  # As in `_view`.
-            return op(*dequantize_args(args), **kwargs)
+    if op.is_view and isinstance(args[0], QuantizedTensor):
+        with mode_for_views_of(args[0]):
+            return tree_map_only(torch.Tensor, read_only, op(*dequantize_args(args), **kwargs))
     return op(*dequantize_args(args), **dequantize_args(kwargs))
 
 
@@ -178,9 +179,21 @@ def _in_place_ops() -> Iterator[Any]:
             yield getattr(getattr(aten, name), schema.overload_name or "default")
 
 
+def _view_ops() -> Iterator[Any]:
+    """Every op whose schema says that its result shares its first operand's memory, but those that move it."""
+    for schema in torch._C._jit_get_all_schemas():
+        namespace, _, name = schema.name.partition("::")
+        if namespace != "aten" or schema.is_mutable or not schema.arguments or name in ("to", "pin_memory"):
+            continue
+        source = schema.arguments[0]
+        if source.alias_info is not None and str(source.type) == "Tensor":
+            yield getattr(getattr(aten, name), schema.overload_name or "default")
+
+
 # Kitchen handles the other overloads of `to`. These serve any layout.
 MOVES: dict[Any, Handler] = {aten.to.device: _to_device, aten.to.other: _to_other, aten.type_as.default: _to_other}
 _HANDLERS: dict[Any, Handler] = {
+    **dict.fromkeys(_view_ops(), _as_floats),  # Kitchen's own fallback gives a copy that takes writes and loses them.
     aten.linear.default: _linear,
     aten.matmul.default: _matmul,
     aten.mm.default: _matmul,
@@ -195,8 +208,6 @@ _HANDLERS: dict[Any, Handler] = {
     aten.view.default: _reshape,
     aten._unsafe_view.default: _reshape,
     aten.embedding.default: _embedding,
-    # Kitchen's own fallback raises for these if the weight was made outside inference_mode.
-    **dict.fromkeys((aten.slice.Tensor, aten.select.int, aten.unsqueeze.default, aten.split.Tensor), _as_floats),
     **MOVES,
     **dict.fromkeys(_in_place_ops(), _refuse_update),
 }

@@ -19,9 +19,9 @@ import torch.nn.functional as F
 from comfy_kitchen.tensor import QuantizedTensor
 
 from ..swizzle import round_up
+from ..writes import mode_for_views_of
 from .form import assembled, form_of, parts_of, shape_of
 from .weight import Weight
-from .writes import mode_for_views_of
 
 aten = torch.ops.aten
 

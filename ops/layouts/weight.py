@@ -15,10 +15,10 @@ import torch
 from comfy_kitchen.tensor import QuantizedTensor
 
 from ..linear import MOVES, PRODUCTS, float_product, with_dtype
+from ..writes import CANNOT_EDIT, mode_for_views_of, read_only, written_by
 from . import as_parameter, is_packed
 from .form import assembled, form_of, have_one_form, mapped, parts_of
 from .opaque import traceable_linear, traceable_values
-from .writes import CANNOT_EDIT, FloatView, mode_for_views_of, written_by
 
 aten = torch.ops.aten
 
@@ -126,9 +126,7 @@ def _adopted(tensor: QuantizedTensor) -> Weight:
 
 
 def _as_view(tensor: torch.Tensor) -> torch.Tensor:
-    if isinstance(tensor, QuantizedTensor):
-        return _adopted(tensor)
-    return FloatView(tensor) if type(tensor) is torch.Tensor else tensor
+    return _adopted(tensor) if isinstance(tensor, QuantizedTensor) else read_only(tensor)
 
 
 def _picklable(part: torch.Tensor) -> torch.Tensor:

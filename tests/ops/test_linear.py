@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from safetensors.torch import save_file
 
 from quantloader import load_state_dict
-from quantloader.ops.layouts import as_parameter, is_packed
+from quantloader.ops.layouts import as_parameter, is_packed, unwrap, wrap
 from support.reference import WRITERS, relative_error
 
 N, K = 256, 192
@@ -120,6 +120,36 @@ def test_an_edit_in_place_is_refused_rather_than_lost(layer):
     for edit in (lambda: weight.add_(value), weight.normal_, weight.neg_, lambda: torch._foreach_mul_([weight], 2)):
         with torch.no_grad(), pytest.raises(RuntimeError, match="edit a quantized weight in place"):
             edit()
+
+
+@pytest.mark.parametrize("made_in", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_views_of_a_hosts_plain_weight_read_right_and_refuse_writes(layer, made_in, mode):
+    with made_in():
+        weight, value = wrap(unwrap(layer[0]), torch.float32), layer[1]
+    views = (
+        lambda w: w[:64],
+        lambda w: w.data[:, :8],
+        lambda w: w.T[0],
+        lambda w: w.narrow(0, 1, 2),
+        lambda w: w.chunk(2)[1],
+        lambda w: w.reshape(-1, 64),
+        lambda w: w.flatten(),
+        lambda w: w.unbind()[3],
+    )
+    with mode():
+        for view in views:
+            assert relative_error(view(weight).clone().mul_(2), view(value) * 2) < 1e-5
+            with pytest.raises(RuntimeError, match="edit a quantized weight in place"):
+                view(weight).zero_()
+
+
+def test_a_parameter_made_from_a_slice_follows_its_module(layer):
+    weight, value = layer
+    module = torch.nn.Linear(K, 8, bias=False)
+    module.weight = torch.nn.Parameter(weight[:8])
+    x = torch.randn(5, K, dtype=torch.float64)
+    assert relative_error(module.double()(x), x @ value[:8].double().t()) < 1e-5
 
 
 def test_fullgraph_compile_keeps_the_kernel_with_a_bias_and_two_lengths(layer, route_calls):

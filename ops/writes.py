@@ -46,6 +46,18 @@ class FloatView(torch.Tensor):
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return repr(self.floats)
 
+    @property
+    def data(self) -> torch.Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, value: torch.Tensor) -> None:
+        """A module casts or moves its parameters this way, and one may have been made from a slice."""
+        floats = value.floats if isinstance(value, FloatView) else value.detach()
+        with mode_for_views_of(self), torch._C._DisableTorchDispatch():
+            torch._C.TensorBase.data.__set__(self, FloatView(floats))  # type: ignore[attr-defined]
+        self.floats = floats
+
     def tolist(self) -> Any:
         return self.floats.tolist()
 
@@ -74,3 +86,8 @@ class FloatView(torch.Tensor):
 
         with mode_for_views_of(args[0]):
             return tree_map_only(torch.Tensor, guarded, func(*plain_args, **plain_kwargs))
+
+
+def read_only(decoded: torch.Tensor) -> torch.Tensor:
+    """What a view op gave for a weight's decoded values. A compiler's stand-ins stay as they are."""
+    return FloatView(decoded) if type(decoded) is torch.Tensor else decoded
