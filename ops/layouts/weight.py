@@ -179,8 +179,9 @@ def _pin(op: Any, weight: Weight, *args: Any) -> Weight:
     return _adopted(mapped(weight, lambda part: op(part, *args)))
 
 
-def _move(op: Any, *args: Any, **kwargs: Any) -> Any:
-    return MOVES[op](*args, **kwargs)
+def _cast(op: Any, *args: Any, **kwargs: Any) -> Any:
+    """Copies, as outside inference_mode. A layout's cast shares the codes, so writes would reach the original."""
+    return op.decompose(*args, **kwargs)
 
 
 def _unchanged(_: Any, weight: Weight, *__: Any) -> Weight:
@@ -229,7 +230,7 @@ _HANDLERS: dict[Any, Callable[..., Any]] = {
     aten.copy_.default: _copy,
     aten.record_stream.default: _record_stream,
     **dict.fromkeys((aten.pin_memory.default, aten._pin_memory.default), _pin),
-    **dict.fromkeys(MOVES, _move),
+    **dict.fromkeys((*MOVES, aten.to.dtype, aten.to.dtype_layout), _cast),
     **dict.fromkeys((aten.detach_.default, aten.requires_grad_.default), _unchanged),  # They write no value.
     aten.t.default: _kitchen_t,
     **dict.fromkeys(PRODUCTS, _kitchen_product),

@@ -255,3 +255,21 @@ def test_a_checkpoint_holds_tied_floats_once(tmp_path):
     save_file(checkpoint_tensors(model), tmp_path / "tied.safetensors")
     load_model(again, tmp_path / "tied.safetensors")
     assert again[1].weight is again[0].weight and torch.equal(again[1].weight, model[1].weight)
+
+
+@pytest.mark.parametrize("kind", ["smoothed", "svdquant"])
+def test_restoring_the_parameters_alone_keeps_the_corrections(load, kind):
+    model, twin = load([kind])
+    model.load_state_dict({name: weight.clone() for name, weight in model.named_parameters()})
+    assert relative_error(model(X), twin(X)) < 1e-5
+
+
+@pytest.mark.parametrize("kind", ["nvfp4", "w4a8"])
+def test_a_write_to_a_cast_leaves_the_original(load, kind):
+    weight, other = (load([kind], seed)[0].blocks[0][1].weight for seed in (0, 1))
+    values, half = weight.dequantize(), torch.zeros(1, dtype=torch.float16)
+    with torch.inference_mode():
+        assert weight.to("cpu", torch.float32) is weight
+        for cast in (weight.half(), weight.to("cpu", torch.float16), weight.to(half), weight.type_as(half)):
+            cast.copy_(other)
+    assert torch.equal(weight.dequantize(), values)

@@ -9,6 +9,7 @@ from comfy_kitchen.tensor import QuantizedTensor
 from torch import nn
 
 from ....ops.layouts import is_packed
+from ....ops.layouts.form import have_one_form, parts_of
 from ....ops.layouts.weight import Weight, from_record, is_record
 from ...serialize import LOW_RANK_KEYS
 from .corrections import SMOOTHING, Corrections, correction_tensors, set_corrections
@@ -47,6 +48,13 @@ def keep_integer_kernel(layer: nn.Module) -> None:
         layer.register_forward_pre_hook(_contiguous_input)
 
 
+def _have_same_codes(old: torch.Tensor, new: torch.Tensor) -> bool:
+    if not all(isinstance(weight, QuantizedTensor) and not weight.is_meta for weight in (old, new)):
+        return False
+    old_codes, new_codes = parts_of(old)[0], parts_of(new)[0]
+    return have_one_form(old, new) and torch.equal(old_codes, new_codes.to(old_codes.device))
+
+
 def _prepare_to_load(
     layer: nn.Module, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *lists: Any
 ) -> None:
@@ -57,6 +65,9 @@ def _prepare_to_load(
     new, assigns = state.get(key), metadata.get("assign_to_params_buffers", False)
     if old is None or not torch.is_tensor(new) or new.shape != old.shape:
         return  # Torch reports it.
+    corrections = _take_corrections(layer, state, prefix)
+    # The layer's own weight without them, as from `named_parameters`, still needs the layer's corrections.
+    keeps_corrections = not corrections and bool(correction_tensors(layer)) and _have_same_codes(old, new)
     if isinstance(old, Weight) and not assigns:
         if not isinstance(new, QuantizedTensor):
             errors.append(_FLOATS_REFUSED.format(key=key, dtype=new.dtype))
@@ -67,8 +78,9 @@ def _prepare_to_load(
         state[key] = Weight(new)
     if is_integer(new):
         keep_integer_kernel(layer)
-    like = new if assigns else old
-    set_corrections(layer, _take_corrections(layer, state, prefix).to(like.device, like.dtype))
+    if not keeps_corrections:
+        like = new if assigns else old
+        set_corrections(layer, corrections.to(like.device, like.dtype))
 
 
 def add_state_hooks(layer: nn.Module) -> None:
