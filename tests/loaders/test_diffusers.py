@@ -1,3 +1,5 @@
+import copy
+
 import pytest
 import torch
 from comfy_kitchen.tensor import QuantizedTensor
@@ -92,6 +94,28 @@ def test_a_lora_runs_unfused_and_fusing_says_what_to_do(tmp_path, route_calls):
         with pytest.raises(RuntimeError, match=r"Leave a LoRA unfused.*quantloader convert --lora"):
             model.fuse_lora(safe_fusing=safe_fusing)
     assert torch.equal(run(model), adapted)
+
+
+def test_fusing_projections_warns_and_keeps_the_output(tmp_path):
+    model, _ = converted(tmp_path, "Flux")
+    before = run(model)
+    with pytest.warns(UserWarning, match="lose their quantized kernels"):
+        model.fuse_qkv_projections()
+    assert model.transformer_blocks[0].attn.fused_projections
+    assert relative_error(run(model), before) < 1e-5
+
+
+@pytest.mark.parametrize(("kind", "lost"), [("smoothed", "pre_quant_scale"), ("svdquant", "pre_quant_scale|svdquant")])
+def test_fusing_projections_is_refused_before_it_drops_anything(tmp_path, kind, lost):
+    model = build("Flux")
+    stored, _ = quantize_state(model.state_dict(), [WRITERS[kind]], ["single_transformer_blocks.0.attn.to_q"])
+    save_file(stored, tmp_path / "model.safetensors")
+    load_model(model, tmp_path / "model.safetensors")
+    before, copied = run(model), copy.deepcopy(model)
+    for fuse in (copied.fuse_qkv_projections, copied.single_transformer_blocks[0].attn.fuse_projections):
+        with pytest.raises(RuntimeError, match=rf"would drop .*to_q\.({lost})"):
+            fuse()
+    assert not copied.transformer_blocks[0].attn.fused_projections and torch.equal(run(copied), before)
 
 
 @pytest.mark.parametrize("level", ["block_level", "leaf_level"])

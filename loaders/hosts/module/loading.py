@@ -19,6 +19,7 @@ from ..bypass import Watched, watch
 from ..model_reports import model_report, remember
 from .buffers import empty_unsaved_buffers, rebuilt_buffer
 from .corrections import set_corrections
+from .fusing import guard_fusing
 from .names import WRONG_MODEL, named_for
 from .placing import Placed, Placement, Placer, module_tensors
 from .saving import make_savable
@@ -130,6 +131,7 @@ def _install(module: nn.Module, placement: Placement) -> None:
             if placed.is_integer:
                 keep_integer_kernel(owner)
     make_savable(module)
+    guard_fusing(module)
 
 
 def _main_device(placement: Placement) -> torch.device:
