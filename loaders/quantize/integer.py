@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from comfy_kitchen.tensor import QuantizedTensor, get_layout_class
 
+from ...ops.quantizers.cpu_retry import on_cpu_if_full
+from ..errors import CheckpointError
 from ..spec import ForeignLayer, TensorSpec
 from .names import INT8
 from .values import LayerValues, not_finite, row_slices
@@ -15,6 +17,7 @@ from .values import LayerValues, not_finite, row_slices
 _LABEL, _LAYOUT = "int8_tensorwise", "TensorWiseINT8Layout"
 _GROUP_SIZES = (256, 64, 16)  # A rotation's size is a power of four. Only the first has kitchen's fused kernels.
 _LIFT = 2.0**64  # Kitchen has a floor for scales, which would erase a row of tiny weights.
+_LARGEST_WEIGHT = 2.0**123  # A rotation makes a value up to 16 times larger, and it must stay finite.
 
 
 @dataclass(frozen=True)
@@ -72,10 +75,15 @@ class IntegerConversion:
         return {}
 
     def _stored(self) -> dict[str, torch.Tensor]:
-        try:
-            return self._quantized(self.device)
-        except torch.cuda.OutOfMemoryError:
-            return self._quantized(torch.device("cpu"))
+        return on_cpu_if_full(self._quantized, self.device, "quantizing")
+
+    def _check_range(self, peak: torch.Tensor) -> None:
+        path, name = self.source.path, self.source.name
+        if not peak.isfinite():
+            raise not_finite(path, name)
+        if peak > _LARGEST_WEIGHT:
+            cause = f"It holds a weight of {peak.item():.3g}, which is too large for INT8's rotation."
+            raise CheckpointError(path, cause, "Pick an FP8 format, or keep this layer in 16 bits.", name)
 
     def _quantized(self, device: torch.device) -> dict[str, torch.Tensor]:
         """Each row has its own scale, so a few at a time give the same codes as all at once."""
@@ -88,6 +96,7 @@ class IntegerConversion:
         for rows in row_slices(source.shape):
             values = read(rows)
             peaks = values.abs().amax(1, keepdim=True)
+            self._check_range(peaks.max())
             lift = torch.where((peaks > 0) & (peaks < 1 / _LIFT), _LIFT, 1.0)
             codes[rows], params = layout.quantize(
                 values.mul_(lift),
@@ -97,8 +106,6 @@ class IntegerConversion:
                 stochastic_rounding=rows.stop if is_stochastic else 0,
             )
             scale[rows] = params.scale.reshape(-1, 1) / lift
-        if not scale.isfinite().all():
-            raise not_finite(source.path, source.name)
         return {"weight": codes, "weight_scale": scale}
 
     def _load(self, dtype: torch.dtype) -> torch.Tensor:

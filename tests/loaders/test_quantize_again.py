@@ -29,3 +29,16 @@ def test_int8_keeps_tiny_weights(tmp_path):
     weight = WAN[KEY] / WAN[KEY].abs().max() * 1e-36
     save_file(WAN | {KEY: weight}, path := tmp_path / "source.safetensors")
     assert error(quantloader.load_state_dict(path, torch.float32, quantize="int8-convrot"), weight) < 0.02
+
+
+def test_int8_keeps_huge_weights_or_says_that_they_are_too_large(tmp_path):
+    def load(weight):
+        save_file(WAN | {KEY: weight}, path := tmp_path / f"{weight.max()}.safetensors")
+        return quantloader.load_state_dict(path, torch.float32, quantize="int8-convrot")
+
+    signs = WAN[KEY].sign().float()
+    assert error(load(signs * 1e37), signs * 1e37) < 0.02
+    with pytest.raises(quantloader.CheckpointError, match=r"3.38e\+38, which is too large"):
+        load(signs * 3.38e38)
+    with pytest.raises(quantloader.CheckpointError, match="NaN or infinite"):
+        load(signs * torch.nan)
