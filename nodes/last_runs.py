@@ -19,7 +19,8 @@ from comfy_execution.progress import get_progress_state
 from comfy_execution.utils import get_executing_context
 
 from .browser_text import error_fields
-from .loader_inputs import file_fingerprints
+from .loaded_files import loaded_files
+from .loader_inputs import file_fingerprints, file_paths
 from .prompt_graph import PromptGraph
 
 if TYPE_CHECKING:
@@ -113,6 +114,7 @@ class Record:
 @contextmanager
 def recording(node: str, inputs: Mapping[str, Any]) -> Iterator[Record]:
     """Around a loader's work. If that fails, the card says why."""
+    loaded_files.add(file_paths(node, inputs))
     executing = _executing()
     key = executing and (executing[0].identity(executing[1]), tuple(file_fingerprints(node, inputs)))
     for failure in [failure for failure in _failures if failure[0] == key]:

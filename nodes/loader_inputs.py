@@ -35,13 +35,18 @@ def chosen_files(node: str, inputs: Mapping[str, Any]) -> list[tuple[str, Any]]:
     return [(first_folder, inputs.get(first)), *further]
 
 
+def file_paths(node: str, inputs: Mapping[str, Any]) -> list[str]:
+    """Of those that are named and exist."""
+    named = chosen_files(node, inputs)
+    paths = [folder_paths.get_full_path(folder, name) for folder, name in named if isinstance(name, str)]
+    return [path for path in paths if path is not None]
+
+
 def file_fingerprints(node: str, inputs: Mapping[str, Any]) -> list[str]:
     """They change when one of the node's files is written over or replaced."""
     from ..loaders.files.shards import fingerprint
 
-    named = chosen_files(node, inputs)
-    paths = [folder_paths.get_full_path(folder, name) for folder, name in named if isinstance(name, str)]
-    return [fingerprint(path) for path in paths if path is not None]
+    return [fingerprint(path) for path in file_paths(node, inputs)]
 
 
 def chosen_options(node: str, inputs: Mapping[str, Any]) -> Options:

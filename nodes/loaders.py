@@ -9,6 +9,7 @@ from comfy_api.latest import io
 
 from ..loaders.options import Options
 from .last_runs import Record, recording
+from .loaded_files import loaded_files
 from .loader_inputs import CHECKPOINT, MODEL, NO_FILE, TEXT_ENCODER, chosen_files, chosen_options, file_fingerprints
 from .widgets import CATEGORY, option_inputs, precise_steps_input
 
@@ -33,9 +34,12 @@ def _watch(record: Record, model: Any = None, clip: Any = None) -> None:
 
 class Loader(io.ComfyNode):
     @classmethod
-    def fingerprint_inputs(cls, **inputs: Any) -> list[str]:
+    def fingerprint_inputs(cls, **inputs: Any) -> list[str] | int:
         """A file that has been written over or replaced loads again by itself."""
-        return file_fingerprints(cls.define_schema().node_id, inputs)
+        node = cls.define_schema().node_id
+        if any(name is None for _, name in chosen_files(node, inputs)):  # It comes through a link.
+            return loaded_files.times_replaced()
+        return file_fingerprints(node, inputs)
 
 
 class ModelLoader(Loader):

@@ -141,6 +141,19 @@ def test_a_loader_and_its_card_follow_a_replaced_file(stocked, kind, widgets, fo
     assert relative_error(stocked.sample(graph)[0], first) > 1e-3
 
 
+def test_a_loader_follows_a_file_whose_name_comes_through_a_link(stocked):
+    def put(seed):
+        home = stocked.base / "models/diffusion_models"
+        os.replace(home / stocked.add_model("new.tmp", models.wan(seed=seed)), home / "web-linked.safetensors")
+
+    graph = native_graph(node("QuantLoaderModel", unet_name=["name", 0]))
+    graph["name"] = node("ProbeSelector", name="web-linked.safetensors")
+    put(seed=1)
+    first, _ = stocked.sample(graph)
+    put(seed=2)
+    assert relative_error(stocked.sample(graph)[0], first) > 1e-3
+
+
 def test_a_failed_load_shows_until_the_file_changes(stocked):
     name = stocked.add_model("web-unknown.safetensors", {"some.weight": torch.ones(8, 8)})
     workflow = Workflow(stocked)
