@@ -91,7 +91,10 @@ def _execute(request: ConvertRequest, is_calibrating: bool, wait_for_runs: int) 
     except MadeDifferently as refusal:
         if not (runs and refusal.only_by_calibration):
             raise
-        title = f"Kept {name}, which is tuned to {_runs(refusal.runs)}. The calibration has changed since."
+        if refusal.runs:
+            title = f"Kept {name}, which is tuned to {_runs(refusal.runs)}. The calibration has changed since."
+        else:
+            title = f"Kept {name}, which was made without a calibration."
         report = f"{title} To convert again, turn on overwrite."
         return _output(request, name, report, state="kept", file=name, title=title)
 

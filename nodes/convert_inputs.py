@@ -11,6 +11,7 @@ from . import folders
 
 NO_LORA = "none"
 LORA_SLOTS = (1, 2, 3)
+MOST_GIGABYTES = 10000.0
 FORMAT_NOTES = {
     "nvfp4": "The smallest, about a third of 16 bits, and the fastest on RTX 50 cards.",
     "mixed": "NVFP4, with 8 bits for the layers that matter most.",
@@ -62,7 +63,7 @@ def convert_inputs() -> list[Any]:
             "target_size_gb",
             default=0.0,
             min=0.0,
-            max=10000.0,
+            max=MOST_GIGABYTES,
             step=0.001,  # Some front ends round a typed value to the step.
             round=False,
             optional=True,

@@ -5,11 +5,20 @@ from typing import Any
 
 from ..loaders.options import Options
 from . import calibrations
-from .convert_inputs import FORMAT_NOTES
+from .convert_inputs import FORMAT_NOTES, LORA_SLOTS, MOST_GIGABYTES
 from .convert_request import ConvertRequest
 from .wording import for_panel
 
 _TEXTS = ("model_name", "format", "output_name", "calibration", "keep", "include", "layer_formats")
+_TEXTS += tuple(f"lora_{slot}" for slot in LORA_SLOTS)
+
+
+def _check_types(widgets: Mapping[str, Any]) -> None:
+    if not all(isinstance(value, str) for name, value in widgets.items() if name in _TEXTS):
+        raise ValueError(f"These must be text: {', '.join(_TEXTS)}.")
+    gigabytes = widgets.get("target_size_gb", 0)
+    if not (isinstance(gigabytes, int | float) and 0 <= gigabytes <= MOST_GIGABYTES):
+        raise ValueError(f"target_size_gb must be a number from 0 to {MOST_GIGABYTES:.0f}.")
 
 
 def _describe_patterns(request: ConvertRequest, answer: dict[str, Any]) -> None:
@@ -30,8 +39,7 @@ def _describe_patterns(request: ConvertRequest, answer: dict[str, Any]) -> None:
 
 def convert_preview(widgets: Mapping[str, Any]) -> dict[str, Any]:
     """`widgets` lacks those that are set through a link."""
-    if not all(isinstance(value, str) for name, value in widgets.items() if name in _TEXTS):
-        raise ValueError(f"These must be text: {', '.join(_TEXTS)}.")
+    _check_types(widgets)
     if not (widgets.get("model_name") and widgets.get("format") in FORMAT_NOTES):
         return {}
     request = ConvertRequest(widgets)

@@ -81,6 +81,19 @@ def test_a_prompt_without_wait_for_runs_converts_at_once_and_later_runs_do_not_f
         assert outputs["convert"]["text"][0].startswith(start)
 
 
+def test_a_file_made_without_a_calibration_is_kept_and_called_so(server, pair):
+    report(server, pair[0], output_name="untuned")
+    convert = converter(pair[0], output_name="untuned", calibration=["calibrate", 1], after=["sampler", 0])
+    outputs = server.run(calibrating_graph(pair[0], "untuned") | {"convert": convert})
+    assert "which was made without a calibration" in outputs["convert"]["text"][0]
+
+
+@pytest.mark.parametrize("wrong", [{"target_size_gb": "1"}, {"target_size_gb": 1e308}, {"lora_1": []}, {"keep": 1}])
+def test_a_malformed_preview_is_a_400(server, pair, wrong):
+    with pytest.raises(urllib.error.HTTPError, match="400"):
+        server.request("/quantloader/convert_preview", {"inputs": {"model_name": pair[0], "format": "mixed"} | wrong})
+
+
 def test_reset_deletes_only_calibrations(server, pair):
     report(server, pair[0], output_name="not-a-calibration")
     for name in ("diffusion_models/not-a-calibration", f"../models/diffusion_models/{pair[0]}", None):

@@ -20,8 +20,8 @@ class CalibratePanel extends RunPanel {
 
   async reset(name) {
     const { error } = await ask("reset_calibration", { name });
-    this.view({ resetting: null, resetError: error });
-    refreshPanels(true);
+    this.view({ resetting: null, refusal: error });
+    if (!error) refreshPanels(true);
   }
 
   row(file) {
@@ -35,7 +35,7 @@ class CalibratePanel extends RunPanel {
       );
     }
     const isOther = this.calibration !== undefined && file.name !== this.calibration;
-    const title = isOther ? "Of another model, or from an earlier version. This node leaves it alone." : "";
+    const title = isOther ? "Not of the model that ran here last, or from an earlier version of the pack." : "";
     const reset = button("Reset", "Delete it, and start over.", () => this.view({ resetting: file.name }));
     return el(isOther ? "div.row.other" : "div.row", { title }, calibrationLabel(file), reset);
   }
@@ -43,11 +43,11 @@ class CalibratePanel extends RunPanel {
   hint(files) {
     if (!files.length) return "Nothing is recorded under this name yet. Each sampling run will add to it.";
     if (!files.some((file) => file.name === this.calibration)) return "A run adds to its model's own, or starts one.";
-    return files.length > 1 ? `This model's runs add to ${this.calibration}.` : "Each sampling run adds to it.";
+    return files.length > 1 ? `The model that ran here last adds to ${this.calibration}.` : "Each sampling run adds to it.";
   }
 
   draw({ values, run, facts: { files, error }, isOutdated }) {
-    const problem = error ?? this.viewState.resetError;
+    const problem = error ?? this.viewState.refusal;
     return [
       problem && line(problem, "div.notice.error"),
       !problem && !isOutdated && run?.state === "failed" && withoutResult(run),

@@ -35,7 +35,7 @@ class ComparePanel extends RunPanel {
   }
 
   async facts() {
-    return { links: this.node.inputs.map((input) => input.link) }; // So that a change of links draws it again.
+    return { links: this.wiring() }; // So that a change of links draws it again.
   }
 }
 

@@ -4,13 +4,15 @@ import { api } from "../../../scripts/api.js";
 import { app } from "../../../scripts/app.js";
 import { notice } from "../card.js";
 import { el } from "../dom.js";
-import { savedWidgets } from "../graph.js";
+import { effectiveValues, savedWidgets } from "../graph.js";
 import { after } from "../panel.js";
 import { panelOf, registerPanel } from "../panels.js";
 import { calibrationLabel, calibrationList } from "./calibration_list.js";
 import { ask, button, line, prose, RunPanel, withoutResult } from "./run_panel.js";
 
 const warning = ([message, remedy]) => notice("warning", prose(message), remedy);
+
+const calibrationsNamed = async (name) => (await ask("calibrations", { name })).files ?? [];
 
 /** A workflow from before `wait_for_runs` converted after one run, and still does. */
 function keepOldBehaviour(node, saved) {
@@ -27,15 +29,27 @@ class ConvertPanel extends RunPanel {
     after(node, "onConfigure", (saved) => keepOldBehaviour(node, saved));
   }
 
-  /** The calibration that is linked, by the name that its Calibrate node has for it. */
-  async linkedCalibration(values, run) {
-    if (values.calibration !== undefined) return undefined;
-    const name = run?.output?.panel?.[0].calibration ?? this.calibrateNodesName();
-    return name && (await ask("calibrations", { name })).files?.[0];
+  get calibrateNode() {
+    return this.node.getInputNode(this.node.findInputSlot("calibration"));
   }
 
-  calibrateNodesName() {
-    return panelOf(this.node.getInputNode(this.node.findInputSlot("calibration")))?.calibration;
+  /** The name that the linked Calibrate node has now, if there is such a node. */
+  get recordingName() {
+    return panelOf(this.calibrateNode) ? effectiveValues(this.calibrateNode).filename_prefix : undefined;
+  }
+
+  wiring() {
+    return [super.wiring(), this.recordingName];
+  }
+
+  /** The calibration that came through the link last time, unless its Calibrate node has been given another name. */
+  async linkedCalibration(values, run) {
+    if (values.calibration !== undefined) return undefined;
+    const name = run?.output?.panel?.[0].calibration ?? panelOf(this.calibrateNode)?.calibration;
+    if (!name) return undefined;
+    const [last] = await calibrationsNamed(name);
+    if (this.recordingName === undefined) return last;
+    return (await calibrationsNamed(this.recordingName)).find((file) => file.name === last?.name);
   }
 
   async facts(values, run) {
@@ -45,13 +59,13 @@ class ConvertPanel extends RunPanel {
 
   /** Queues this node alone, without sampling again. The workflow stays as it is. */
   async convertOnce(changes) {
-    const { run, facts } = this.data;
+    const { values, run, facts } = this.data;
     try {
       const prompt = await app.graphToPrompt();
       const { inputs } = prompt.output[run.id] ?? {};
       if (!inputs) throw new Error("The node is muted or bypassed.");
       if (facts.calibration) {
-        inputs.calibration = facts.calibration.name;
+        inputs.calibration = values.calibration ?? facts.calibration.name; // A typed name stays as it was typed.
         delete inputs.after;
       }
       Object.assign(inputs, changes);
@@ -98,7 +112,7 @@ class ConvertPanel extends RunPanel {
   }
 
   draw({ values, run, facts, isOutdated }) {
-    const problem = this.viewState.refusal ?? facts.error;
+    const problem = facts.error;
     const isCurrent = run && (!isOutdated || run.state === "running");
     const result = isCurrent && !problem && run.output?.panel?.[0];
     const said = (result?.warnings ?? []).map(([message]) => message);
@@ -106,6 +120,7 @@ class ConvertPanel extends RunPanel {
     return [
       problem && line(problem, "div.notice.error"),
       outcome,
+      this.viewState.refusal && line(this.viewState.refusal, "div.notice.error"),
       !result?.lines && this.plan(facts),
       facts.warnings.filter(([message]) => !said.includes(message)).map(warning),
       facts.calibration && el("div.row.lora", {}, calibrationLabel(facts.calibration)),

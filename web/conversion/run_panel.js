@@ -74,7 +74,7 @@ export function withoutResult({ state, message, progress }) {
 /** A subclass may fetch `facts(values, run)`, and has `draw({values, run, facts, isOutdated})`. */
 export class RunPanel extends Panel {
   irrelevant = []; // Widgets that do not make a result outdated.
-  viewState = {};
+  viewState = {}; // Its `refusal` says why a button did not work, until anything else happens.
 
   constructor(node) {
     super(node, WIDTH);
@@ -87,12 +87,18 @@ export class RunPanel extends Panel {
     return {};
   }
 
+  /** What the facts depend on, besides the node's own widgets. */
+  wiring() {
+    return this.node.inputs.map((input) => input.link);
+  }
+
   async update(force) {
     const values = effectiveValues(this.node);
-    const key = JSON.stringify([values, this.node.inputs.map((input) => input.link)]);
+    const key = JSON.stringify([values, this.wiring()]);
     const changed = key !== this.key;
     if (!changed && !force) return;
     this.key = key;
+    this.viewState.refusal = null;
     if (!this.content.firstChild) this.say("Asking ComfyUI…");
     await this.follow((this.request = Symbol()), values, changed ? undefined : this.data?.facts);
   }
@@ -112,8 +118,9 @@ export class RunPanel extends Panel {
     if (isRunning) setTimeout(() => this.follow(request, values, facts), POLL_MS);
   }
 
+  /** A widget that was linked in that run, and is no longer, differs too. */
   differs(values, inputs) {
-    const known = Object.keys(values).filter((name) => values[name] !== undefined && !Array.isArray(inputs[name]));
+    const known = Object.keys(values).filter((name) => values[name] !== undefined);
     return known.some((name) => !this.irrelevant.includes(name) && values[name] !== inputs[name]);
   }
 

@@ -107,6 +107,29 @@ def test_three_prompts_give_one_model_and_the_calibration_grows_until_it_is_rese
     assert runs_in_model(editor, f"{name}-early") == 1
 
 
+def test_convert_follows_its_calibrate_node_and_recovers_from_a_refused_button(editor, name):
+    calibrate, sampler = add_calibration(editor, name)
+    convert = add_convert(editor, output_name=name)
+    editor.connect(calibrate, 1, convert, "calibration")
+    editor.connect(sampler, 0, convert, "after")
+    editor.queue()
+    converting = editor.panel.last
+    muted, active = 2, 0
+    editor.js("node(id).mode = mode", id=convert, mode=muted)
+    click(editor, "Convert now")
+    expect(converting).to_contain_text("muted or bypassed")
+    editor.js("node(id).mode = mode", id=convert, mode=active)
+    run_prompt(editor, sampler, 2)
+    expect(converting.locator(".ql-lora")).to_contain_text("2 runs")
+    expect(converting).not_to_contain_text("muted or bypassed")
+
+    editor.set(calibrate, "filename_prefix", f"calibration/{name}-other")
+    editor.js("app.extensionManager.workflow.activeWorkflow.changeTracker.captureCanvasState()")
+    expect(converting.locator(".ql-lora")).to_have_count(0)
+    editor.js("node(id).disconnectInput(node(id).findInputSlot('calibration'))", id=convert)
+    expect(converting).not_to_contain_text("Waiting")
+
+
 def test_a_calibration_is_picked_from_a_list_in_another_workflow(editor, name):
     add_calibration(editor, name)
     editor.queue()
@@ -118,6 +141,12 @@ def test_a_calibration_is_picked_from_a_list_in_another_workflow(editor, name):
     assert editor.prompt()[convert]["inputs"]["calibration"] == f"calibration/{name}_00001"
     editor.queue()
     assert runs_in_model(editor, name) == 1
+
+    editor.set(convert, "calibration", name)  # Its short form.
+    editor.set(convert, "format", "mxfp8")
+    fail(editor, "already exists")
+    click(editor, "Replace it")
+    expect(editor.panel).to_contain_text("Tuned to 1 run.")
 
 
 def test_a_workflow_from_before_wait_for_runs_converts_after_one_run(editor):
