@@ -9,8 +9,8 @@ from .convert_inputs import FORMAT_NOTES, LORA_SLOTS, MOST_GIGABYTES
 from .convert_request import ConvertRequest
 from .wording import for_panel
 
-_TEXTS = ("model_name", "format", "output_name", "calibration", "keep", "include", "layer_formats")
-_TEXTS += tuple(f"lora_{slot}" for slot in LORA_SLOTS)
+_LORAS = tuple(f"lora_{slot}" for slot in LORA_SLOTS)
+_TEXTS = ("model_name", "format", "output_name", "calibration", "keep", "include", "layer_formats", *_LORAS)
 
 
 def _check_types(widgets: Mapping[str, Any]) -> None:
