@@ -1,4 +1,4 @@
-"""The narrow models of ../shared/narrow_models.py. Import this after ComfyUI."""
+"""The narrow models in `narrow_models.py`, beside the reference corpus. Import this after ComfyUI."""
 
 import importlib.util
 
