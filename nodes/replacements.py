@@ -9,6 +9,7 @@ import folder_paths
 import nodes
 from comfy_api.latest import io
 
+from ..loaders.files.stamps import FileStamp
 from .loader_inputs import MUSUBI, MUSUBI_FORMAT
 from .loaders import Loader, ModelLoader
 from .widgets import CATEGORY
@@ -41,6 +42,13 @@ class MusubiLoader(Loader):
             ],
             outputs=[io.Model.Output()],
         )
+
+    @classmethod
+    def fingerprint_inputs(cls, **inputs: Any) -> Any:
+        """Its LoRA's file counts too."""
+        name = inputs.get("lora_name")
+        lora = folder_paths.get_full_path("loras", name) if name else None
+        return super().fingerprint_inputs(**inputs), lora and repr(FileStamp.at(lora))
 
     @classmethod
     def execute(cls, unet_name: str, lora_name: str) -> io.NodeOutput:

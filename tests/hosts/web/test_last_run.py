@@ -117,6 +117,18 @@ def test_the_musubi_stand_in_has_a_card(stocked):
     assert not preview["loaded"] and preview["report"]["formats"]["fp8-block"] == 20
 
 
+def test_the_musubi_stand_in_follows_a_replaced_lora(stocked):
+    def put(seed):
+        home, lora = stocked.base / "models/loras", models.lora(models.wan(), 0.1, seed=seed)
+        os.replace(home / stocked.add_model("new.tmp", lora, "loras"), home / "web-followed.safetensors")
+
+    graph = native_graph(node("QuantLoaderMusubiJit", unet_name=FLOAT, lora_name="web-followed.safetensors"))
+    put(seed=1)
+    first, _ = stocked.sample(graph)
+    put(seed=2)
+    assert relative_error(stocked.sample(graph)[0], first) > 1e-4
+
+
 @pytest.mark.parametrize(
     ("kind", "widgets", "folder"),
     [
