@@ -352,7 +352,8 @@ def test_four_encoders_on_the_node(model_folders, tiny_encoders, clip_g, monkeyp
     for output in ("cond", "pooled_output", "conditioning_llama3"):
         assert relative_error(result[output], expected[output]) < 1e-4
     assert route_calls() == {"exact": 3 * 7}
-    assert preview("QuantLoaderTextEncoder", inputs)["loaded"]
+    formats = preview("QuantLoaderTextEncoder", inputs)["report"]["formats"]
+    assert formats["fp8-tensor"] == 3 * 7 + 1  # With the embedding.
 
 
 def test_gemma_with_the_end_of_its_encoder_in_an_fp8_ltx_checkpoint(model_folders, tiny_encoders, monkeypatch, umt5):

@@ -87,9 +87,11 @@ class Server:
         save_file(tensors, path, metadata)
         return name
 
-    def queue(self, graph):
+    def queue(self, graph, workflow=None):
+        """With a workflow's id, as a browser sends it, that workflow's cards show the run."""
+        extra = {"extra_data": {"extra_pnginfo": {"workflow": {"id": workflow}}}} if workflow else {}
         try:
-            return self.request("/prompt", {"prompt": graph})["prompt_id"]
+            return self.request("/prompt", {"prompt": graph} | extra)["prompt_id"]
         except urllib.error.HTTPError as error:
             raise PromptFailed(error.read().decode()) from None
 
@@ -104,12 +106,12 @@ class Server:
                 raise failure from RuntimeError("".join(details["traceback"]))
         return entry["outputs"]
 
-    def run(self, graph):
-        return self.finish(self.queue(graph))
+    def run(self, graph, workflow=None):
+        return self.finish(self.queue(graph, workflow))
 
-    def sample(self, graph, latent=("sampler", 0)):
+    def sample(self, graph, latent=("sampler", 0), workflow=None):
         """Runs the graph, and returns that latent and the calls that each route took since the last `sample`."""
-        result = self.run(graph | {"result": node("ProbeResult", latent=list(latent))})["result"]
+        result = self.run(graph | {"result": node("ProbeResult", latent=list(latent))}, workflow)["result"]
         return load_file(result["path"][0])["samples"], result["calls"][0]
 
 

@@ -86,7 +86,8 @@ def test_the_template_browser_lists_each_example_with_a_picture(editor):
 def test_both_models_of_a_video_example_run_with_their_loras(editor, name, sizes, sampler):
     prompt = open_example(editor, name, models.wan(**sizes), reference.MIXED)
     editor.server.sample({"empty": node("EmptyLatentImage", width=16, height=16, batch_size=1)}, ("empty", 0))
-    latent, calls = editor.server.sample(model_path(prompt, sizes["text"]), (of_kind(prompt, sampler)[-1], 0))
+    last_sampler = of_kind(prompt, sampler)[-1]
+    latent, calls = editor.server.sample(model_path(prompt, sizes["text"]), (last_sampler, 0), editor.saved()["id"])
     layers = 10 * sizes["blocks"]
     assert latent.isfinite().all() and latent.std() > 0
     assert sum(calls.values()) == 4 * layers

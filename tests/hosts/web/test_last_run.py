@@ -21,8 +21,7 @@ class Workflow:
 
     def run(self, graph):
         self.graph = graph
-        extra = {"extra_pnginfo": {"workflow": {"id": self.id}}}
-        return self.server.finish(self.server.request("/prompt", {"prompt": graph, "extra_data": extra})["prompt_id"])
+        return self.server.run(graph, self.id)
 
     def card(self, id="loader", **changes):
         """For a node of the last graph that ran."""
