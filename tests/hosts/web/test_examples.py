@@ -75,6 +75,10 @@ def test_the_template_browser_lists_each_example_with_a_picture(editor):
     for name in (NATIVE, WRAPPER, CONVERT):
         expect(dialog.locator(f'img[alt="{name}"]').first).to_have_js_property("naturalWidth", 400)
     dialog.get_by_text(NATIVE).first.click()
+    just_open = dialog.get_by_text("Just open")  # Newer front ends first list the files that are missing.
+    expect(just_open.or_(editor.panel).first).to_be_visible()
+    if just_open.is_visible():
+        just_open.click()
     expect(editor.panel).to_have_count(3)
 
 
