@@ -37,7 +37,7 @@ def _runs(count: object) -> str:
 
 def _converted(request: ConvertRequest) -> ConversionResult:
     from ..convert import convert
-    from ..loaders.hosts.comfyui.files import quantizing_device
+    from ..loaders.hosts.comfyui.devices import quantizing_device
     from ..loaders.hosts.comfyui.lora_merging import merge_as_comfyui
     from ..loaders.hosts.comfyui.progress import progress_bar
     from ..loaders.spec import Notice

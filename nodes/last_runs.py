@@ -15,9 +15,8 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from comfy_execution.progress import get_progress_state
-from comfy_execution.utils import get_executing_context
-
+from ..loaders.hosts.comfyui.execution import as_queued, running_node
+from ..loaders.hosts.comfyui.history import finished_prompts, running_prompts
 from .browser_text import error_fields
 from .loaded_files import loaded_files
 from .loader_inputs import file_fingerprints, file_paths
@@ -64,12 +63,11 @@ _failures: deque[tuple[_LoaderKey, dict[str, str]]] = deque(maxlen=_MOST_KEPT)
 
 
 def _executing() -> tuple[PromptGraph, str] | None:
-    """None in a script, or on a thread other than the prompt's."""
-    context = get_executing_context()
-    if context is None:
+    node = running_node()
+    if node is None:
         return None
-    prompt = get_progress_state().dynprompt
-    graph, id = PromptGraph(prompt.get_original_prompt()), prompt.get_real_node_id(context.node_id)
+    prompt, id = as_queued(node)
+    graph = PromptGraph(prompt)
     return (graph, id) if id in graph else None
 
 
@@ -90,7 +88,7 @@ class Record:
 
     def _is_new(self, part: str) -> bool:
         """Whether this is the first time that the executing node asks."""
-        before, self._seen[part] = self._seen.get(part), get_executing_context()
+        before, self._seen[part] = self._seen.get(part), running_node()
         return before != self._seen[part]
 
     def _note(self, part: str, model: torch.nn.Module, patched: set[str]) -> None:
@@ -133,17 +131,9 @@ def forget_runs() -> None:
 
 
 def _latest_prompt(workflow: str) -> PromptGraph | None:
-    from server import PromptServer
-
-    queue = PromptServer.instance.prompt_queue
-    running, _ = queue.get_current_queue_volatile()
-    finished = queue.get_history(max_items=_NEWEST_PROMPTS, map_function=lambda entry: entry["prompt"])
-    for _, _, prompt, extra, outputs, *_ in reversed([*finished.values(), *running]):
-        try:
-            if extra["extra_pnginfo"]["workflow"]["id"] == workflow:
-                return PromptGraph(prompt).needed_for(outputs)
-        except (KeyError, TypeError):  # It was sent through the API, with no workflow.
-            continue
+    for prompt in (*running_prompts(), *(finished.prompt for finished in finished_prompts(_NEWEST_PROMPTS))):
+        if prompt.workflow == workflow:
+            return PromptGraph(prompt.nodes).needed_for(prompt.output_ids)
     return None
 
 

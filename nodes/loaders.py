@@ -24,12 +24,12 @@ def _further_file_input(name: str, folder: str, tooltip: str, advanced: bool = T
 
 
 def _watch(record: Record, model: Any = None, clip: Any = None) -> None:
-    from ..loaders.hosts.comfyui.uses import after_sampling, when_encoding
+    from ..loaders.hosts.comfyui import uses
 
     if model is not None:
-        record.watch("model", model.model, partial(after_sampling, model))
+        record.watch("model", uses.module_of_model(model), partial(uses.after_sampling, model))
     if clip is not None:
-        record.watch("clip", clip.patcher.model, partial(when_encoding, clip.patcher))
+        record.watch("clip", uses.module_of_clip(clip), partial(uses.when_encoding, clip))
 
 
 class Loader(io.ComfyNode):

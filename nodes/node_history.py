@@ -3,36 +3,26 @@
 from itertools import product
 from typing import Any
 
-from server import PromptServer
-
+from ..loaders.hosts.comfyui.history import FinishedPrompt, Prompt, finished_prompts, running_prompts
 from .wording import for_panel
 
 _MOST_PROMPTS = 1000
-_ENDINGS = {"execution_error": "failed", "execution_interrupted": "cancelled"}
-
-QueueItem = Any  # ComfyUI's tuple: number, prompt id, nodes, extra data, the ids of the outputs to run.
 
 
-def _is_about(item: QueueItem, workflow: str, node_id: str, node_type: str) -> bool:
-    nodes, extra = item[2], item[3]
-    try:
-        return bool(extra["extra_pnginfo"]["workflow"]["id"] == workflow and nodes[node_id]["class_type"] == node_type)
-    except (KeyError, TypeError):  # Another node's prompt, or one that a script sent.
-        return False
+def _is_about(prompt: Prompt, workflow: str, node_id: str, node_type: str) -> bool:
+    return prompt.workflow == workflow and prompt.nodes.get(node_id, {}).get("class_type") == node_type
 
 
-def _outcome(entry: dict[str, Any], node_id: str) -> dict[str, Any] | None:
+def _outcome(finished: FinishedPrompt, node_id: str) -> dict[str, Any] | None:
     """None if the run was not for this node, or took its result from an earlier one."""
-    messages = dict((entry.get("status") or {}).get("messages", ()))
-    if node_id in entry["outputs"]:
-        return {"state": "finished", "output": entry["outputs"][node_id]}
-    for event, state in _ENDINGS.items():
-        if (details := messages.get(event)) is None:
-            continue
-        if details["node_id"] == node_id:
-            return {"state": state, "message": for_panel(details.get("exception_message", "").strip())}
-        if node_id in entry["prompt"][4] and node_id not in messages.get("execution_cached", {}).get("nodes", ()):
-            return {"state": f"{state} before", "message": details["node_type"]}
+    if node_id in finished.results:
+        return {"state": "finished", "output": finished.results[node_id]}
+    if (stop := finished.stop) is None:
+        return None
+    if stop.node_id == node_id:
+        return {"state": stop.state, "message": for_panel(stop.message)}
+    if node_id in finished.prompt.output_ids and node_id not in finished.cached_ids:
+        return {"state": f"{stop.state} before", "message": stop.node_type}
     return None
 
 
@@ -41,11 +31,10 @@ def last_run(workflow: str, node_ids: list[str], node_type: str) -> dict[str, An
 
     A node in a subgraph has an id for each copy of that.
     """
-    queue = PromptServer.instance.prompt_queue
-    for item, node_id in product(queue.get_current_queue_volatile()[0], node_ids):
-        if _is_about(item, workflow, node_id, node_type) and node_id in item[4]:
-            return {"state": "running", "prompt": item[1], "id": node_id, "inputs": item[2][node_id]["inputs"]}
-    for entry, node_id in product(reversed(queue.get_history(max_items=_MOST_PROMPTS).values()), node_ids):
-        if _is_about(entry["prompt"], workflow, node_id, node_type) and (outcome := _outcome(entry, node_id)):
-            return outcome | {"id": node_id, "inputs": entry["prompt"][2][node_id]["inputs"]}
+    for prompt, node_id in product(running_prompts(), node_ids):
+        if _is_about(prompt, workflow, node_id, node_type) and node_id in prompt.output_ids:
+            return {"state": "running", "prompt": prompt.id, "id": node_id, "inputs": prompt.nodes[node_id]["inputs"]}
+    for finished, node_id in product(finished_prompts(_MOST_PROMPTS), node_ids):
+        if _is_about(finished.prompt, workflow, node_id, node_type) and (outcome := _outcome(finished, node_id)):
+            return outcome | {"id": node_id, "inputs": finished.prompt.nodes[node_id]["inputs"]}
     return None

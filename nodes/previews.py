@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import folder_paths
 
 from ..loaders.errors import CheckpointError, shortened
+from ..loaders.hosts.comfyui.devices import model_device, text_encoder_device
 from ..loaders.options import Options
 from .browser_text import FOLDERS, error_fields, without_folders
 from .last_runs import LastRun, Place, last_run
@@ -52,11 +53,9 @@ def inspector_path(file: Any) -> str:
 
 
 def _report_of(reading: Reading, options: Options, device: Any = None) -> Report:
-    import comfy.model_management
-
     from ..loaders.report import describe
 
-    device = device or comfy.model_management.get_torch_device()
+    device = device or model_device()
     report = describe(reading, options, device)
     if any(name.startswith(_BUNDLED_ENCODERS) for name in reading.layers):
         # The checkpoint loader runs its text encoder as `exact`, whatever `matmul` says.
@@ -76,7 +75,6 @@ def file_report(path: str, options: Options) -> tuple[Report, dict[str, str]]:
 
 def _planned_report(node: str, paths: list[str], options: Options, on_cpu: bool) -> Report:
     """What a loader would make of these files, likewise from their headers."""
-    import comfy.model_management
     import torch
 
     from ..loaders.hosts.comfyui import file_kinds
@@ -90,7 +88,7 @@ def _planned_report(node: str, paths: list[str], options: Options, on_cpu: bool)
         checks.get(node, file_kinds.check_diffusion_model)(reading)
     if node != TEXT_ENCODER:
         return with_precise_steps(_report_of(readings[0], options), options)
-    device = torch.device("cpu") if on_cpu else comfy.model_management.text_encoder_device()
+    device = torch.device("cpu") if on_cpu else text_encoder_device()
     reports = [_report_of(encoder_part(reading), options, device) for reading in readings]
     return reduce(lambda one, other: one.joined(other), reports)
 

@@ -11,8 +11,7 @@ import json
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-import nodes
-from comfy_execution.graph_utils import is_link
+from ..loaders.hosts.comfyui.execution import installed_nodes, is_link
 
 # Results, which carry no model on.
 _RESULT_TYPES = ("LATENT", "IMAGE", "MASK", "VIDEO", "AUDIO", "CONDITIONING", "SIGMAS")
@@ -38,7 +37,7 @@ class PromptGraph:
         return {name: tuple(value) for name, value in inputs if is_link(value) and value[0] in self._prompt}
 
     def _is_result(self, origin: str, slot: int) -> bool:
-        types = getattr(nodes.NODE_CLASS_MAPPINGS.get(self.kind(origin)), "RETURN_TYPES", ())
+        types = getattr(installed_nodes().get(self.kind(origin)), "RETURN_TYPES", ())
         # `str`, because other packs' wildcard types are equal to everything.
         return slot < len(types) and str(types[int(slot)]) in _RESULT_TYPES
 

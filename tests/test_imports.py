@@ -1,4 +1,4 @@
-"""Imports run one way, and only the host adapters and the nodes know a host."""
+"""Imports run one way. The nodes know ComfyUI's API for nodes, and one folder knows the rest of it."""
 
 import ast
 
@@ -7,12 +7,18 @@ import pytest
 from support.paths import ROOT
 
 RANK = {"nodes": 3, "cli": 3, "convert": 2, "loaders": 1, "ops": 0}
-HOSTS = {"comfy", "comfy_api", "comfy_extras", "comfyui_version", "execution", "folder_paths", "nodes", "server"}
+NODE_API = {"comfy_api", "comfy_execution.graph_utils", "comfyui_version", "folder_paths", "nodes", "server"}
+COMFYUI = {"comfy", "comfy_aimdo", "comfy_execution", "comfy_extras", "execution", *NODE_API}
+
+
+def may_import(parts, module):
+    if parts[:3] == ("loaders", "hosts", "comfyui"):
+        return True
+    return parts[0] == "nodes" and (module in NODE_API or module.split(".")[0] in NODE_API)
 
 
 def faults(parts, source):
     """`parts` is the module's path below the root."""
-    may_know_hosts = parts[0] == "nodes" or parts[:2] == ("loaders", "hosts")
     for statement in ast.walk(ast.parse(source)):
         if isinstance(statement, ast.ImportFrom) and statement.level:
             package = [*parts[: len(parts) - statement.level], *filter(None, (statement.module or "").split("."))]
@@ -21,10 +27,11 @@ def faults(parts, source):
                     yield f"imports {target}"
         elif isinstance(statement, ast.Import | ast.ImportFrom):
             names = [statement.module] if isinstance(statement, ast.ImportFrom) else [a.name for a in statement.names]
-            for top in (name.split(".")[0] for name in names):
-                if top in HOSTS and not may_know_hosts:
-                    yield f"imports the host's {top}"
-                elif top not in HOSTS and top in {*RANK, "quantloader"}:
+            for name in names:
+                top = name.split(".")[0]
+                if top in COMFYUI and not may_import(parts, name):
+                    yield f"imports ComfyUI's {name}"
+                elif top not in COMFYUI and top in {*RANK, "quantloader"}:
                     yield f"imports {top} absolutely"
 
 
@@ -42,6 +49,8 @@ def test_the_source_follows_the_direction(package):
         ("loaders/a.py", "def f():\n    from .. import convert"),
         ("cli/a.py", "from ..nodes import loaders"),
         ("convert/a.py", "import comfy.utils"),
+        ("nodes/a.py", "from comfy_execution.progress import get_progress_state"),
+        ("loaders/hosts/wanvideo/a.py", "import comfy.model_management"),
         ("nodes/a.py", "from ops import routes"),
     ],
 )

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from pathlib import Path
 
-import comfy.model_management
 import comfy.utils
 import torch
 
@@ -14,6 +13,7 @@ from ...opening import Purpose, open_checkpoint
 from ...options import Options
 from ...spec import Reading
 from ...state_dict import materialize
+from .devices import quantizing_device
 from .internals import host_formats
 from .progress import progress_bar
 
@@ -21,12 +21,6 @@ from .progress import progress_bar
 def _open_with_host(path: Path) -> dict[str, torch.Tensor]:
     """Dynamic VRAM streams weights straight from the disk, but only from storages that ComfyUI mapped itself."""
     return comfy.utils.load_torch_file(str(path), safe_load=True)
-
-
-def quantizing_device() -> torch.device:
-    """The card that ComfyUI was told to use, so none under --cpu. Other kinds of GPU lack the FP8 types."""
-    device = comfy.model_management.get_torch_device()
-    return device if device.type == "cuda" else torch.device("cpu")
 
 
 def read_file(path: str, options: Options, *, low_rank: bool = False) -> Reading:

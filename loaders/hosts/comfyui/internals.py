@@ -20,6 +20,7 @@ import comfy.ops
 import comfy.quant_ops
 import comfy.sd
 import torch
+from comfy.patcher_extension import CallbacksMP
 
 from .unfused import set_unfused
 
@@ -95,6 +96,11 @@ def check_patcher(patcher: Any) -> None:
         _require(hasattr(patcher, name), f"its model patcher has no {name}")
     for name in _MODEL_ATTRIBUTES:
         _require(hasattr(patcher.model, name), f"its models have no {name}")
+
+
+def when_cloned(patcher: Any, callback: Callable[[Any, Any], None]) -> None:
+    """`callback(original, clone)` runs for this patcher's clones, and for theirs."""
+    patcher.add_callback(CallbacksMP.ON_CLONE, callback)
 
 
 def loaded_patches(model: Any) -> Any:

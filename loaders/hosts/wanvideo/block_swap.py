@@ -7,13 +7,13 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from comfy.cli_args import args
 from comfy_kitchen.tensor import QuantizedTensor
 
 from ....ops import transfers
 from ....ops.layouts import as_parameter
 from ...spec import Notice
 from .. import model_reports
+from ..comfyui.devices import may_overlap_transfers
 from .internals.swapping import Swapping, moves_diverted, swapping_of
 from .passes import Pass
 from .pinning import Pins
@@ -113,7 +113,7 @@ class BlockSwap:
     @contextmanager
     def during(self, current: Pass) -> Iterator[None]:
         swapping = swapping_of(current.transformer, current.kwargs)
-        if swapping is None or not transfers.can_overlap(swapping.card) or _is_switched_off():
+        if swapping is None or not transfers.can_overlap(swapping.card) or not may_overlap_transfers():
             self._pins = None
             yield
             return
@@ -130,10 +130,6 @@ class BlockSwap:
             swapped.end()
         if pins.refusal and not was_refused:
             model_reports.warn(current.transformer, _unpinned(pins.refusal))
-
-
-def _is_switched_off() -> bool:
-    return bool(getattr(args, "disable_async_offload", False))
 
 
 def _unpinned(reason: str) -> Notice:

@@ -11,34 +11,16 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from comfy_execution.progress import ProgressHandler, add_progress_handler
-from comfy_execution.utils import get_executing_context
 
 from ...errors import printable
 from ..comfyui.calibration import eagerly
+from ..comfyui.execution import running_node, when_finished
 from ..comfyui.progress import progress_bar
 from .internals import sampler
 from .internals.model import UnderFileNames, correct_widths, transformer_of, unpatched_tensors
 from .passes import Pass, surround_passes
 
 _KEY = "quantloader.calibration"
-
-
-class _WhenTheNodeEnds(ProgressHandler):
-    """The wrapper does not say when a run ends: it may make many passes at its last step, or start over."""
-
-    def __init__(self, node_id: str, callback: Callable[[], None]) -> None:
-        super().__init__(f"{_KEY}.{id(self)}")
-        self._node_id, self._callback = node_id, callback
-
-    def finish_handler(self, node_id: str, *_: Any) -> None:
-        if node_id != self._node_id:
-            return
-        self.disable()
-        try:
-            self._callback()
-        except Exception as error:  # Raised from here, it would stop ComfyUI's queue for good.
-            logging.error("quantloader: this run's calibration was not saved. %s", printable(str(error)))
 
 
 class _Watcher:
@@ -62,13 +44,14 @@ class _Watcher:
                 self._rank_layers(current, arguments)
 
     def _notice_new_run(self) -> None:
-        node = get_executing_context()
+        node = running_node()
         if node is None:
             raise RuntimeError("A WanVideoWrapper model can be calibrated only by a sampler that ComfyUI is running.")
         if self._run != (node.prompt_id, node.node_id):
             self._run, self._ranking_due = (node.prompt_id, node.node_id), self._rank
             self._calibrator.start_run()
-            add_progress_handler(_WhenTheNodeEnds(node.node_id, self._finish_run))
+            # The wrapper does not say when a run ends: it may make many passes at its last step, or start over.
+            when_finished(node, self._finish_run)
 
     def _rank_layers(self, current: Pass, arguments: tuple[tuple[Any, ...], dict[str, Any]]) -> None:
         def repeat() -> torch.Tensor:
@@ -80,8 +63,11 @@ class _Watcher:
             self._calibrator.rank(UnderFileNames(current.transformer), repeat, progress_bar())
 
     def _finish_run(self) -> None:
-        self._calibrator.finish_run()
-        self._on_sampled()
+        try:
+            self._calibrator.finish_run()
+            self._on_sampled()
+        except Exception as error:
+            logging.error("quantloader: this run's calibration was not saved. %s", printable(str(error)))
 
 
 @contextmanager

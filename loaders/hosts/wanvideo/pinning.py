@@ -6,21 +6,15 @@ import weakref
 from collections.abc import Collection
 from dataclasses import dataclass
 
-import comfy.model_management
 import psutil
 import torch
 
 from ....ops.transfers import CopyStream, PinnedWeight, PinningFailed, parts_of
+from ..comfyui.devices import pinnable_bytes
 
 # Pinned memory cannot be paged out, so leave enough for the text encoder, the VAE and the frames.
 _SPARE_BYTES = 4 * 2**30
 _SPARE_SHARE = 0.2
-
-
-def _host_limit() -> float | None:
-    """What ComfyUI would still pin. None under --disable-pinned-memory."""
-    limit = getattr(comfy.model_management, "MAX_PINNED_MEMORY", 0)
-    return limit - getattr(comfy.model_management, "TOTAL_PINNED_MEMORY", 0) if limit > 0 else None
 
 
 def _spare_ram() -> float:
@@ -60,7 +54,7 @@ class Pins:
     def add(self, layer: torch.nn.Module, weight: torch.Tensor) -> torch.Tensor:
         """The pinned copy, or `weight` itself if there can be none."""
         self._by_layer.pop(layer, None)
-        limit = _host_limit()
+        limit = pinnable_bytes()
         if limit is None or self.refusal:
             return weight
         try:

@@ -9,7 +9,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
 import torch
-from comfy.patcher_extension import CallbacksMP
 from comfy_kitchen.tensor import QuantizedTensor
 
 from ...errors import CheckpointError
@@ -18,6 +17,7 @@ from ...spec import Notice
 from .. import model_reports
 from ..bypass import watch
 from ..comfyui.adapters import Patch
+from ..comfyui.internals import when_cloned
 from .internals import model as internals
 from .linear import WanLinear
 from .loras import diff_fits
@@ -108,4 +108,4 @@ def _on_clone(original: Any, clone: Any) -> None:
 def serve_weights(patcher: Any, tensors: Mapping[str, torch.Tensor], shared: SharedModel) -> None:
     """Gives the patcher, and every clone to come, its own view of the weights."""
     internals.give_state_dict(patcher, CloneWeights(tensors, shared, patcher))
-    patcher.add_callback(CallbacksMP.ON_CLONE, _on_clone)
+    when_cloned(patcher, _on_clone)

@@ -99,9 +99,9 @@ class ProbeWanStreams(OnModel):
         with contextlib.ExitStack() as stack:
             for owner, name, value in (
                 (sys.modules[type(transformer).__module__], "torch", TorchWithCuda()),
-                (pinning, "_host_limit", lambda: settings["host"]),
+                (pinning, "pinnable_bytes", lambda: settings["host"]),
                 (pinning, "_spare_ram", lambda: settings["ram"]),
-                (pack_module("hosts.wanvideo.block_swap"), "_is_switched_off", lambda: not settings["overlap"]),
+                (pack_module("hosts.wanvideo.block_swap"), "may_overlap_transfers", lambda: settings["overlap"]),
             ):
                 stack.enter_context(mock.patch.object(owner, name, value))
             for block in (*getattr(transformer, "vace_blocks", ()), *transformer.blocks) if card.watch_ops else ():

@@ -11,6 +11,7 @@ from typing import Any, cast
 import torch
 
 from ....errors import shortened
+from ...comfyui.execution import installed_nodes
 from . import sampler, swapping
 from .checks import SUPPORTED_VERSION, WrapperError, mentions, require
 from .model import StateDict, note_merged_keys, offer_names_to_loras
@@ -32,16 +33,10 @@ _ATTENTION_MODES = (
 _PIPELINE_KEYS = ("sd", "base_dtype", "control_lora", "quantization")
 
 
-def _installed_nodes() -> Mapping[str, Any]:
-    import nodes
-
-    return nodes.NODE_CLASS_MAPPINGS
-
-
 def attention_modes() -> list[str]:
     """The installed wrapper's choices, so that a mode added later can be picked here too."""
     try:
-        return list(_installed_nodes()[LOADER_NODE].INPUT_TYPES()["optional"]["attention_mode"][0])
+        return list(installed_nodes()[LOADER_NODE].INPUT_TYPES()["optional"]["attention_mode"][0])
     except (AttributeError, KeyError, TypeError):
         return list(_ATTENTION_MODES)
 
@@ -50,7 +45,7 @@ class StockLoader:
     """The wrapper's loader, run as a private copy so that none of its globals change."""
 
     def __init__(self, inputs: Mapping[str, Any], installed: Mapping[str, Any] | None = None) -> None:
-        installed = _installed_nodes() if installed is None else installed
+        installed = installed_nodes() if installed is None else installed
         if LOADER_NODE not in installed:
             raise WrapperError(
                 "This node needs ComfyUI-WanVideoWrapper, which is not installed or failed to load. Install it with "

@@ -1,0 +1,55 @@
+"""The nodes that ComfyUI knows, and the one that it is running."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import nodes
+from comfy_execution import graph_utils
+from comfy_execution.progress import ProgressHandler, add_progress_handler, get_progress_state
+from comfy_execution.utils import get_executing_context
+
+
+class RunningNode(NamedTuple):
+    prompt_id: str
+    node_id: str
+    list_index: int | None  # A node that is given a list runs once for each item.
+
+
+def installed_nodes() -> Mapping[str, Any]:
+    """Their classes, by type."""
+    return nodes.NODE_CLASS_MAPPINGS
+
+
+def is_link(value: Any) -> bool:
+    """Whether an input in a prompt is another node's output, as its id and slot."""
+    return bool(graph_utils.is_link(value))
+
+
+def running_node() -> RunningNode | None:
+    """None in a script, or on a thread other than the prompt's."""
+    context = get_executing_context()
+    return None if context is None else RunningNode(context.prompt_id, context.node_id, context.list_index)
+
+
+def as_queued(node: RunningNode) -> tuple[Mapping[str, Any], str]:
+    """The running prompt's nodes as they were sent, and the id of the one that is this node or expanded into it."""
+    prompt = get_progress_state().dynprompt
+    return prompt.get_original_prompt(), prompt.get_real_node_id(node.node_id)
+
+
+class _WhenTheNodeEnds(ProgressHandler):
+    def __init__(self, node_id: str, callback: Callable[[], None]) -> None:
+        super().__init__(f"quantloader.{id(self)}")
+        self._node_id, self._callback = node_id, callback
+
+    def finish_handler(self, node_id: str, *_: Any) -> None:
+        if node_id == self._node_id:
+            self.disable()
+            self._callback()
+
+
+def when_finished(node: RunningNode, callback: Callable[[], None]) -> None:
+    """Calls back once, unless the node fails. An exception from `callback` would stop ComfyUI's queue for good."""
+    add_progress_handler(_WhenTheNodeEnds(node.node_id, callback))
