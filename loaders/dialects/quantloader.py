@@ -53,4 +53,6 @@ def read(layers: list[StoredLayer], source: StoredFile) -> Specs:
     doubt_order(grouped, source, True, "this pack's declaration", ASK_AUTHOR)
 
 
-DIALECT = Dialect(claims, read, labels={OWN_FORMAT: ANY_FORMAT}, fields=("version", "layout", "block"))
+DIALECT = Dialect(
+    claims, read, labels={OWN_FORMAT: ANY_FORMAT}, fields=("version", "layout", "block"), methods=(OWN_FORMAT,)
+)

@@ -67,6 +67,19 @@ def test_save_pretrained_reads_back_exactly(tmp_path, family, options):
     assert torch.equal(run(again), run(model))
 
 
+def test_from_pretrained_refuses_codes_but_takes_floats(tmp_path):
+    model, original = converted(tmp_path, "Wan", "fp8-tensor")
+    model.save_pretrained(tmp_path / "saved")
+    with pytest.raises(ValueError, match="Unknown quantization type, got quantloader"):
+        type(model).from_pretrained(tmp_path / "saved")
+
+    again = type(model).from_config(type(model).load_config(tmp_path / "saved")).eval()
+    assert not load_model(again, tmp_path / "saved").warnings and torch.equal(run(again), run(model))
+    load_model(again, tmp_path / "source")
+    again.save_pretrained(tmp_path / "floats")
+    assert relative_error(run(type(model).from_pretrained(tmp_path / "floats")), run(original)) < 1e-5
+
+
 def test_transformers_saves_tied_weights(tmp_path):
     transformers = pytest.importorskip("transformers", minversion="5")
     sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import inspect
+import json
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,9 +13,10 @@ from torch import nn
 
 from ....ops.layouts import is_packed, unwrap
 from ....ops.layouts.exact import is_exact
+from ...evidence.config import CONFIG_KEY
 from ...reading.kitchen_formats import INTEGER_FORMATS
 from ...report import foreign_format
-from ...serialize import LOW_RANK_KEYS, declaration_tensor, declare, layer_tensors
+from ...serialize import LOW_RANK_KEYS, OWN_FORMAT, declaration_tensor, declare, layer_tensors
 from .corrections import SMOOTHING
 from .sharding import is_sharded
 
@@ -71,11 +74,25 @@ class _SavePretrained:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         tensors = checkpoint_tensors(self.model)
-        vars(self.model)["state_dict"] = lambda *_, **__: dict(tensors)
+        stand_ins: dict[str, Any] = {"state_dict": lambda *_, **__: dict(tensors)}
+        if hasattr(self.model, "save_config"):
+            stand_ins["save_config"] = self._save_marked_config
+        vars(self.model).update(stand_ins)
         try:
             return type(self.model).save_pretrained(self.model, *args, **kwargs)
         finally:
-            del vars(self.model)["state_dict"]
+            for name in stand_ins:
+                del vars(self.model)[name]
+
+    def _save_marked_config(self, folder: str | Path, **options: Any) -> None:
+        """Diffusers' `from_pretrained` would take the codes for weights. It refuses a method that it does not know."""
+        type(self.model).save_config(self.model, folder, **options)
+        path = Path(folder, self.model.config_name)
+        config = json.loads(path.read_text("utf-8"))
+        config.pop(CONFIG_KEY, None)  # It is of the folder that the model was built from.
+        if any(isinstance(parameter, QuantizedTensor) for parameter in self.model.parameters()):
+            config[CONFIG_KEY] = {"quant_method": OWN_FORMAT}
+        path.write_text(json.dumps(config, indent=2, sort_keys=True) + "\n", "utf-8")
 
 
 def make_savable(module: nn.Module) -> None:
