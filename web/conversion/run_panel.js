@@ -6,7 +6,7 @@ import { breakable, el } from "../dom.js";
 import { allNodes, effectiveValues, promptIds, savedWidgets } from "../graph.js";
 import { after, Panel } from "../panel.js";
 import { panelOf } from "../panels.js";
-import { post } from "../reports.js";
+import { afterRequestTo, post } from "../reports.js";
 
 const WIDTH = 380;
 const POLL_MS = 700;
@@ -29,12 +29,26 @@ export const line = (text, tag = "div") => el(tag, {}, prose(text));
 
 export const button = (label, title, onclick) => el("button.button", { type: "button", title, onclick }, label);
 
+function refreshRunPanels() {
+  for (const node of allNodes()) if (panelOf(node) instanceof RunPanel) panelOf(node).refresh(true);
+}
+
+/** ComfyUI checks a workflow before it queues it. What it refuses then never reaches the history. */
+function refusedRun(ids, inputs) {
+  const faults = Object.values(app.lastNodeErrors ?? {});
+  const fault = faults.find(({ dependent_outputs: outputs }) => outputs?.some((id) => ids.includes(String(id))));
+  if (!fault?.errors?.length) return undefined;
+  const [{ message, details }] = fault.errors;
+  return { state: "refused", message: [fault.class_type, message, details].filter(Boolean).join(": "), inputs };
+}
+
 let live = {}; // What this page has heard of the running prompt, which the history will have only once it ends.
 
 api.addEventListener("execution_start", ({ detail }) => {
   live = { prompt: detail.prompt_id, outputs: {} };
-  for (const node of allNodes()) if (panelOf(node) instanceof RunPanel) panelOf(node).refresh(true);
+  refreshRunPanels();
 });
+afterRequestTo("/prompt", () => app.lastNodeErrors && refreshRunPanels());
 api.addEventListener("executed", ({ detail }) => {
   if (detail.prompt_id === live.prompt) live.outputs[detail.node] = detail.output;
 });
@@ -67,6 +81,7 @@ export function withoutResult({ state, message, progress }) {
     cancelled: "Cancelled before it finished.",
     "cancelled before": "Did not run, because the workflow was cancelled.",
     "failed before": `Did not run, because the workflow failed at ${message}.`,
+    refused: `Did not run, because ComfyUI refused the workflow. Correct this, and run it again. ${message}`,
   };
   return line(texts[state], "div.notice.warning");
 }
@@ -112,7 +127,7 @@ export class RunPanel extends Panel {
     if (!facts || !isRunning) facts = await this.facts(values, recorded);
     if (request !== this.request) return;
     if (error) return this.say(error);
-    const run = withNews(recorded);
+    const run = (!isRunning && refusedRun(place.ids, values)) || withNews(recorded);
     this.data = { values, run, facts, isOutdated: Boolean(run) && this.differs(values, run.inputs) };
     this.redraw();
     if (isRunning) setTimeout(() => this.follow(request, values, facts), POLL_MS);

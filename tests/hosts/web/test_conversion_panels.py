@@ -267,6 +267,24 @@ def test_compare_shows_the_difference_and_a_plot_and_forgets_them_on_a_failure(e
     assert "dB" not in editor.panel.inner_text()
 
 
+def test_a_workflow_that_comfyui_refuses_to_queue_leaves_no_old_result(editor):
+    compare, frames = editor.add("QuantLoaderCompare"), add_frames(editor, 0x101010)
+    editor.connect(add_frames(editor, 0), 0, compare, "reference")
+    editor.connect(frames, 0, compare, "images")
+    editor.queue()
+    expect(editor.panel).to_contain_text("24.05 dB")
+
+    editor.connect(editor.add("ImageInvert", (110, 600)), 0, compare, "images")
+    editor.command("Comfy.QueuePrompt")
+    expect(editor.panel).to_contain_text("ImageInvert: Required input is missing: image")
+    assert "dB" not in editor.panel.inner_text()
+
+    editor.page.keyboard.press("Escape")
+    editor.connect(frames, 0, compare, "images")
+    editor.queue()
+    expect(editor.panel).to_contain_text("24.05 dB")
+
+
 def test_compare_takes_latents(editor):
     compare, loader = editor.add("QuantLoaderCompare"), editor.add("UNETLoader", (600, 200), unet_name=FLOAT)
     for seed, input in enumerate(("reference", "images")):
