@@ -43,8 +43,11 @@ def is_quantized(model):
 def test_a_checkpoint_of_the_module_reads_back_exactly(load, kinds, tmp_path, matmul):
     model, again = load(kinds, matmul=matmul)[0], Stack(len(kinds))
     save_file(checkpoint_tensors(model), tmp_path / "saved.safetensors")
-    assert not load_model(again, tmp_path / "saved.safetensors").warnings
+    assert not load_model(again, tmp_path / "saved.safetensors", matmul=matmul).warnings
     assert is_quantized(again) and torch.equal(again(X), model(X))
+    # Integer layers stay exact unasked. The others may take the `cpu` route, which sums in another order.
+    load_model(again, tmp_path / "saved.safetensors")
+    assert relative_error(again(X), model(X)) < 1e-5
 
 
 def test_safetensors_refuses_a_weight_that_it_would_garble(load, tmp_path):
