@@ -117,6 +117,19 @@ def test_a_diffusion_model_is_not_taken_for_a_text_encoder(tmp_path, tiny_encode
         load_text_encoder(saved(tmp_path, wan=state), "wan", False, Options())
 
 
+def test_stale_memory_in_an_empty_encoder_is_not_taken_for_the_file(tmp_path, tiny_encoders, monkeypatch):
+    state, empty = models.wan(), torch.empty
+    stale = state["head.head.weight"]  # It has the shape of the tiny CLIP-L's fc2.
+
+    def recycled(*arguments, **options):
+        tensor = empty(*arguments, **options)
+        return tensor.copy_(stale) if tensor.shape == stale.shape else tensor
+
+    monkeypatch.setattr(torch, "empty", recycled)
+    with pytest.raises(CheckpointError, match="does not recognise it as a wan text encoder"):
+        load_text_encoder(saved(tmp_path, wan=state), "wan", False, Options())
+
+
 def test_an_encoder_may_lack_its_last_block_and_no_more(tmp_path, tiny_encoders):
     def load(blocks):
         absent = tuple(f"text_model.encoder.layers.{index}." for index in range(blocks, 12))

@@ -126,9 +126,13 @@ def _first_values(matrix: torch.Tensor) -> torch.Tensor:
 
 def reached(state: Mapping[str, Any], model: torch.nn.Module) -> bool:
     """Whether the model holds any matrix of the file. ComfyUI takes an unknown file for an empty CLIP-L."""
+    # Values alone do not tell: a weight that was never loaded may lie in memory that held this file before.
+    # ComfyUI renames keys, but some layer of a file always keeps the last part of its name.
+    words = {word for key in state for word in key.split(".")}
     held: dict[torch.Size, list[torch.Tensor]] = {}
-    for parameter in model.parameters():
-        if (matrix := _stored_matrix(parameter)) is not None:
+    for name, parameter in model.named_parameters():
+        is_named = name.removesuffix(".weight").rpartition(".")[2] in words
+        if is_named and (matrix := _stored_matrix(parameter)) is not None:
             held.setdefault(matrix.shape, []).append(_first_values(matrix))
     for tensor in state.values():
         if (matrix := _stored_matrix(tensor)) is not None and matrix.shape in held:
