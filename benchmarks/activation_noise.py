@@ -1,21 +1,32 @@
 """Rounds a layer's inputs as a GPU's 4-bit and 8-bit routes do, on any device."""
 
 import checkout  # noqa: F401
+import torch
+import torch.nn.functional as F
 
 from quantloader.ops.formats import CODE_MAX, NVFP4
+from quantloader.ops.kernels.int8 import ROTATION
 from quantloader.ops.quantizers.blocks import block_peaks, peak_of, row_chunks
 from quantloader.ops.quantizers.codes import round_
 
 FP8_MAX, FP4_MAX = CODE_MAX["e4m3"], CODE_MAX["e2m1"]
 
 
-def in_8_bits(x):
+def in_fp8(x):
     """One scale for each token."""
     tokens = x.reshape(-1, x.shape[-1]).clone()
     for rows in row_chunks(tokens):
         scale = block_peaks(tokens[rows].abs()).clamp(min=1e-20)[:, None] / FP8_MAX
         round_(tokens[rows].div_(scale), "e4m3").mul_(scale)
     return tokens.view(x.shape)
+
+
+def in_rotated_int8(x):
+    """Each row through comfy-kitchen's quantizer and back. Its GEMM treats an input and a weight alike."""
+    width, kitchen = x.shape[-1], torch.ops.comfy_kitchen
+    rows = F.pad(x.reshape(-1, width), (0, -width % ROTATION))
+    codes, scale = kitchen.quantize_int8_convrot_weight(rows, ROTATION)
+    return kitchen.dequantize_int8_convrot_weight(codes, scale, ROTATION)[:, :width].reshape(x.shape)
 
 
 def in_4_bits(x):

@@ -8,6 +8,7 @@ import argparse
 import json
 import math
 import statistics
+import sys
 import tempfile
 from functools import partial
 from importlib.util import find_spec
@@ -16,7 +17,7 @@ from typing import NamedTuple
 
 import checkout  # noqa: F401
 import torch
-from activation_noise import in_4_bits, in_8_bits
+from activation_noise import in_4_bits, in_fp8, in_rotated_int8
 from picture_sheet import save_sheet
 from safetensors.torch import load_file
 from small_diffusion import sample, unet
@@ -31,18 +32,21 @@ from support.conversion import saved
 
 CALIBRATION_SEEDS = range(1000, 1006)
 BLOCK_LAYERS = {"include": "mid_block", "keep": "time_emb_proj"}  # The rules know only numbered blocks.
+EVERY_STEP = sys.maxsize
 
 
 class Row(NamedTuple):
     file: str
     precise_steps: int | None = None  # With 4-bit activations, but in this many first steps. None: never rounded.
+    precise_in: str = "INT8"
 
     def __str__(self):
         if self.precise_steps is None:
             return self.file
-        return f"{self.file}, 4-bit activations" + (
-            f" after {self.precise_steps} precise" if self.precise_steps else ""
-        )
+        if self.precise_steps == EVERY_STEP:
+            return f"{self.file}, {self.precise_in} activations"
+        after = f" after {self.precise_steps} in {self.precise_in}" if self.precise_steps else ""
+        return f"{self.file}, 4-bit activations{after}"
 
 
 KITCHEN, MODELOPT, OURS, CALIBRATED = "NVFP4, comfy-kitchen", "NVFP4, ModelOpt", "NVFP4", "NVFP4, calibrated"
@@ -50,7 +54,9 @@ PLAIN_FP8, CALIBRATED_FP8 = "FP8, absmax", "FP8, calibrated"
 ROWS = [
     *map(Row, (KITCHEN, MODELOPT, OURS, CALIBRATED, PLAIN_FP8, CALIBRATED_FP8)),
     Row(KITCHEN, 0),
-    *(Row(CALIBRATED, steps) for steps in (0, 1, 2)),
+    *(Row(CALIBRATED, steps) for steps in (0, 1, 2, 3)),
+    Row(CALIBRATED, 2, "FP8"),
+    *(Row(file, EVERY_STEP, kind) for file in (CALIBRATED, PLAIN_FP8) for kind in ("INT8", "FP8")),
 ]
 
 
@@ -85,12 +91,22 @@ def redrawn(state, layers, draw):
 
 
 def as_fp8(weight):
-    """A precise step's GEMM takes the weight in FP8, which rounds it once more."""
+    if unwrap(weight).scheme.format == "fp8-tensor":
+        return weight.dequantize()
     codes, scale = expand(unwrap(weight))
     return code_table("e4m3", codes.device)[codes.int()] * scale
 
 
+def as_rotated_int8(weight):
+    return in_rotated_int8(weight.dequantize())
+
+
+# How a precise step's GEMM rounds its input, and its weight once more.
+PRECISE_ROUNDINGS = {"INT8": (in_rotated_int8, as_rotated_int8), "FP8": (in_fp8, as_fp8)}
+
+
 def images_of(path, row, gains, seeds, steps):
+    in_8_bits, as_8_bits = PRECISE_ROUNDINGS[row.precise_in]
     model, is_precise = unet(is_watched=row.precise_steps is not None), False
     load_model(model, path, dialect="modelopt" if row.file == MODELOPT else "auto")
     layers = {model.get_submodule(name): gain for name, gain in gains.items()}
@@ -105,7 +121,7 @@ def images_of(path, row, gains, seeds, steps):
         is_precise = step < (row.precise_steps or 0)
         if step in (0, row.precise_steps):
             for layer, gain in layers.items():
-                values = as_fp8(packed[layer]) if is_precise else packed[layer].dequantize()
+                values = as_8_bits(packed[layer]) if is_precise else packed[layer].dequantize()
                 layer.weight = torch.nn.Parameter(values / gain[:, None], requires_grad=False)
 
     return sample(model, seeds, steps, before_step)
