@@ -18,13 +18,10 @@ export async function fetchReport(node, inputs, place) {
   }
 }
 
-/** Calls `action` after each of the page's requests to a route of ComfyUI's, for what has no event of its own. */
-export function afterRequestTo(route, action) {
+/** Forgets the last runs after Unload Models, then calls `action`. ComfyUI has no event for it, only its request. */
+export function afterUnloading(action) {
   const observer = new PerformanceObserver((requests) => {
-    if (requests.getEntries().some(({ name }) => name.endsWith(route))) action();
+    if (requests.getEntries().some(({ name }) => name.endsWith("/free"))) post("forget", {}).then(action, action);
   });
   observer.observe({ type: "resource" });
 }
-
-/** Forgets the last runs after Unload Models, then calls `action`. */
-export const afterUnloading = (action) => afterRequestTo("/free", () => post("forget", {}).then(action, action));

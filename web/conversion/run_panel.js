@@ -6,7 +6,7 @@ import { breakable, el } from "../dom.js";
 import { allNodes, effectiveValues, promptIds, savedWidgets } from "../graph.js";
 import { after, Panel } from "../panel.js";
 import { panelOf } from "../panels.js";
-import { afterRequestTo, post } from "../reports.js";
+import { post } from "../reports.js";
 
 const WIDTH = 380;
 const POLL_MS = 700;
@@ -42,13 +42,19 @@ function refusedRun(ids, inputs) {
   return { state: "refused", message: [fault.class_type, message, details].filter(Boolean).join(": "), inputs };
 }
 
+// A refusal has no event, and the front end has stored it only once this call has ended.
+// An `await` here would name this pack in the stack of every such error.
+const queuePrompt = app.queuePrompt;
+app.queuePrompt = function (...values) {
+  return Promise.resolve(queuePrompt.apply(this, values)).finally(() => app.lastNodeErrors && refreshRunPanels());
+};
+
 let live = {}; // What this page has heard of the running prompt, which the history will have only once it ends.
 
 api.addEventListener("execution_start", ({ detail }) => {
   live = { prompt: detail.prompt_id, outputs: {} };
   refreshRunPanels();
 });
-afterRequestTo("/prompt", () => app.lastNodeErrors && refreshRunPanels());
 api.addEventListener("executed", ({ detail }) => {
   if (detail.prompt_id === live.prompt) live.outputs[detail.node] = detail.output;
 });

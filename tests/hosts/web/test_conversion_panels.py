@@ -267,6 +267,13 @@ def test_compare_shows_the_difference_and_a_plot_and_forgets_them_on_a_failure(e
     assert "dB" not in editor.panel.inner_text()
 
 
+# A busy page learns of a refusal some time after its request has ended.
+SLOW_TO_READ_REPLIES = """() => {
+    const queue = app.api.queuePrompt.bind(app.api);
+    app.api.queuePrompt = (...values) => queue(...values).finally(() => new Promise((end) => setTimeout(end, 1500)));
+}"""
+
+
 def test_a_workflow_that_comfyui_refuses_to_queue_leaves_no_old_result(editor):
     compare, frames = editor.add("QuantLoaderCompare"), add_frames(editor, 0x101010)
     editor.connect(add_frames(editor, 0), 0, compare, "reference")
@@ -275,6 +282,7 @@ def test_a_workflow_that_comfyui_refuses_to_queue_leaves_no_old_result(editor):
     expect(editor.panel).to_contain_text("24.05 dB")
 
     editor.connect(editor.add("ImageInvert", (110, 600)), 0, compare, "images")
+    editor.page.evaluate(SLOW_TO_READ_REPLIES)
     editor.command("Comfy.QueuePrompt")
     expect(editor.panel).to_contain_text("ImageInvert: Required input is missing: image")
     assert "dB" not in editor.panel.inner_text()
