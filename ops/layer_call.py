@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from comfy_kitchen.tensor import QuantizedLayout, QuantizedTensor, register_layout_op
 
-from .adapters.branch_call import add_beside, at_step
+from .adapters.branch_call import at_step, with_branch
 from .adapters.side_branch import SideBranch
 from .custom_ops import layer_op, linear_op, linear_with_branch_op
 from .layouts import is_packed
@@ -36,9 +36,7 @@ def _plain_call(
     y = linear(x if smoothing is None else x * smoothing.to(x.device, x.dtype), weight, bias)
     if down is None or up is None or gains is None:
         return y
-    outputs = y.reshape(-1, y.shape[-1])
-    add_beside(outputs, x.reshape(-1, x.shape[-1]), down, at_step(gains, step), up)
-    return outputs.view(y.shape)
+    return with_branch(y, x, down, at_step(gains, step), up)
 
 
 def _unwrapped_call(_: Any, args: Sequence[Any], __: dict[str, Any]) -> torch.Tensor:

@@ -37,6 +37,15 @@ def add_beside(y: torch.Tensor, x: torch.Tensor, down: torch.Tensor, gains: torc
         y.addmm_((x @ down).mul_(gains), up)
 
 
+def with_branch(
+    y: torch.Tensor, x: torch.Tensor, down: torch.Tensor, gains: torch.Tensor, up: torch.Tensor
+) -> torch.Tensor:
+    """`add_beside`, for a layer's input and output with any leading axes."""
+    outputs = y.reshape(-1, y.shape[-1])
+    add_beside(outputs, x.reshape(-1, x.shape[-1]), down, gains, up)
+    return outputs.view(y.shape)
+
+
 @dataclass
 class BranchCall:
     down: torch.Tensor  # [K, rank]

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 
 from ..swizzle import round_up
-from .branch_call import add_beside, at_step
+from .branch_call import at_step, with_branch
 
 _RANK_STEP = 8  # cuBLAS uses tensor cores only for multiples of this.
 
@@ -74,6 +74,4 @@ class SideBranch:
 
     def add_to(self, y: torch.Tensor, x: torch.Tensor, step: torch.Tensor | None = None) -> torch.Tensor:
         """Adds the branch to `y` in place. `step` is a tensor so that a schedule causes no recompilation."""
-        outputs = y.reshape(-1, y.shape[-1])
-        add_beside(outputs, x.reshape(-1, x.shape[-1]), self.down, at_step(self.gains, step), self.up)
-        return outputs.view(y.shape)
+        return with_branch(y, x, self.down, at_step(self.gains, step), self.up)

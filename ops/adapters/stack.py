@@ -11,6 +11,7 @@ from dataclasses import replace
 import torch
 
 from .adapter import Adapter, Gains, dora_gains
+from .branch_call import at_step
 from .side_branch import LowRank, SideBranch
 
 # (x, bias, gain on x, branch): the layer's own product.
@@ -55,10 +56,8 @@ class _Term:
         self.strengths = torch.tensor(strengths, dtype=torch.float32, device=self.form.tensors[0].device)
 
     def add_to(self, outputs: torch.Tensor, inputs: torch.Tensor, step: torch.Tensor | None) -> None:
-        gain = self.strengths.to(inputs.device)
-        if step is not None and len(gain) > 1:
-            gain = gain.index_select(0, step.to(gain.device).clamp(max=len(gain) - 1).reshape(1))
-        gain = gain[:1] if self.row_gain is None else gain[:1] * self.row_gain.to(gain.device)
+        strength = at_step(self.strengths.to(inputs.device), step)
+        gain = strength if self.row_gain is None else strength * self.row_gain.to(strength.device)
         form = self.form.to(inputs.device, inputs.dtype)
         for tokens in _pieces(inputs, outputs):
             x = inputs[tokens, self.columns]
