@@ -21,6 +21,7 @@ VARIANTS = [
     for place, name, marks in ((on_emulated_card, "emulated", ()), (on_real_card, "real", pytest.mark.gpu))
     for route_id, backend in PAIRS
 ]
+UNQUANTIZED_NOISE = 0.004  # Above bf16's rounding. A route that is more exact than this has multiplied floats.
 
 
 def randn(*shape, seed=1):
@@ -73,7 +74,8 @@ def test_each_layer_and_dtype_matches_float64(subject):
         x = randn(37, scheme.shape[1]).to(dtype)
         product = x.double() @ value.t()
         bias = (randn(scheme.shape[0]) * product.std()).to(dtype)
-        assert relative_error(subject.run(x, weight, bias), product + bias) < subject.noise, (scheme, dtype)
+        error = relative_error(subject.run(x, weight, bias), product + bias)
+        assert UNQUANTIZED_NOISE < error < subject.noise, (scheme, dtype)
 
 
 def test_unaligned_shapes_and_strided_inputs(subject):
