@@ -105,7 +105,7 @@ class Chooser:
             else:
                 wins = speedup >= (WORTH_ROUNDING if best is exact else best.speedup * CLEARLY_FASTER)
             if wins:
-                best = Step(bound.route.id, bound.route.title, bound, key, speedup)
+                best = Step(bound.route.id, bound.route.title, bound, key, speedup, bound.route.caveat)
         return best
 
     def _why_not_any(self) -> Obstacle | None:

@@ -57,6 +57,7 @@ class Step(NamedTuple):
     linear: Linear
     key: str = ""  # Of the verdict that a failure overturns. The exact route has none.
     speedup: float = 0.0  # 0 until it has been timed.
+    caveat: Obstacle | None = None
 
 
 @dataclass

@@ -49,6 +49,7 @@ class Route:
     dtypes: tuple[torch.dtype, ...] = FLOATS
     input_bits: int = 8
     own_sqnr: float | None = None  # For a route that is not as accurate as float inputs of those bits make it.
+    caveat: Obstacle | None = None  # A tip on a loss that the first-use check cannot see.
     lora_kernel: str = ""  # Its own way to take a LoRA in. Without one, the LoRA is appended along K.
     is_long_shot: Fits = _never  # Where the rows below it usually win.
     triton: bool = False  # The GEMM itself is a Triton kernel.
@@ -202,6 +203,7 @@ ROUTES = (
         _int8,
         (_kitchen_cuda, _per_token),
         own_sqnr=_INT8_SQNR,
+        caveat=wording.INT8_MAY_NOT_SUIT,
         lora_kernel="int8.folded_linear",
         is_long_shot=_has_full_rate_fp8,
         requantizes=True,

@@ -48,6 +48,11 @@ LORA_BESIDE = Obstacle(
     is_fault=False,
 )
 LESS_ACCURATE = Obstacle("a faster kernel would be less accurate", "Set matmul to fast to allow that.", is_fault=False)
+INT8_MAY_NOT_SUIT = Obstacle(
+    "some models lose more detail in INT8 than in other kernels",
+    "If a picture is worse than you expect, compare it with activations set to per-tensor, which rules INT8 out.",
+    is_fault=False,
+)
 NO_KITCHEN_CUDA = Obstacle(
     "comfy-kitchen's CUDA kernels are off", "Install a cu130 build of PyTorch, and update ComfyUI."
 )
@@ -176,6 +181,7 @@ def choice(scheme: Scheme, card: Card, plans: Mapping[tuple[torch.dtype, str], P
             inputs = f"{str(dtype).removeprefix('torch.')} inputs" if has_several_dtypes else "inputs"
             reasons.append(f"{inputs} of {SIZE_NAMES[size]}{occasion} take {plan.steps[size].title}")
     obstacles = [obstacle for *_, plan in cases for obstacle in plan.obstacles]
+    obstacles += [caveat for size, *_, plan in cases if (caveat := plan.steps[size].caveat)]
     reasons += [obstacle.reason for obstacle in obstacles]
     remedy = " ".join(dict.fromkeys(obstacle.remedy for obstacle in obstacles))
     fallback = any(obstacle.is_fault for obstacle in obstacles)

@@ -109,6 +109,19 @@ def test_what_only_fast_allows_is_a_tip_and_no_fallback():
         assert run(fp8((1, 20), matmul="fast")).route == "expanded"
 
 
+@pytest.mark.parametrize(("card", "without_int8"), [(RTX_30, "exact"), (RTX_40, "fp8-scaled")])
+def test_a_layer_on_int8_says_that_it_may_lose_detail_and_its_remedy_works(card, without_int8, route_calls):
+    with emulate(card, windows=True, size_limits=(2, 4)):
+        foretold = routes.describe(fp8(), CPU)
+        for choice in (foretold, run(fp8())):
+            assert (choice.route, choice.fallback) == ("int8", False)
+            assert "lose more detail" in choice.reason and "activations set to per-tensor" in choice.remedy
+        assert route_calls() == {"int8": 1}
+
+        assert "lose more detail" not in run(fp8(activations="per-tensor")).reason
+        assert route_calls() == {without_int8: 1}
+
+
 def test_with_kitchens_kernels_a_missing_triton_is_only_a_tip():
     with emulate(RTX_50, triton=False, windows=True):
         choice = run(nvfp4())
