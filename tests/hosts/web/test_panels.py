@@ -10,6 +10,7 @@ from quantloader.convert import convert
 from support.browser import MARKUP, expect
 
 MIXED = "web-mixed.safetensors"
+BYPASSED = 4  # A node's mode.
 
 
 def legend(editor):
@@ -73,11 +74,13 @@ def test_the_card_notices_a_download_that_finishes(editor):
 
 
 def test_a_right_click_on_the_card_opens_the_nodes_menu(editor):
-    editor.add("QuantLoaderModel", unet_name=MIXED)
+    loader = editor.add("QuantLoaderModel", unet_name=MIXED)
     editor.panel.locator(".ql-bar").click(button="right")
-    expect(editor.page.get_by_text("Bypass", exact=True).last).to_be_visible()
-    editor.page.keyboard.press("Escape")
-    editor.page.mouse.click(1200, 850)
+    # A menu that is still fading in ignores Escape and clicks beside it, and would cover the next tests' nodes.
+    bypass = editor.page.get_by_text("Bypass", exact=True).last
+    bypass.click()
+    expect(bypass).to_be_hidden()
+    assert editor.js("return node(id).mode", id=loader) == BYPASSED
 
 
 def test_the_search_finds_our_loaders_by_the_stock_ones_names(editor):
@@ -87,6 +90,7 @@ def test_the_search_finds_our_loaders_by_the_stock_ones_names(editor):
         dialog.get_by_role("combobox").first.fill(words)
         expect(dialog.get_by_text(f"Load FP8/NVFP4 {kind}", exact=True).first).to_be_visible()
     editor.page.keyboard.press("Escape")
+    expect(dialog).to_be_hidden()
 
 
 def test_loaders_saved_by_the_first_release_open_and_run(editor):
