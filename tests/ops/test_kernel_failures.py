@@ -44,6 +44,7 @@ def test_the_check_allows_for_the_short_sums_of_fp8_tensor_cores():
     """They keep 13 bits below the leading one of the largest term, and cut off the rest. K is Wan 14B's longest."""
 
     def truncating(a, b, scale_a, scale_b, out_dtype):
+        vendor.calls.append("truncating")
         total = torch.zeros((len(a), b.shape[1], 1))
         for x, w in zip(a.float().split(16, 1), b.t().float().split(16, 1), strict=True):
             terms = torch.cat([x[:, None] * w, total], 2)
@@ -51,7 +52,7 @@ def test_the_check_allows_for_the_short_sums_of_fp8_tensor_cores():
             total = terms.div_(step).trunc_().sum(2, keepdim=True) * step
         return (total[..., 0] * scale_a * scale_b).to(out_dtype)
 
-    with plain_card(windows=True), gemm(truncating):
+    with plain_card(windows=True) as vendor, gemm(truncating):
         assert run(fp8(PER_CHANNEL, (32, 13824))).route == "fp8-scaled"
 
 

@@ -66,6 +66,29 @@ def _mend(interpreter, stack):
     stack.enter_context(np.errstate(all="ignore"))
 
 
+def _noted_in(calls, function):
+    def noted(*args, **kwargs):
+        calls.append(function)
+        return function(*args, **kwargs)
+
+    return noted
+
+
+def _insisting_on_a_gemm(routes, vendor, triton_dots):
+    """The router counts the route that it chose. This fails a call in which that route's GEMM did not run."""
+    attempt = routes._attempt
+
+    def checked_attempt(case, size, x, weight, *rest):
+        step = routes._plan(case, weight).steps[size]  # First, since the first-use checks run GEMMs too.
+        before = len(vendor.calls) + len(triton_dots)
+        y = attempt(case, size, x, weight, *rest)
+        if y is not None and step.route != "exact":
+            assert len(vendor.calls) + len(triton_dots) > before, f"{step.route} was counted, but ran no GEMM"
+        return y
+
+    return checked_attempt
+
+
 def made_up_contest(speedups):
     """Takes the place of the timing. A route that `speedups` does not name is twice as fast as `exact`."""
 
@@ -106,7 +129,7 @@ def emulate(
     devices, tiles, routing, timing, trials = (importlib.import_module(f"{package}.ops.{name}") for name in modules)
     routes = routing.routes
     card = _card(devices, capability, triton, windows, kitchen_cuda, torch_version, cuda)
-    vendor, identify = Vendor(card), devices.identify
+    vendor, identify, triton_dots = Vendor(card), devices.identify, []
 
     with ExitStack() as stack:
 
@@ -115,12 +138,17 @@ def emulate(
 
         if triton and card.is_gpu:
             _mend(_interpreter(), stack)
+            builder = _interpreter().InterpreterBuilder
+            for name in ("create_dot", "create_dot_scaled"):
+                patch(builder, name, _noted_in(triton_dots, getattr(builder, name)))
             if not real_tiles:
                 tall = {name: (tiles.Tile(128, 256, 4),) for name in tiles.CANDIDATES if name != "gemm"}
                 patch(tiles, "CANDIDATES", tiles.CANDIDATES | tall)
         folder = store or stack.enter_context(tempfile.TemporaryDirectory())
         stack.enter_context(mock.patch.dict(os.environ, QUANTLOADER_CACHE=str(folder)))
         patch(devices, "identify", lambda device: card if device.type == "cpu" else identify(device))
+        if card.is_gpu:
+            patch(routes, "_attempt", _insisting_on_a_gemm(routes, vendor, triton_dots))
         if speedups != "timed":
             patch(timing, "contest", made_up_contest(speedups or {}))
             patch(trials, "full_size_fault", lambda *_: "")
