@@ -7,9 +7,9 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from .hosts.module.loading import load_model
+    from .hosts.module.saving import checkpoint_tensors
     from .loaders.errors import CheckpointError
-    from .loaders.hosts.module.loading import load_model
-    from .loaders.hosts.module.saving import checkpoint_tensors
     from .loaders.report import Report, inspect
     from .loaders.state_dict import load_state_dict
 
@@ -21,9 +21,9 @@ WEB_DIRECTORY = "./web"
 _HOMES = {
     "CheckpointError": ".loaders.errors",
     "Report": ".loaders.report",
-    "checkpoint_tensors": ".loaders.hosts.module.saving",
+    "checkpoint_tensors": ".hosts.module.saving",
     "inspect": ".loaders.report",
-    "load_model": ".loaders.hosts.module.loading",
+    "load_model": ".hosts.module.loading",
     "load_state_dict": ".loaders.state_dict",
 }
 

@@ -6,8 +6,7 @@ import torch.nn.functional as F
 
 from quantloader.ops.formats import CODE_MAX, NVFP4
 from quantloader.ops.kernels.int8 import ROTATION
-from quantloader.ops.quantizers.blocks import block_peaks, peak_of, row_chunks
-from quantloader.ops.quantizers.codes import round_
+from quantloader.ops.quantize.rounding import block_peaks, peak_of, round_, row_chunks
 
 FP8_MAX, FP4_MAX = CODE_MAX["e4m3"], CODE_MAX["e2m1"]
 

@@ -15,8 +15,8 @@ from quantloader.cli.bench.contest import Settings, compare, random_layer, rando
 from quantloader.cli.bench.measure import CLOCKS, median_seconds, peak_bytes
 from quantloader.cli.bench.report import heading, markdown_table, milliseconds
 from quantloader.cli.bench.workloads import single_layer
-from quantloader.ops.kernels import cpu
-from quantloader.ops.layouts import wrap
+from quantloader.ops import cpu
+from quantloader.ops.tensor.layout import wrap
 
 SHAPE = (5120, 5120)
 PEERS = ("dequantize", "kitchen", "torchao")

@@ -16,8 +16,8 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
 from quantloader import load_model
-from quantloader.loaders.serialize import layer_tensors
-from quantloader.ops.quantizers import quantize
+from quantloader.loaders.save import layer_tensors
+from quantloader.ops.quantize import quantize
 
 DIM, FFN, BLOCKS, MOST_SHARE = 5120, 13824, 2, 0.55
 SHAPES = [(DIM, DIM)] * 8 + [(FFN, DIM), (DIM, FFN)]  # Two attentions and the feed-forward.

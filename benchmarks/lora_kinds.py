@@ -8,10 +8,10 @@ import torch
 
 import support.comfy_host  # noqa: F401
 from quantloader.cli.bench.measure import CLOCKS, median_seconds
-from quantloader.loaders.hosts.comfyui.patches import PatchedOnTheFly, attach, comfy
-from quantloader.loaders.hosts.layer import PackedLayer
-from quantloader.ops.layouts import wrap
-from quantloader.ops.quantizers import quantize
+from quantloader.hosts.comfyui.patches import PatchedOnTheFly, attach, comfy
+from quantloader.hosts.layer import PackedLayer
+from quantloader.ops.quantize import quantize
+from quantloader.ops.tensor.layout import wrap
 from support.lora_kinds import lora_file
 
 KINDS = ("LoRA", "LoKr", "LoKr of factors", "LoHa", "LoHa of high rank", "DoRA", "DoRA by columns")

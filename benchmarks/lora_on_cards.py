@@ -14,7 +14,7 @@ import torch
 from safetensors.torch import save_file
 
 import support.comfy_host  # noqa: F401
-from quantloader.ops.routing import routes
+from quantloader.ops.select import selector
 from support import models, reference
 from support.emulator import RTX_30, RTX_40, RTX_50, emulate
 from support.native import comfy, load, sample, with_lora
@@ -50,14 +50,14 @@ def errors(folder, writer, card, seed):
     truth = sample(with_lora(comfy.sd.load_diffusion_model(str(folder / "float.safetensors")), lora), latent=LATENT)
 
     with ExitStack() as stack:
-        vendor = stack.enter_context(emulate(card, triton=False, windows=True, size_limits=SIZE_LIMITS))
+        vendor = stack.enter_context(emulate(card, triton=False, windows=True, length_limits=SIZE_LIMITS))
         as_on_card(stack, card)
         with mock.patch("support.cuda_rules.require"):  # Its weights stay in the file here, and are not aligned.
             stock = sample(with_lora(comfy.sd.load_diffusion_model(str(path)), lora), latent=LATENT)
         stock_gemms = sorted(set(vendor.calls)) or ["16-bit"]
-        before = routes.call_totals()
+        before = selector.call_totals()
         ours = sample(with_lora(load(path), lora), latent=LATENT)
-        ((our_route, _),) = (routes.call_totals() - before).most_common(1)
+        ((our_route, _),) = (selector.call_totals() - before).most_common(1)
     comfy.model_management.unload_all_models()
     return reference.relative_error(ours, truth), reference.relative_error(stock, truth), our_route, stock_gemms[0]
 

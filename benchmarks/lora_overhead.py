@@ -10,10 +10,10 @@ from quantloader.cli.bench.command import DTYPES, FORMATS, default_dtype, find_d
 from quantloader.cli.bench.contest import Settings, random_layer, random_values
 from quantloader.cli.bench.measure import CLOCKS, median_seconds, peak_bytes
 from quantloader.cli.bench.report import heading, markdown_table, milliseconds
-from quantloader.loaders.hosts.layer import PackedLayer
-from quantloader.ops.adapters.side_branch import LowRank, SideBranch
-from quantloader.ops.layouts import wrap
-from quantloader.ops.routing import routes
+from quantloader.hosts.layer import PackedLayer
+from quantloader.ops.lora.side_branch import LowRank, SideBranch
+from quantloader.ops.select import selector
+from quantloader.ops.tensor.layout import wrap
 
 WIDTH, TOKENS, RANK = 5120, 4096, 64
 
@@ -46,9 +46,9 @@ def measure(format, settings):
     }
     # The difference of two long timings is mostly noise, so the branch is also timed by itself.
     calls["branch"] = partial(patched.side_branch.add_to, calls["patched"](), x)
-    before = routes.call_totals()
+    before = selector.call_totals()
     seconds = median_seconds(calls, x.device, settings.repeats, CLOCKS[settings.clock])
-    route = " + ".join(sorted(routes.call_totals() - before))
+    route = " + ".join(sorted(selector.call_totals() - before))
     share = f"{seconds['branch'] / seconds['plain']:.1%}"
     return [format, *map(milliseconds, seconds.values()), share, mebibytes(attaching), route]
 

@@ -26,7 +26,7 @@ from quantloader import load_model
 from quantloader.convert import Calibrator, convert, save_calibration
 from quantloader.ops.decode import code_table
 from quantloader.ops.kernels.torch_backend import expand
-from quantloader.ops.layouts import unwrap
+from quantloader.ops.tensor.layout import unwrap
 from support import reference
 from support.conversion import saved
 
@@ -91,7 +91,7 @@ def redrawn(state, layers, draw):
 
 
 def as_fp8(weight):
-    if unwrap(weight).scheme.format == "fp8-tensor":
+    if unwrap(weight).scheme.variant == "fp8-tensor":
         return weight.dequantize()
     codes, scale = expand(unwrap(weight))
     return code_table("e4m3", codes.device)[codes.int()] * scale

@@ -8,7 +8,7 @@ import checkout  # noqa: F401
 import comfy_kitchen as ck
 import torch
 
-from quantloader.ops.quantizers import quantize
+from quantloader.ops.quantize import quantize
 
 ROUNDS = 5
 

@@ -12,7 +12,7 @@ def main():
     print("| Model | BF16 |", " | ".join(f"`{format}`" for format in FORMATS), "|")
     print("|---" * (2 + len(FORMATS)) + "|")
     for name in real_shapes.CONFIGS:
-        source = real_shapes.reading(name)
+        source = real_shapes.checkpoint(name)
         sizes = [real_shapes.file_bytes(source, format) for format in FORMATS]
         cells = [f"{size / 1e9:.1f} GB, {size / source.file_bytes:.1%}" for size in sizes]
         print(f"| {name} | {source.file_bytes / 1e9:.1f} GB |", " | ".join(cells), "|")

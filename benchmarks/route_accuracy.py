@@ -16,9 +16,9 @@ from trained_model import NAME, PROMPTS
 from transformers import AutoTokenizer, T5EncoderModel
 
 from quantloader.ops.packed import PackedWeight
-from quantloader.ops.quantizers import quantize
-from quantloader.ops.routing import routes
+from quantloader.ops.quantize import quantize
 from quantloader.ops.scheme import Scheme
+from quantloader.ops.select import selector
 from support.emulator import emulate
 from support.forced_routes import SERVED, only
 from support.reference import deepseek_tiles, relative_error
@@ -65,9 +65,11 @@ def packed(weight, format):
 def decibels(layers, weights, route, activations="auto"):
     found = []
     for (original, x), weight in zip(layers, weights, strict=True):
-        before = routes.call_totals()
-        y = routes.linear(x.bfloat16(), weight.with_policy("exact" if route == "exact" else "fast", activations), None)
-        if routes.call_totals() - before != {route: 1}:
+        before = selector.call_totals()
+        y = selector.linear(
+            x.bfloat16(), weight.with_policy("exact" if route == "exact" else "fast", activations), None
+        )
+        if selector.call_totals() - before != {route: 1}:
             raise RuntimeError(f"{route} did not run")
         found.append(-20 * math.log10(relative_error(y, x.double() @ original.double().t())))
     return f"{mean(found):.1f} | {min(found):.1f}"

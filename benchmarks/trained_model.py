@@ -9,7 +9,7 @@ from safetensors.torch import save_file
 from transformers import AutoTokenizer, T5EncoderModel
 
 from quantloader import load_model
-from quantloader.ops.routing import routes
+from quantloader.ops.select import selector
 from support.reference import WRITERS, quantize_state, relative_error
 
 NAME = "google/flan-t5-base"
@@ -40,9 +40,9 @@ def main():
             with torch.device("meta"):
                 model = T5EncoderModel(original.config)
             load_model(model, Path(folder) / "model.safetensors")
-            before = routes.call_totals()
+            before = selector.call_totals()
             output = encode(model)
-            calls = (routes.call_totals() - before).total()
+            calls = (selector.call_totals() - before).total()
         original.load_state_dict(twin, strict=False)
         errors = relative_error(output, expected), relative_error(output, encode(original))
         print(f"| {format} | {calls} | {errors[0]:.3f} | {errors[1]:.1e} |")

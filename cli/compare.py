@@ -3,8 +3,8 @@ import json
 
 from ..convert import compare, save_plot
 from ..convert.plot import new_figure
-from ..convert.progress import terminal_progress
 from ..loaders.options import DIALECT_CHOICES
+from .progress import terminal_progress
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from ..convert import convert
-from ..convert.progress import terminal_progress
 from ..convert.recipe import FORMATS, MIXED_WITH, parse_layer_formats
 from ..loaders.options import DIALECT_CHOICES
+from .progress import terminal_progress
 
 
 def _lora(text: str) -> tuple[str, float]:

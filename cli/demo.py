@@ -11,12 +11,12 @@ import torch.nn.functional as F
 from safetensors.torch import save_file
 from torch import nn
 
-from ..loaders.hosts.model_reports import model_report
-from ..loaders.hosts.module.loading import load_model
+from ..hosts.model_reports import model_report
+from ..hosts.module.loading import load_model
 from ..loaders.report import Report, default_device, size_text
-from ..loaders.serialize import layer_tensors
-from ..ops.quantizers import quantize
-from ..ops.routing import routes
+from ..loaders.save import layer_tensors
+from ..ops.quantize import quantize
+from ..ops.select import selector
 
 _WIDTH, _HEADS, _BLOCKS, _TOKENS = 512, 8, 4, 256
 _FORMATS = {"qkv": "fp8-tensor", "out": "fp8-block", "up": "nvfp4", "down": "nvfp4"}
@@ -61,10 +61,10 @@ def _measure(path: Path) -> tuple[Report, dict[str, Any]]:
     with torch.device("meta"):
         model = _transformer()
     report = load_model(model, path, dtype=dtype, device=device)
-    before = routes.call_totals()
+    before = selector.call_totals()
     with torch.inference_mode():
         output = model(x.to(device, dtype))
-        calls = routes.call_totals() - before
+        calls = selector.call_totals() - before
         from_original = _error(output, original(x))
         original.load_state_dict({key: value.float().cpu().dequantize() for key, value in model.named_parameters()})
         from_twin = _error(output, original(x))

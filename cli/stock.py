@@ -35,7 +35,7 @@ def comfyui_backends() -> Iterator[None]:
 
 def has_gemm(packed: PackedWeight) -> bool:
     """Whether ComfyUI quantizes this layer's input. It does on a card with tensor cores for the format."""
-    card, traits = devices.identify(packed.qdata.device), packed.scheme.traits
+    card, traits = devices.identify(packed.qdata.device), packed.scheme.format
     if traits is FP8:
         return bool(card.family)
     if traits is MXFP8 and devices.release(card.torch) < (2, 10):
@@ -45,18 +45,18 @@ def has_gemm(packed: PackedWeight) -> bool:
 
 def calibrated_scale(peak: float, scheme: Scheme, device: torch.device) -> torch.Tensor | None:
     """The `input_scale` that a producer stores for inputs with this peak, if the format has one."""
-    if not scheme.traits.stores_float_scale:
+    if not scheme.format.stores_float_scale:
         return None
-    return torch.tensor(peak / scheme.traits.largest_value, dtype=torch.float32, device=device)
+    return torch.tensor(peak / scheme.format.largest_value, dtype=torch.float32, device=device)
 
 
 def kitchen_tensor(packed: PackedWeight, dtype: torch.dtype) -> QuantizedTensor:
     """Our own codes and scales, in kitchen's layout."""
-    scheme, name = packed.scheme, packed.scheme.traits.kitchen_layout
+    scheme, name = packed.scheme, packed.scheme.format.kitchen_layout
     qdata = packed.qdata.view(scheme.code_type.dtype or torch.uint8)
     if packed.block_scale is None:
         scales = {"scale": packed.scale.reshape(())}
-    elif scheme.traits.stores_float_scale:
+    elif scheme.format.stores_float_scale:
         scales = {"scale": packed.scale.reshape(()), "block_scale": packed.block_scale.view(torch.float8_e4m3fn)}
     else:
         scales = {"scale": packed.block_scale.view(torch.float8_e8m0fnu)}
@@ -69,7 +69,7 @@ def stock_linear(packed: PackedWeight, bias: torch.Tensor) -> Callable[[torch.Te
     weight = kitchen_tensor(packed, bias.dtype)
     if not has_gemm(packed):
         return lambda x: F.linear(x, weight.dequantize(), bias)
-    layout, scale = packed.scheme.traits.kitchen_layout, packed.input_scale
-    if scale is None and packed.scheme.traits is FP8:
+    layout, scale = packed.scheme.format.kitchen_layout, packed.input_scale
+    if scale is None and packed.scheme.format is FP8:
         scale = packed.scale.new_ones(())
     return lambda x: F.linear(QuantizedTensor.from_float(x, layout, scale=scale), weight, bias)

@@ -7,9 +7,9 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .calibration import Calibrator
-    from .calibration_file import load_calibration, save_calibration
-    from .calibration_statistics import Calibration
+    from .calibration.file import load_calibration, save_calibration
+    from .calibration.recorder import Calibrator
+    from .calibration.statistics import Calibration
     from .comparison import Comparison, compare
     from .conversion import convert
     from .frames import FrameComparison, compare_frames, compare_latents
@@ -32,8 +32,8 @@ __all__ = [
 ]
 
 _HOMES = {
-    "Calibration": ".calibration_statistics",
-    "Calibrator": ".calibration",
+    "Calibration": ".calibration.statistics",
+    "Calibrator": ".calibration.recorder",
     "Comparison": ".comparison",
     "ConversionResult": ".result",
     "FrameComparison": ".frames",
@@ -41,8 +41,8 @@ _HOMES = {
     "compare_frames": ".frames",
     "compare_latents": ".frames",
     "convert": ".conversion",
-    "load_calibration": ".calibration_file",
-    "save_calibration": ".calibration_file",
+    "load_calibration": ".calibration.file",
+    "save_calibration": ".calibration.file",
     "save_plot": ".plot",
 }
 

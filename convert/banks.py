@@ -8,17 +8,17 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from ..loaders.checkpoint import Checkpoint, KitchenLayerSpec, Notice, TensorSpec
 from ..loaders.errors import list_briefly
+from ..loaders.options import MIXED
 from ..loaders.quantize.integer import ComputedLayer, format_name
-from ..loaders.quantize.names import MIXED
 from ..loaders.quantize.values import not_finite
 from ..loaders.report import size_text
-from ..loaders.serialize import layer_tensors
-from ..loaders.spec import ForeignLayer, Notice, Reading, TensorSpec
+from ..loaders.save import layer_tensors
 from ..ops.formats import NVFP4
-from ..ops.layouts import wrap
 from ..ops.packed import PackedWeight
-from ..ops.quantizers import NotFiniteError, quantize, scheme_for
+from ..ops.quantize import NotFiniteError, quantize, scheme_for
+from ..ops.tensor.layout import wrap
 from .recipe import AS_IS, EXPANDED
 
 
@@ -26,16 +26,16 @@ def _is_bank(key: str, shape: tuple[int, ...]) -> bool:
     return len(shape) == 3 and "expert" in key and min(shape[1:]) >= NVFP4.group and shape[0] > 0
 
 
-def bank_names(reading: Reading) -> list[str]:
+def bank_names(checkpoint: Checkpoint) -> list[str]:
     plain = [
         key.removesuffix(".weight")
-        for key, spec in reading.tensors.items()
+        for key, spec in checkpoint.tensors.items()
         if key.endswith(".weight") and spec.dtype.is_floating_point and _is_bank(key, spec.shape)
     ]
-    return sorted([*plain, *(name for name, layer in reading.foreign.items() if len(layer.shape) == 3)])
+    return sorted([*plain, *(name for name, layer in checkpoint.foreign.items() if len(layer.shape) == 3)])
 
 
-def decoded_bank(layer: ForeignLayer) -> TensorSpec:
+def decoded_bank(layer: KitchenLayerSpec) -> TensorSpec:
     def load() -> torch.Tensor:
         bank = layer.load(torch.bfloat16)
         return bank.dequantize() if hasattr(bank, "_qdata") else bank
@@ -45,7 +45,7 @@ def decoded_bank(layer: ForeignLayer) -> TensorSpec:
 
 @dataclass(frozen=True)
 class _Bank:
-    reading: Reading
+    checkpoint: Checkpoint
     name: str
     source: TensorSpec
     format: str
@@ -57,7 +57,7 @@ class _Bank:
             try:
                 yield quantize(expert.to(self.device), self.format, search=self.search).to("cpu")
             except NotFiniteError:
-                raise not_finite(self.reading.path, self.name) from None
+                raise not_finite(self.checkpoint.path, self.name) from None
 
     def _stored(self) -> dict[str, torch.Tensor]:
         experts = [layer_tensors("", expert) for expert in self._experts()]
@@ -69,7 +69,7 @@ class _Bank:
     def spec(self) -> ComputedLayer:
         count, rows, columns = shape = self.source.shape
         scheme = scheme_for(self.format, (rows, columns))
-        label = scheme.traits.comfy_labels[scheme.codes]
+        label = scheme.format.comfy_labels[scheme.codes]
         declaration = {"format": label, "num_experts": count}
         layer = ComputedLayer(label, shape, count * scheme.nbytes, declaration, self._stored, self._load)
         largest = tuple(length + 128 for length in shape)  # Block scales are padded.
@@ -82,10 +82,12 @@ def _bank_format(asked: str, shape: tuple[int, ...]) -> str:
     return "nvfp4" if asked in ("nvfp4", MIXED) and is_aligned else "fp8-tensor"
 
 
-def with_banks(reading: Reading, format_of: Callable[[str], str], search: bool, device: torch.device) -> Reading:
+def with_banks(
+    checkpoint: Checkpoint, format_of: Callable[[str], str], search: bool, device: torch.device
+) -> Checkpoint:
     """The reading with each bank in the nearest format to the one asked for it."""
-    foreign, tensors, warnings = dict(reading.foreign), dict(reading.tensors), list(reading.warnings)
-    for name in bank_names(reading):
+    foreign, tensors, warnings = dict(checkpoint.foreign), dict(checkpoint.tensors), list(checkpoint.warnings)
+    for name in bank_names(checkpoint):
         asked, old = format_of(name), foreign.get(name)
         is_as_asked = old is not None and asked != EXPANDED and format_name(old) == _bank_format(asked, old.shape)
         if asked == AS_IS or is_as_asked:
@@ -94,7 +96,7 @@ def with_banks(reading: Reading, format_of: Callable[[str], str], search: bool, 
             tensors[f"{name}.weight"] = decoded_bank(foreign.pop(name))
         if asked != EXPANDED:
             source = tensors.pop(f"{name}.weight")
-            foreign[name] = _Bank(reading, name, source, _bank_format(asked, source.shape), search, device).spec()
+            foreign[name] = _Bank(checkpoint, name, source, _bank_format(asked, source.shape), search, device).spec()
 
     # transformers stores a bank as a bare parameter, in an order of axes that differs from model to model.
     bare = [key for key, spec in tensors.items() if _is_bank(key, spec.shape) and not key.endswith(".weight")]
@@ -102,4 +104,4 @@ def with_banks(reading: Reading, format_of: Callable[[str], str], search: bool, 
         size = size_text(sum(tensors[key].nbytes for key in left))
         message = f"{list_briefly(left)}: these banks of experts stay unquantized, and take {size}."
         warnings.append(Notice(message, "Convert a version of the model that was made for ComfyUI."))
-    return replace(reading, foreign=foreign, tensors=tensors, warnings=warnings)
+    return replace(checkpoint, foreign=foreign, tensors=tensors, warnings=warnings)

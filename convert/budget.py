@@ -9,8 +9,8 @@ from statistics import median
 
 from ..loaders.errors import CheckpointError, shortened
 from ..loaders.quantize import mixed
+from ..loaders.quantize.plan import Target
 from ..loaders.quantize.rules import Role, is_large
-from ..loaders.quantize.targets import Target
 from ..loaders.report import size_text
 from .export import Output
 from .plan import FilePlan
@@ -61,7 +61,7 @@ def _steps_down(plan: FilePlan) -> Iterator[tuple[str, Target]]:
 def _what_takes_the_space(plan: FilePlan, output: Output) -> str:
     sizes: Counter[str] = Counter({f"{format} layers": size for format, size in output.quantized_bytes().items()})
     largest: dict[str, str] = {}
-    for key, spec in sorted(output.reading.tensors.items(), key=lambda item: -item[1].nbytes):
+    for key, spec in sorted(output.checkpoint.tensors.items(), key=lambda item: -item[1].nbytes):
         name = key.removesuffix(".weight")
         if name in plan.choices.kept or (name in plan.sources and plan.choices.format_by_pattern(name)):
             kind = "layers that your patterns keep"
@@ -90,7 +90,7 @@ def _lowered(plan: FilePlan, targets: Targets, limit: int) -> Targets:
         f"{_what_takes_the_space(plan, output)}."
     )
     remedy = "Ask for at least that size, keep fewer layers, or name more with an include pattern."
-    raise CheckpointError(plan.reading.path, cause, remedy)
+    raise CheckpointError(plan.checkpoint.path, cause, remedy)
 
 
 def mixed_targets(plan: FilePlan, smallest: Targets) -> Targets:

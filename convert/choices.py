@@ -5,16 +5,15 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import replace
 
+from ..loaders.checkpoint import Checkpoint
 from ..loaders.errors import CheckpointError
+from ..loaders.options import INT8, MIXED, PER_PART
 from ..loaders.quantize.integer import is_rotated_int8
-from ..loaders.quantize.names import INT8, MIXED, PER_PART
+from ..loaders.quantize.plan import Target, default_target
 from ..loaders.quantize.rules import Role, layer_roles
-from ..loaders.quantize.targets import Target, default_target
 from ..loaders.quantize.values import LayerValues, shapes_of
-from ..loaders.spec import Reading
 from .banks import bank_names
-from .layer_names import is_named
-from .patterns import pattern_matches
+from .patterns import is_named, pattern_matches
 from .recipe import AS_IS, EXPANDED, Recipe
 from .stock import padding_may_mislead, width_is_measured
 
@@ -22,34 +21,36 @@ from .stock import padding_may_mislead, width_is_measured
 class Choices:
     """The built-in rules, and the user's patterns over them."""
 
-    def __init__(self, reading: Reading, recipe: Recipe, sources: Mapping[str, LayerValues]) -> None:
-        self.reading, self.recipe, self.sources = reading, recipe, sources
-        self.kept = {name for name in sources if is_named(reading, name, recipe.keep)}
-        roles = layer_roles(shapes_of(sources), reading.tensors)
-        roles |= {name: Role.BULK for name in sources if is_named(reading, name, recipe.include)}
+    def __init__(self, checkpoint: Checkpoint, recipe: Recipe, sources: Mapping[str, LayerValues]) -> None:
+        self.checkpoint, self.recipe, self.sources = checkpoint, recipe, sources
+        self.kept = {name for name in sources if is_named(checkpoint, name, recipe.keep)}
+        roles = layer_roles(shapes_of(sources), checkpoint.tensors)
+        roles |= {name: Role.BULK for name in sources if is_named(checkpoint, name, recipe.include)}
         self.roles = {name: role for name, role in roles.items() if name not in self.kept}
-        self.matches = pattern_matches(reading, recipe)
+        self.matches = pattern_matches(checkpoint, recipe)
         self._check_patterns()
 
     def _check_patterns(self) -> None:
-        banks = bank_names(self.reading)
+        banks = bank_names(self.checkpoint)
         with_format = [pattern for pattern, format in self.recipe.layer_formats if format not in (AS_IS, EXPANDED)]
         for match in self.matches:
             if not match.layers:
                 cause = f"None of its linear layers matches the pattern {match.pattern!r}."
                 remedy = "The Inspect node lists the names (`quantloader inspect --layers`)."
-                raise CheckpointError(self.reading.path, cause, remedy)
+                raise CheckpointError(self.checkpoint.path, cause, remedy)
             if match.pattern in with_format and {*self.roles, *banks}.isdisjoint(match.layers):
                 cause = f"The layers that match {match.pattern!r} are all kept in high precision."
                 remedy = "To quantize them, give that pattern to include (--include) too, and not to keep."
-                raise CheckpointError(self.reading.path, cause, remedy)
+                raise CheckpointError(self.checkpoint.path, cause, remedy)
 
     def format_by_pattern(self, name: str) -> str | None:
-        formats = (format for pattern, format in self.recipe.layer_formats if is_named(self.reading, name, [pattern]))
+        formats = (
+            format for pattern, format in self.recipe.layer_formats if is_named(self.checkpoint, name, [pattern])
+        )
         return next(formats, None)
 
     def bank_format(self, name: str) -> str:
-        if is_named(self.reading, name, self.recipe.keep):
+        if is_named(self.checkpoint, name, self.recipe.keep):
             return EXPANDED
         return self.format_by_pattern(name) or self.recipe.format
 

@@ -9,16 +9,16 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from comfy_kitchen.float_utils import roundup
 
+from ..loaders.checkpoint import LayerSpec, TensorSpec
 from ..loaders.errors import CheckpointError, list_briefly, printable
-from ..loaders.opening import FOR_CONVERTING, open_checkpoint
+from ..loaders.open import open_checkpoint
 from ..loaders.options import Options
 from ..loaders.quantize.integer import format_name
 from ..loaders.quantize.rules import model_prefix
 from ..loaders.quantize.values import LayerValues, layer_values, not_finite, row_slices
-from ..loaders.spec import LayerSpec, TensorSpec
 from ..loaders.state_dict import Progress
-from ..ops.swizzle import round_up
 from .banks import decoded_bank
 
 COMPARISON_VERSION = 1
@@ -76,13 +76,13 @@ def _relative(noise: float, signal: float) -> float:
 
 
 def _sources(path: str | os.PathLike[str], dialect: str) -> dict[str, LayerValues]:
-    reading = open_checkpoint(path, Options(dialect=dialect), FOR_CONVERTING)
-    sources = layer_values(reading, {})
+    checkpoint = open_checkpoint(path, Options(dialect=dialect), rename=True, stream=True)
+    sources = layer_values(checkpoint, {})
     taken = {f"{name}.{suffix}" for name in sources for suffix in ("weight", "pre_quant_scale")}
-    banks = {f"{name}.weight": decoded_bank(each) for name, each in reading.foreign.items() if len(each.shape) == 3}
-    for key, spec in (reading.tensors | banks).items():
+    banks = {f"{name}.weight": decoded_bank(each) for name, each in checkpoint.foreign.items() if len(each.shape) == 3}
+    for key, spec in (checkpoint.tensors | banks).items():
         if key not in taken and spec.dtype.is_floating_point and spec.shape and all(spec.shape):
-            sources[key] = LayerValues(reading.path, key, spec.shape, spec)
+            sources[key] = LayerValues(checkpoint.path, key, spec.shape, spec)
     return sources
 
 
@@ -92,7 +92,7 @@ def _format(source: LayerValues) -> str:
         return "svdquant"
     if isinstance(spec, TensorSpec):
         return "fp8" if spec.decoded else str(spec.dtype).removeprefix("torch.")
-    return spec.scheme.format if isinstance(spec, LayerSpec) else format_name(spec)
+    return spec.scheme.variant if isinstance(spec, LayerSpec) else format_name(spec)
 
 
 def _common_shape(a: LayerValues, b: LayerValues) -> tuple[int, ...]:
@@ -101,7 +101,7 @@ def _common_shape(a: LayerValues, b: LayerValues) -> tuple[int, ...]:
         shape = tuple(map(min, a.shape, b.shape))
         if all(
             stored
-            in (length, round_up(length, source.spec.scheme.traits.group if isinstance(source.spec, LayerSpec) else 1))
+            in (length, roundup(length, source.spec.scheme.format.group if isinstance(source.spec, LayerSpec) else 1))
             for source in (a, b)
             for stored, length in zip(source.shape, shape, strict=True)
         ):

@@ -8,37 +8,45 @@ from pathlib import Path
 
 import torch
 
+from ..loaders.checkpoint import Checkpoint, Notice
 from ..loaders.errors import CheckpointError, list_briefly
 from ..loaders.files.stamps import check_unchanged
-from ..loaders.opening import FOR_CONVERTING, open_checkpoint
-from ..loaders.options import Options
+from ..loaders.open import open_checkpoint
+from ..loaders.options import INT8, MIXED, Options
 from ..loaders.provenance import PROVENANCE_KEY, STOCK_CANNOT, STOCK_READS, STOCK_UNKNOWN, Provenance
-from ..loaders.quantize.names import INT8, MIXED
-from ..loaders.quantize.patches import Lora
 from ..loaders.quantize.plan import quantizing_device
-from ..loaders.spec import Notice, Reading
+from ..loaders.quantize.values import Lora
 from ..loaders.state_dict import Progress
-from .atomic import atomic_file
 from .budget import mixed_targets
-from .calibration_file import other_model_notices
-from .calibration_statistics import Calibration
+from .calibration.file import other_model_notices
+from .calibration.statistics import Calibration
 from .destination import check_destination
 from .export import Output, stored_bytes
-from .layer_names import calibration_for
 from .loras import HostMerger, merge_loras
+from .patterns import calibration_for
 from .plan import FilePlan
 from .recipe import AS_IS, EXPANDED, MIXED_WITH, Recipe, parse_size
-from .record import amended, draft_provenance, source_hashes, with_provenance
+from .record import (
+    MadeDifferently,
+    amended,
+    differences,
+    draft_provenance,
+    provenance_of,
+    source_hashes,
+    with_provenance,
+)
 from .result import HIGH_PRECISION, ConversionResult
-from .reuse import MadeDifferently, differences, provenance_of
 from .stock import misread_by_stock, padding_may_mislead, scales_are_read
+from .write import atomic_file
 
 FilePath = str | os.PathLike[str]
 
 _HASHING_SPEED = 16  # For the progress bar: about this many bytes are hashed in the time that one is written.
 
 
-def _calibration_notices(source: Reading, planned: Reading, recipe: Recipe, statistics: Calibration) -> list[Notice]:
+def _calibration_notices(
+    source: Checkpoint, planned: Checkpoint, recipe: Recipe, statistics: Calibration
+) -> list[Notice]:
     notices = other_model_notices(statistics, source) if statistics else []
     if statistics and all(layer.directions is None for layer in statistics.values()):
         notices.append(Notice("The calibration is from an earlier version, and gains much less.", "Record it again."))
@@ -53,9 +61,9 @@ def _calibration_notices(source: Reading, planned: Reading, recipe: Recipe, stat
     return notices
 
 
-def _padding_notices(planned: Reading) -> list[Notice]:
+def _padding_notices(planned: Checkpoint) -> list[Notice]:
     schemes = {name: layer.scheme for name, layer in sorted(planned.layers.items())}
-    padded = [name for name, scheme in schemes.items() if padding_may_mislead(name, scheme.shape[0], scheme.format)]
+    padded = [name for name, scheme in schemes.items() if padding_may_mislead(name, scheme.shape[0], scheme.variant)]
     if not padded:
         return []
     names = list_briefly(padded)
@@ -65,7 +73,7 @@ def _padding_notices(planned: Reading) -> list[Notice]:
 
 def _stock_verdict(output: Output, required: bool) -> tuple[str, list[Notice]]:
     """Whether stock ComfyUI reads the file. If that is `required`, any doubt is an error."""
-    planned, quantized = output.reading, output.formats()
+    planned, quantized = output.checkpoint, output.formats()
     if output.refused_by_stock and required:
         cause = "Stock ComfyUI cannot read this layer in the format that it has."
         remedy = "Convert to fp8-tensor, mxfp8 or nvfp4."
@@ -105,7 +113,7 @@ def _counter(total: int, progress: Progress | None) -> Callable[[int], None]:
 
 
 def _can_stay(
-    path: Path, existing: Provenance, wanted: Provenance, source: Reading, overwrite: bool, progress: Progress | None
+    path: Path, existing: Provenance, wanted: Provenance, source: Checkpoint, overwrite: bool, progress: Progress | None
 ) -> bool:
     """Whether the file at `path` was made from the same inputs. If not, and it may not be replaced, this raises."""
     advance = _counter(sum(stamp.size for stamp in source.stamps), progress)
@@ -121,13 +129,15 @@ def _write(
     output: Output, provenance: Provenance, path: Path, overwrite: bool, progress: Progress | None
 ) -> Provenance:
     """Returns the provenance as it was written, with the source's hash."""
-    reading = output.reading
-    advance = _counter(_HASHING_SPEED * stored_bytes(reading) + sum(stamp.size for stamp in reading.stamps), progress)
+    checkpoint = output.checkpoint
+    advance = _counter(
+        _HASHING_SPEED * stored_bytes(checkpoint) + sum(stamp.size for stamp in checkpoint.stamps), progress
+    )
     with atomic_file(path, output.most_bytes, overwrite) as file:
-        provenance = amended(provenance, source_sha256=source_hashes(reading.stamps, advance))
+        provenance = amended(provenance, source_sha256=source_hashes(checkpoint.stamps, advance))
         for nbytes in output.write(file, path.parent, {PROVENANCE_KEY: provenance.to_text()}):
             advance(_HASHING_SPEED * nbytes)
-        check_unchanged(reading.stamps)
+        check_unchanged(checkpoint.stamps)
     return provenance
 
 
@@ -181,12 +191,12 @@ def convert(
         raise ValueError("Name the file to write, or ask for a dry run (--dry-run).")
 
     # Stock ComfyUI drops the scales of a quantized file that has diffusers' names.
-    reading = open_checkpoint(source, Options(dialect=dialect), FOR_CONVERTING)
-    statistics = Calibration({}) if calibration is None else calibration_for(calibration, reading)
-    merge = merge_loras(reading, merged, allow_unmatched, host_merger)
+    checkpoint = open_checkpoint(source, Options(dialect=dialect), rename=True, stream=True)
+    statistics = Calibration({}) if calibration is None else calibration_for(calibration, checkpoint)
+    merge = merge_loras(checkpoint, merged, allow_unmatched, host_merger)
     device = quantizing_device() if device is None else torch.device(device)
-    provenance = draft_provenance(reading, recipe, dialect, merged, calibration, statistics.runs)
-    plan = FilePlan(with_provenance(merge.reading, provenance), recipe, merge.patches, statistics, device)
+    provenance = draft_provenance(checkpoint, recipe, dialect, merged, calibration, statistics.runs)
+    plan = FilePlan(with_provenance(merge.checkpoint, provenance), recipe, merge.patches, statistics, device)
     output = plan.output(mixed_targets(plan, plan.targets()) if recipe.format == MIXED else plan.targets())
     formats = output.formats()
     if not formats and recipe.format not in (EXPANDED, AS_IS):
@@ -194,28 +204,28 @@ def convert(
         raise CheckpointError(source, "None of its layers is left to quantize.", remedy)
     output.check_readable()
     verdict, notices = _stock_verdict(output, for_stock)
-    notices += _calibration_notices(reading, output.reading, recipe, statistics)
+    notices += _calibration_notices(checkpoint, output.checkpoint, recipe, statistics)
     provenance = amended(provenance, stock_reads=verdict, source_sha256=[])
     notices += [notice for match in plan.choices.matches for notice in match.notices()]
     if (
         path is not None
         and existing is not None
-        and _can_stay(path, existing, provenance, reading, overwrite, progress)
+        and _can_stay(path, existing, provenance, checkpoint, overwrite, progress)
     ):
         provenance = existing
     elif path is not None:
         provenance = _write(output, provenance, path, overwrite, progress)
 
-    planned = output.reading
+    planned = output.checkpoint
     return ConversionResult(
         path="" if destination is None else str(Path(destination)),
         file_bytes=output.most_bytes if path is None else path.stat().st_size,
-        source_bytes=reading.file_bytes,
+        source_bytes=checkpoint.file_bytes,
         layers=formats,
         high_precision=[name for name in plan.sources if name not in formats],
         merged_tensors=len(merge.patches),
         stock_reads_it=verdict == STOCK_READS,
-        warnings=[*planned.warnings, *reading.load_warnings, *notices, *_padding_notices(planned)],
+        warnings=[*planned.warnings, *checkpoint.load_warnings, *notices, *_padding_notices(planned)],
         bytes_by_format=output.quantized_bytes() | {HIGH_PRECISION: sum(s.nbytes for s in planned.tensors.values())},
         unmatched_keys={name: sorted(keys) for name, keys in merge.unmatched.items() if keys},
         provenance=provenance,

@@ -1,15 +1,32 @@
-"""Checks the name of the file to write, before any work is done."""
+"""Names that a model's file cannot have. Imports nothing heavy, since the nodes use it as ComfyUI starts.
+
+Checks the name of the file to write, before any work is done.
+"""
 
 from __future__ import annotations
 
 import os
+import re
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from ..loaders.files.shard_names import ShardName
 from ..loaders.files.shards import MODEL_SUFFIXES, read_headers
-from .atomic import refuse_existing
-from .file_names import is_shard_name, refuse_windows_name
+from .write import refuse_existing
+
+_DEVICE = re.compile(r"(?:con|prn|aux|nul|conin\$|conout\$|(?:com|lpt)[\d¹²³]) *(?:\..*)?", re.IGNORECASE)
+
+
+def refuse_windows_name(name: str) -> None:
+    """For one file or folder. Windows takes some names for devices, whatever follows their first dot."""
+    if _DEVICE.fullmatch(name) or name.endswith((".", " ")):
+        raise ValueError(f"Windows allows no file or folder named {name!r}. Choose another name.")
+
+
+def is_shard_name(name: str) -> bool:
+    shard = ShardName.parse(name)
+    return shard is not None and int(shard.total) > 1
 
 
 def _files_of(path: Path) -> list[Path]:

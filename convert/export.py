@@ -1,4 +1,4 @@
-"""A `Reading` as a file: which tensors and declarations each layer becomes."""
+"""A `Checkpoint` as a file: which tensors and declarations each layer becomes."""
 
 from __future__ import annotations
 
@@ -10,49 +10,50 @@ from pathlib import Path
 from typing import BinaryIO
 
 import torch
+from comfy_kitchen.float_utils import roundup
 
+from ..loaders.checkpoint import Checkpoint, KitchenLayerSpec
 from ..loaders.errors import CheckpointError
 from ..loaders.evidence.declarations import LAYER_TABLE_KEY
 from ..loaders.files.header import MAX_JSON_BYTES, MAX_TENSORS
 from ..loaders.quantize.integer import ComputedLayer, format_name
 from ..loaders.quantize.values import StreamedTensor, not_finite
 from ..loaders.report import size_text
-from ..loaders.serialize import LOW_RANK_KEYS, declaration_tensor, layer_tensors, own_declaration, stock_reads
-from ..loaders.spec import ForeignLayer, Reading
+from ..loaders.save import LOW_RANK_KEYS, declaration_tensor, layer_tensors, own_declaration, stock_reads
 from ..ops.formats import FP8_DTYPES, PER_CHANNEL
 from ..ops.packed import PackedWeight
 from ..ops.scheme import Scheme
-from ..ops.swizzle import TILE_ROWS, round_up
-from .writer import Writer, header_room
+from ..ops.swizzle import TILE_ROWS
+from .write import Writer, header_room
 
 _DECLARATION_BYTES = 200  # With room for an input_scale.
 _CHECKED_AT_ONCE = 1 << 22
 
 
-def _layer_bytes(reading: Reading, name: str) -> int:
+def _layer_bytes(checkpoint: Checkpoint, name: str) -> int:
     """With any low-rank term, which is written in float32."""
-    layer, term = reading.layers[name], reading.low_rank.get(name)
+    layer, term = checkpoint.layers[name], checkpoint.low_rank.get(name)
     return layer.nbytes + (4 * term.rank * sum(layer.scheme.shape) if term else 0)
 
 
-def stored_bytes(reading: Reading) -> int:
-    others = sum(spec.nbytes for specs in (reading.foreign, reading.tensors) for spec in specs.values())
-    return others + sum(_layer_bytes(reading, name) for name in reading.layers)
+def stored_bytes(checkpoint: Checkpoint) -> int:
+    others = sum(spec.nbytes for specs in (checkpoint.foreign, checkpoint.tensors) for spec in specs.values())
+    return others + sum(_layer_bytes(checkpoint, name) for name in checkpoint.layers)
 
 
-def _stored_shapes(layer: ForeignLayer) -> dict[str, tuple[int, ...]]:
+def _stored_shapes(layer: KitchenLayerSpec) -> dict[str, tuple[int, ...]]:
     if isinstance(layer, ComputedLayer):
         return layer.stored_shapes
     return {suffix: tuple(tensor.shape) for suffix, tensor in layer.stored().items()}
 
 
-def _musubi_layers(reading: Reading, asked: bool) -> dict[str, Scheme]:
+def _musubi_layers(checkpoint: Checkpoint, asked: bool) -> dict[str, Scheme]:
     """The layers to store under Musubi's keys: its blocks, and the per-channel layers that it falls back to."""
-    schemes = {name: spec.scheme for name, spec in reading.layers.items() if spec.scheme.layout == "fp8"}
+    schemes = {name: spec.scheme for name, spec in checkpoint.layers.items() if spec.scheme.format_name == "fp8"}
     blocks = {
         name: scheme
         for name, scheme in schemes.items()
-        if scheme.format == "fp8-block" and scheme.shape[1] % scheme.block[1] == 0
+        if scheme.variant == "fp8-block" and scheme.shape[1] % scheme.block[1] == 0
     }
     rows = {name: scheme for name, scheme in schemes.items() if scheme.block == PER_CHANNEL}
     return blocks | rows if blocks or asked else {}
@@ -71,37 +72,39 @@ def _pieces(tensor: torch.Tensor) -> tuple[torch.Tensor, ...]:
 
 
 class Output:
-    def __init__(self, reading: Reading, musubi: bool) -> None:
-        self.reading = reading
-        self._musubi = _musubi_layers(reading, musubi)
-        self.metadata = dict(reading.metadata)
+    def __init__(self, checkpoint: Checkpoint, musubi: bool) -> None:
+        self.checkpoint = checkpoint
+        self._musubi = _musubi_layers(checkpoint, musubi)
+        self.metadata = dict(checkpoint.metadata)
         if self._musubi:
             # Given Musubi's tensors alone, stock ComfyUI drops the scales and renders noise. This makes it refuse.
             layers = {name: own_declaration(scheme) for name, scheme in self._musubi.items()}
             self.metadata[LAYER_TABLE_KEY] = json.dumps({"format_version": "1.0", "layers": layers}, sort_keys=True)
         self.refused_by_stock = [
             name
-            for name, layer in reading.layers.items()
-            if name in reading.low_rank or not stock_reads(layer.scheme, self._is_smoothed(name))
+            for name, layer in checkpoint.layers.items()
+            if name in checkpoint.low_rank or not stock_reads(layer.scheme, self._is_smoothed(name))
         ]
-        data_bytes = stored_bytes(reading) + _DECLARATION_BYTES * len(reading.layers)
-        data_bytes += sum(len(json.dumps(layer.declaration)) for layer in reading.foreign.values())
+        data_bytes = stored_bytes(checkpoint) + _DECLARATION_BYTES * len(checkpoint.layers)
+        data_bytes += sum(len(json.dumps(layer.declaration)) for layer in checkpoint.foreign.values())
         self._shapes = dict(self._possible_tensors())
         self._room = header_room(self._shapes, self.metadata, data_bytes)
         self.most_bytes = self._room + data_bytes
 
     def formats(self) -> dict[str, str]:
         """Of each quantized layer."""
-        formats = {name: layer.scheme.format for name, layer in self.reading.layers.items()}
+        formats = {name: layer.scheme.variant for name, layer in self.checkpoint.layers.items()}
         return dict(
-            sorted((formats | {name: format_name(each) for name, each in self.reading.foreign.items()}).items())
+            sorted((formats | {name: format_name(each) for name, each in self.checkpoint.foreign.items()}).items())
         )
 
     def quantized_bytes(self) -> dict[str, int]:
         """By format, the largest first."""
-        reading, sizes = self.reading, Counter[str]()
+        checkpoint, sizes = self.checkpoint, Counter[str]()
         for name, format in self.formats().items():
-            sizes[format] += _layer_bytes(reading, name) if name in reading.layers else reading.foreign[name].nbytes
+            sizes[format] += (
+                _layer_bytes(checkpoint, name) if name in checkpoint.layers else checkpoint.foreign[name].nbytes
+            )
         return dict(sizes.most_common())
 
     def check_readable(self) -> None:
@@ -111,36 +114,36 @@ class Output:
                 f"Converted, it would have {len(self._shapes):,} tensors and a header of {size_text(self._room)}, "
                 "which is more than this pack reads."
             )
-            raise CheckpointError(self.reading.path, cause, "Remove large pictures or notes from its metadata.")
+            raise CheckpointError(self.checkpoint.path, cause, "Remove large pictures or notes from its metadata.")
 
     def _is_smoothed(self, name: str) -> bool:
-        return f"{name}.pre_quant_scale" in self.reading.tensors
+        return f"{name}.pre_quant_scale" in self.checkpoint.tensors
 
     def _possible_tensors(self) -> Iterator[tuple[str, tuple[int, ...]]]:
-        for name, layer in self.reading.layers.items():
-            shape = tuple(round_up(length, TILE_ROWS) for length in layer.scheme.shape)
+        for name, layer in self.checkpoint.layers.items():
+            shape = tuple(roundup(length, TILE_ROWS) for length in layer.scheme.shape)
             suffixes = ["weight", "weight_scale", "comfy_quant"]
-            if layer.scheme.traits.is_grouped and layer.scheme.traits.stores_float_scale:
+            if layer.scheme.format.is_grouped and layer.scheme.format.stores_float_scale:
                 suffixes.append("weight_scale_2")
-            if name in self.reading.low_rank:
+            if name in self.checkpoint.low_rank:
                 suffixes += LOW_RANK_KEYS
             yield from ((f"{name}.{suffix}", shape) for suffix in suffixes)
             yield f"{name}.input_scale", ()
-        for name, foreign in self.reading.foreign.items():
+        for name, foreign in self.checkpoint.foreign.items():
             yield from ((f"{name}.{suffix}", shape) for suffix, shape in _stored_shapes(foreign).items())
             yield f"{name}.comfy_quant", foreign.shape
-        yield from ((key, spec.shape) for key, spec in self.reading.tensors.items())
+        yield from ((key, spec.shape) for key, spec in self.checkpoint.tensors.items())
 
     def _layer_tensors(self, name: str) -> dict[str, torch.Tensor]:
-        weight = self.reading.layers[name].load()
+        weight = self.checkpoint.layers[name].load()
         codes = weight.scheme.code_type
         if codes.lowest_nan and any(
             (piece & codes.magnitude_mask).max() >= codes.lowest_nan for piece in _pieces(weight.qdata)
         ):
-            raise not_finite(self.reading.path, name)
+            raise not_finite(self.checkpoint.path, name)
         if name in self._musubi:
             return _musubi_tensors(name, weight)
-        smoothing, term = self.reading.tensors.get(f"{name}.pre_quant_scale"), self.reading.low_rank.get(name)
+        smoothing, term = self.checkpoint.tensors.get(f"{name}.pre_quant_scale"), self.checkpoint.low_rank.get(name)
         tensors = layer_tensors(
             f"{name}.", weight, smoothing.load() if smoothing else None, term.load() if term else None
         )
@@ -148,35 +151,37 @@ class Output:
         return tensors
 
     def _add_plain(self, writer: Writer, key: str) -> None:
-        spec = self.reading.tensors[key]
+        spec = self.checkpoint.tensors[key]
         if isinstance(spec, StreamedTensor):
             writer.add_chunks(key, spec.dtype, spec.shape, spec.chunks())
             return
         tensor = spec.load()
         if tensor.is_floating_point() and any(piece.isnan().any() for piece in _pieces(tensor)):
-            raise not_finite(self.reading.path, key.removesuffix(".weight"))
+            raise not_finite(self.checkpoint.path, key.removesuffix(".weight"))
         writer.add(key, tensor)
 
     def _add_all(self, writer: Writer) -> Iterator[int]:
         """Yields the bytes that each step was planned to take."""
         beside_layer = defaultdict(list)  # Quantizing a layer may change these, so they follow it.
-        for key in sorted(self.reading.tensors):
-            if (name := key.rpartition(".")[0]) in self.reading.layers:
+        for key in sorted(self.checkpoint.tensors):
+            if (name := key.rpartition(".")[0]) in self.checkpoint.layers:
                 beside_layer[name].append(key)
             else:
                 self._add_plain(writer, key)
-                yield self.reading.tensors[key].nbytes
-        for name, foreign in sorted(self.reading.foreign.items()):
+                yield self.checkpoint.tensors[key].nbytes
+        for name, foreign in sorted(self.checkpoint.foreign.items()):
             for suffix, tensor in sorted(foreign.stored().items()):
                 writer.add(f"{name}.{suffix}", tensor)
             writer.add(f"{name}.comfy_quant", declaration_tensor(foreign.declaration))
             yield foreign.nbytes
-        for name in sorted(self.reading.layers):
+        for name in sorted(self.checkpoint.layers):
             for key, tensor in self._layer_tensors(name).items():
                 writer.add(key, tensor)
             for key in beside_layer[name]:
                 self._add_plain(writer, key)
-            yield _layer_bytes(self.reading, name) + sum(self.reading.tensors[k].nbytes for k in beside_layer[name])
+            yield _layer_bytes(self.checkpoint, name) + sum(
+                self.checkpoint.tensors[k].nbytes for k in beside_layer[name]
+            )
 
     def write(self, file: BinaryIO, folder: Path, metadata: Mapping[str, str]) -> Iterator[int]:
         """Yields the bytes that each step was planned to take. `metadata` replaces entries that were no shorter."""

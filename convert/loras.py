@@ -1,8 +1,12 @@
-"""LoRA files as patches to a checkpoint's tensors. Every tensor is applied or listed, or it is an error."""
+"""Which tensor of a model each key of a LoRA changes, without ComfyUI.
+
+LoRA files as patches to a checkpoint's tensors. Every tensor is applied or listed, or it is an error.
+"""
 
 from __future__ import annotations
 
 import math
+import re
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -10,16 +14,68 @@ from functools import partial
 
 import torch
 
+from ..loaders.checkpoint import Checkpoint
 from ..loaders.errors import CheckpointError, shortened
-from ..loaders.files.checkpoint import Checkpoint
-from ..loaders.quantize.patches import Lora, Merge
-from ..loaders.quantize.values import RowPatch
-from ..loaders.spec import Reading
-from .lora_keys import KEY, OTHER_KIND, LoraTargets
+from ..loaders.families import PREFIXES
+from ..loaders.families.aliases import AliasTarget, aliases
+from ..loaders.files.model_files import ModelFiles
+from ..loaders.quantize.rules import main_family, main_model, parts_pattern
+from ..loaders.quantize.values import Lora, Merge, RowPatch, layer_values, shapes_of
+
+_ROLES = {
+    "down": r"\.lora_down\.weight|\.lora_A(?:\.default)?(?:\.weight)?|(?:[._]lora|\.lora_linear_layer)\.down\.weight",
+    "up": r"\.lora_up\.weight|\.lora_B(?:\.default)?(?:\.weight)?|(?:[._]lora|\.lora_linear_layer)\.up\.weight",
+    "alpha": r"\.alpha",
+    "diff": r"\.diff|\.w_norm",
+    "diff_b": r"\.diff_b|\.b_norm|\.lora_B(?:\.default)?\.bias",
+    "diff_m": r"\.diff_m",
+}
+KEY = re.compile(r"(?P<module>.+)(?:" + "|".join(f"(?P<{role}>{ending})" for role, ending in _ROLES.items()) + ")")
+# Kinds that are no sum of a weight and a change. Leaving such a key out would change what the others mean.
+OTHER_KIND = re.compile(
+    r"\.(?:dora_scale|lora_magnitude_vector|lora_mid|lokr_\w+|hada_\w+|oft_blocks|[ab][12]\.weight|set_weight"
+    r"|reshape_weight)(?:\.|$)"
+)
+_LORA_PREFIXES = (
+    *PREFIXES,
+    *("base_model.model.", "unet.base_model.model.", "unet."),
+    *("lora_unet_", "lora_unet__", "lora_prior_unet_", "lora_transformer_", "lycoris_"),
+)
+_TARGET_SUFFIXES = {"diff_b": (".bias",), "diff_m": (".modulation",)}
+_WEIGHT_SUFFIXES = (".weight", ".scale", "")
+
+
+class LoraTargets:
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        matrices = shapes_of(layer_values(checkpoint, {}))
+        self.shapes = {key: spec.shape for key, spec in checkpoint.tensors.items() if spec.dtype.is_floating_point}
+        self.shapes |= {f"{name}.weight": shape for name, shape in matrices.items()}
+        self._family = main_family(matrices)
+        modules = sorted({name for key in self.shapes for name in (key, key.rpartition(".")[0])})
+        self._places: dict[str, AliasTarget] = {}
+        for among in (main_model(modules), modules):
+            for alias, place in aliases(self._family, among, matrices):
+                # Dots count as underscores, since Kohya's keys have only those.
+                self._places.setdefault(alias.replace(".", "_"), place)
+
+    def find(self, module: str, role: str) -> tuple[str, AliasTarget] | None:
+        """The key that this tensor of a LoRA changes."""
+        for prefix in (prefix for prefix in _LORA_PREFIXES if module.startswith(prefix)):
+            if place := self._places.get(module.removeprefix(prefix).replace(".", "_")):
+                for suffix in _TARGET_SUFFIXES.get(role, _WEIGHT_SUFFIXES):
+                    if self.shapes.get(place.module + suffix):
+                        return place.module + suffix, place
+        return None
+
+    def is_for_a_variant(self, key: str) -> bool:
+        """Whether the key is for a part that only some models of this family have, as Wan I2V's image attention."""
+        underscored = [word.replace("_", "[._]") for word in self._family.optional]
+        return bool(parts_pattern(*underscored).search(key.replace("_", ".")))
+
 
 Load = Callable[[], torch.Tensor]
 Tensors = Mapping[str, tuple[tuple[int, ...], Load]]  # A LoRA's, by key: each one's shape, and its values.
-HostMerger = Callable[[Reading, Sequence[Lora]], Merge | None]
+HostMerger = Callable[[Checkpoint, Sequence[Lora]], Merge | None]
 
 
 @dataclass(frozen=True)
@@ -124,26 +180,26 @@ def _tensors(lora: Lora, merge: Merge) -> Tensors:
     """Those that no host has taken."""
     if lora in merge.leftovers:
         return {key: (tuple(value.shape), value.clone) for key, value in merge.leftovers[lora][0].items()}
-    file = Checkpoint(lora.path)
+    file = ModelFiles(lora.path)
     return {key: (entry.shape, partial(file.tensor, entry)) for key, entry in file.entries.items()}
 
 
-def merge_loras(reading: Reading, loras: Sequence[Lora], allow_unmatched: bool, host: HostMerger | None) -> Merge:
+def merge_loras(checkpoint: Checkpoint, loras: Sequence[Lora], allow_unmatched: bool, host: HostMerger | None) -> Merge:
     """A host goes first. We take what it leaves, since we know some names that it does not."""
     for lora in loras:
         if not math.isfinite(lora.strength):
             raise ValueError(f"The strength of {lora.path} must be a finite number, not {lora.strength}.")
     if not loras:
-        return Merge(reading)
-    merge = (host(reading, loras) if host else None) or Merge(reading)
-    targets, by_key = LoraTargets(merge.reading), defaultdict(list)
+        return Merge(checkpoint)
+    merge = (host(checkpoint, loras) if host else None) or Merge(checkpoint)
+    targets, by_key = LoraTargets(merge.checkpoint), defaultdict(list)
     for lora in loras:
         matching = _Matching(lora, _tensors(lora, merge), targets)
         matching.refuse_other_kinds(anywhere=lora not in merge.leftovers)
         if not matching.terms and not (lora in merge.leftovers and merge.leftovers[lora][1]):
             example = shortened(min(matching.unused, default="an empty list"))
             cause = f"Its tensors, such as {example}, cannot be merged: none fits a layer."
-            raise CheckpointError(lora.path, cause, f"Check that Load LoRA applies it to {reading.path.name}.")
+            raise CheckpointError(lora.path, cause, f"Check that Load LoRA applies it to {checkpoint.path.name}.")
         if not allow_unmatched:
             matching.refuse_unmatched()
         merge.unmatched[lora.path.name] |= matching.unused

@@ -7,15 +7,14 @@ from dataclasses import replace
 
 import torch
 
+from ..loaders.checkpoint import Checkpoint, KitchenLayerSpec, LayerSpec, Notice, TensorSpec
 from ..loaders.errors import list_briefly
-from ..loaders.families.fused import fused_parts
+from ..loaders.families.family import fused_parts
 from ..loaders.quantize.integer import IntegerConversion, is_rotated_int8
 from ..loaders.quantize.layer import Conversion, LayerStatistics
-from ..loaders.quantize.plan import AnyConversion, conversion_to, with_conversions, without_layers
+from ..loaders.quantize.plan import AnyConversion, Target, conversion_to, with_conversions, without_layers
 from ..loaders.quantize.rules import main_family
-from ..loaders.quantize.targets import Target
 from ..loaders.quantize.values import LayerValues, RowPatch, layer_values, shapes_of
-from ..loaders.spec import ForeignLayer, LayerSpec, Notice, Reading, TensorSpec
 from .banks import with_banks
 from .choices import Choices
 from .export import Output
@@ -26,40 +25,40 @@ def _can_be_copied(source: LayerValues) -> bool:
     """Stock ComfyUI would ignore such a layer's smoothing, and we cannot patch another library's format."""
     if source.is_recomposed:
         return source.patch is None
-    return source.smoothing is None and not (isinstance(source.spec, ForeignLayer) and source.patch is not None)
+    return source.smoothing is None and not (isinstance(source.spec, KitchenLayerSpec) and source.patch is not None)
 
 
-def _as_written(reading: Reading, patches: Mapping[str, RowPatch]) -> Reading:
+def _as_written(checkpoint: Checkpoint, patches: Mapping[str, RowPatch]) -> Checkpoint:
     """The unquantized tensors with their patches, and in 16 bits where the source had them in 8."""
-    tensors = dict(reading.tensors)
-    for key, spec in reading.tensors.items():
+    tensors = dict(checkpoint.tensors)
+    for key, spec in checkpoint.tensors.items():
         if key in patches or spec.decoded:
-            tensors[key] = _written_tensor(reading, key, spec, patches.get(key))
-    return replace(reading, tensors=tensors)
+            tensors[key] = _written_tensor(checkpoint, key, spec, patches.get(key))
+    return replace(checkpoint, tensors=tensors)
 
 
-def _written_tensor(reading: Reading, key: str, spec: TensorSpec, patch: RowPatch | None) -> TensorSpec:
+def _written_tensor(checkpoint: Checkpoint, key: str, spec: TensorSpec, patch: RowPatch | None) -> TensorSpec:
     dtype = torch.bfloat16 if spec.decoded else spec.dtype
     if patch is None:
         return TensorSpec(spec.shape, dtype, torch.Size(spec.shape).numel() * 2, lambda: spec.load().to(dtype))
-    return LayerValues(reading.path, key.removesuffix(".weight"), spec.shape, spec, patch=patch).as_tensor(dtype)
+    return LayerValues(checkpoint.path, key.removesuffix(".weight"), spec.shape, spec, patch=patch).as_tensor(dtype)
 
 
 class FilePlan:
     def __init__(
         self,
-        reading: Reading,
+        checkpoint: Checkpoint,
         recipe: Recipe,
         patches: Mapping[str, RowPatch],
         statistics: Mapping[str, LayerStatistics],
         device: torch.device,
     ) -> None:
         self.recipe, self.device = recipe, device
-        self.sources = layer_values(reading, patches)
+        self.sources = layer_values(checkpoint, patches)
         self.shapes = shapes_of(self.sources)
-        self.choices = Choices(reading, recipe, self.sources)
+        self.choices = Choices(checkpoint, recipe, self.sources)
         self.statistics = statistics
-        self.reading = with_banks(_as_written(reading, patches), self.choices.bank_format, recipe.search, device)
+        self.checkpoint = with_banks(_as_written(checkpoint, patches), self.choices.bank_format, recipe.search, device)
         self._family = main_family(self.shapes)
 
     def targets(self) -> dict[str, Target]:
@@ -68,7 +67,7 @@ class FilePlan:
     def _for_file(self, conversion: Conversion, may_smooth: bool) -> Conversion:
         name, scheme = conversion.source.name, conversion.scheme
         if not may_smooth and conversion.source.smoothing is not None:
-            scheme = replace(scheme, codes=scheme.traits.codes)
+            scheme = replace(scheme, codes=scheme.format.codes)
         return replace(
             conversion,
             scheme=scheme,
@@ -96,7 +95,7 @@ class FilePlan:
         conversion = conversion_to(target, source, self.device, parts, self.recipe.block_width)
         if isinstance(conversion, Conversion):
             # Stock ComfyUI smooths the input of no other format.
-            conversion = self._for_file(conversion, may_smooth=conversion.scheme.format == "nvfp4")
+            conversion = self._for_file(conversion, may_smooth=conversion.scheme.variant == "nvfp4")
         return EXPANDED if target.only_if_lossless and not conversion.repacks else conversion
 
     def layer_bytes(self, name: str, target: Target) -> int:
@@ -109,7 +108,7 @@ class FilePlan:
         treatments = {name: self._treatment(name, target) for name, target in targets.items()}
         conversions = {name: each for name, each in treatments.items() if not isinstance(each, str)}
         expanded = [name for name, each in treatments.items() if name not in conversions and each == EXPANDED]
-        planned = without_layers(with_conversions(self.reading, conversions), expanded)
+        planned = without_layers(with_conversions(self.checkpoint, conversions), expanded)
         planned.tensors |= {f"{name}.weight": self.sources[name].as_tensor(torch.bfloat16) for name in expanded}
         sources = [conversion.source for conversion in conversions.values()]
         if dithered := [source.name for source in sources if source.is_quantized and source.patch is not None]:

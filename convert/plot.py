@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from ..loaders.errors import printable, shortened
-from .atomic import atomic_file
 from .comparison import Comparison
+from .write import atomic_file
 
 _FILE_TYPES = ("png", "svg", "pdf")
 _WORST = 12

@@ -8,8 +8,7 @@ from dataclasses import dataclass
 from decimal import Decimal
 
 from ..loaders.errors import shortened
-from ..loaders.options import QUANTIZE_FORMATS
-from ..loaders.quantize.names import INT8, MIXED, full_name
+from ..loaders.options import INT8, MIXED, QUANTIZE_FORMATS, full_name
 
 EXPANDED = "bf16"
 AS_IS = "same"  # Each layer keeps its format, to change only a file's dialect or to merge LoRAs.

@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from ..loaders.checkpoint import Notice
 from ..loaders.errors import printable, shortened
 from ..loaders.provenance import Provenance
 from ..loaders.report import size_text
-from ..loaders.spec import Notice
 from .patterns import PatternMatch
 
 RESULT_VERSION = 1

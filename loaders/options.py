@@ -1,4 +1,7 @@
-"""The options of every way to load. They import nothing heavy, since ComfyUI reads them as it starts."""
+"""The options of every way to load. They import nothing heavy, since ComfyUI reads them as it starts.
+
+The choices of the `quantize` option that are not simply the name of one of our formats. Imports nothing.
+"""
 
 from __future__ import annotations
 
@@ -58,3 +61,13 @@ class Options:
     def precise_count(self, total_steps: int) -> int:
         """Rounded down, so that a schedule of a few steps is not slowed by the default."""
         return math.floor(self.precise_steps * total_steps + 1e-6)  # Widgets give 0.3 as 0.29999999.
+
+
+MIXED = "mixed"
+PER_PART = "fp8w8a8-pt"
+INT8 = "int8-convrot"
+_ALIASES = {"vllm-fp8w8a8-pt": PER_PART}
+
+
+def full_name(format: str) -> str:
+    return _ALIASES.get(format, format)

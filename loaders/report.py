@@ -11,15 +11,15 @@ from typing import Any
 import torch
 from comfy_kitchen.tensor import QuantizedTensor
 
-from ..ops.layouts.exact import kitchen_layout
-from ..ops.routing import Choice, routes
 from ..ops.scheme import Scheme
+from ..ops.select import Choice, selector
+from ..ops.tensor.kitchen import kitchen_layout
+from .checkpoint import Checkpoint, Notice, TensorSpec
 from .errors import printable
-from .opening import FOR_SCRIPTS, open_checkpoint
+from .kitchen_formats import label_of
+from .open import open_checkpoint
 from .options import Options
 from .provenance import Provenance, read_provenance
-from .reading.kitchen_formats import label_of
-from .spec import Notice, Reading, TensorSpec
 
 REPORT_VERSION = 1
 UNQUANTIZED = "unquantized"
@@ -144,8 +144,8 @@ def default_device() -> torch.device:
 
 
 def packed_layer(name: str, scheme: Scheme, nbytes: int, choice: Choice) -> LayerReport:
-    route = (choice.route, choice.title, choice.reason, choice.fallback, choice.remedy)
-    return LayerReport(name, scheme.format, scheme.shape, nbytes, *route, dtype=scheme.codes)
+    route = (choice.id, choice.title, choice.reason, choice.fallback, choice.remedy)
+    return LayerReport(name, scheme.variant, scheme.shape, nbytes, *route, dtype=scheme.codes)
 
 
 def foreign_layer(
@@ -177,29 +177,37 @@ def _loaded_bytes(spec: TensorSpec) -> int:
     return 2 * math.prod(spec.shape) if spec.decoded else spec.nbytes
 
 
-def describe(reading: Reading, options: Options, device: torch.device) -> Report:
+def describe(checkpoint: Checkpoint, options: Options, device: torch.device) -> Report:
     """The report of a checkpoint that is not loaded yet."""
     layers = []
     choices: dict[Scheme, Choice] = {}
-    for name, spec in reading.layers.items():
+    for name, spec in checkpoint.layers.items():
         if spec.scheme not in choices:
-            choices[spec.scheme] = routes.describe(spec.scheme.with_policy(options.matmul, options.activations), device)
+            choices[spec.scheme] = selector.describe(
+                spec.scheme.with_policy(options.matmul, options.activations), device
+            )
         layers.append(packed_layer(name, spec.scheme, spec.nbytes, choices[spec.scheme]))
-    for name, other in reading.foreign.items():
+    for name, other in checkpoint.foreign.items():
         layers.append(foreign_layer(name, other.format, other.shape, other.nbytes, other.is_exact(options.matmul)))
-    loaded_bytes = sum(layer.nbytes for layer in layers) + sum(map(_loaded_bytes, reading.tensors.values()))
-    loaded_bytes += sum(term.nbytes for term in reading.low_rank.values())
-    shapes = [layer.shape for layer in layers] + [spec.shape for spec in reading.tensors.values()]
+    loaded_bytes = sum(layer.nbytes for layer in layers) + sum(map(_loaded_bytes, checkpoint.tensors.values()))
+    loaded_bytes += sum(term.nbytes for term in checkpoint.low_rank.values())
+    shapes = [layer.shape for layer in layers] + [spec.shape for spec in checkpoint.tensors.values()]
     layers += [
         float_layer(key.removesuffix(".weight"), spec.shape, _loaded_bytes(spec), spec.dtype)
-        for key, spec in reading.tensors.items()
+        for key, spec in checkpoint.tensors.items()
         if key.endswith(".weight") and len(spec.shape) >= 2
     ]
     bf16_bytes = 2 * sum(map(math.prod, shapes))
-    sizes = (reading.file_bytes, loaded_bytes, bf16_bytes)
-    notes = (list(reading.evidence), [*reading.warnings, *reading.load_warnings])
+    sizes = (checkpoint.file_bytes, loaded_bytes, bf16_bytes)
+    notes = (list(checkpoint.evidence), [*checkpoint.warnings, *checkpoint.load_warnings])
     return Report(
-        str(reading.path), reading.producer, str(device), *sizes, layers, *notes, read_provenance(reading.metadata)
+        str(checkpoint.path),
+        checkpoint.producer,
+        str(device),
+        *sizes,
+        layers,
+        *notes,
+        read_provenance(checkpoint.metadata),
     )
 
 
@@ -214,5 +222,5 @@ def inspect(
 ) -> Report:
     """Reports on a checkpoint without loading its weights. `device` defaults to the best one here."""
     options = Options(matmul, activations, dialect=dialect, quantize=quantize or "none")
-    reading = open_checkpoint(path, options, FOR_SCRIPTS)
-    return describe(reading, options, default_device() if device is None else torch.device(device))
+    checkpoint = open_checkpoint(path, options)
+    return describe(checkpoint, options, default_device() if device is None else torch.device(device))

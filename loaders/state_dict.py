@@ -1,4 +1,4 @@
-"""From a `Reading` to tensors."""
+"""From a `Checkpoint` to tensors."""
 
 from __future__ import annotations
 
@@ -9,14 +9,14 @@ from collections.abc import Callable
 import torch
 from comfy_kitchen.tensor import QuantizedTensor
 
-from ..ops.layouts import wrap
-from ..ops.layouts.exact import made_exact
-from ..ops.layouts.weight import Weight
+from ..ops.tensor.kitchen import made_exact
+from ..ops.tensor.layout import wrap
+from ..ops.tensor.weight import Weight
+from .checkpoint import Checkpoint, Notice
 from .errors import printable
 from .files.stamps import check_unchanged
-from .opening import FOR_SCRIPTS, open_checkpoint
+from .open import open_checkpoint
 from .options import Options
-from .spec import Notice, Reading
 
 Progress = Callable[[int, int], None]  # (done, total). Raising from it cancels the load.
 
@@ -27,25 +27,30 @@ _LOW_RANK = Notice(
 
 
 def materialize(
-    reading: Reading, dtype: torch.dtype, options: Options, progress: Progress | None = None, *, foreign: bool = True
+    checkpoint: Checkpoint,
+    dtype: torch.dtype,
+    options: Options,
+    progress: Progress | None = None,
+    *,
+    foreign: bool = True,
 ) -> dict[str, torch.Tensor]:
     """Unquantized tensors keep the file's dtype. With `foreign=False`, the caller loads those layers its own way."""
     tensors: dict[str, torch.Tensor] = {}
-    total = len(reading.layers) + len(reading.tensors)
-    for name, layer in reading.layers.items():
+    total = len(checkpoint.layers) + len(checkpoint.tensors)
+    for name, layer in checkpoint.layers.items():
         tensors[f"{name}.weight"] = wrap(layer.load().with_policy(options.matmul, options.activations), dtype)
         if progress:
             progress(len(tensors), total)
-    for key, spec in reading.tensors.items():
+    for key, spec in checkpoint.tensors.items():
         tensors[key] = spec.load().to(dtype) if spec.decoded else spec.load()
         if progress:
             progress(len(tensors), total)
     if foreign:
-        for name, other in reading.foreign.items():
+        for name, other in checkpoint.foreign.items():
             weight = other.load(dtype)
             exact = isinstance(weight, QuantizedTensor) and other.is_exact(options.matmul)
             tensors[f"{name}.weight"] = made_exact(weight) if exact else weight
-    check_unchanged(reading.stamps)
+    check_unchanged(checkpoint.stamps)
     return tensors
 
 
@@ -67,13 +72,15 @@ def load_state_dict(
     What the report would warn of is logged.
     """
     options = Options(matmul, activations, dialect=dialect, quantize=quantize or "none")
-    reading = open_checkpoint(path, options, FOR_SCRIPTS)
-    tensors = materialize(reading, dtype, options)
-    notices = [*reading.warnings, *reading.load_warnings]
-    for name, term in reading.low_rank.items():
+    checkpoint = open_checkpoint(path, options)
+    tensors = materialize(checkpoint, dtype, options)
+    notices = [*checkpoint.warnings, *checkpoint.load_warnings]
+    for name, term in checkpoint.low_rank.items():
         tensors.update({f"{name}.{suffix}": spec.load() for suffix, spec in term.stored.items()})
-    if reading.low_rank:
+    if checkpoint.low_rank:
         notices.append(_LOW_RANK)
     for notice in notices:
-        logging.getLogger("quantloader").warning("%s", printable(f"{reading.path}: {notice.message} {notice.remedy}"))
+        logging.getLogger("quantloader").warning(
+            "%s", printable(f"{checkpoint.path}: {notice.message} {notice.remedy}")
+        )
     return {key: Weight(value) if isinstance(value, QuantizedTensor) else value for key, value in tensors.items()}

@@ -43,7 +43,7 @@ def _schema(node_id: str, display_name: str, model: Any) -> io.Schema:
 def _watched(
     host: ModuleType, model: Any, filename_prefix: str = calibrations.DEFAULT_NAME, rank_layers: bool = True
 ) -> io.NodeOutput:
-    from ..convert.growing_calibration import GrowingCalibrator
+    from ..convert.calibration.recorder import GrowingCalibrator
 
     path = calibrations.file_to_grow(filename_prefix, host.model_tensors(model))
     calibrator, name = GrowingCalibrator(path), calibrations.name_of(path)
@@ -64,7 +64,7 @@ class Calibrate(_RunsAgainAfterReset):
 
     @classmethod
     def execute(cls, model: Any, **widgets: Any) -> io.NodeOutput:
-        from ..loaders.hosts.comfyui import calibration
+        from ..hosts.comfyui import calibration
 
         return _watched(calibration, model, **widgets)
 
@@ -77,6 +77,6 @@ class WanVideoCalibrate(_RunsAgainAfterReset):
 
     @classmethod
     def execute(cls, model: Any, **widgets: Any) -> io.NodeOutput:
-        from ..loaders.hosts.wanvideo import calibration
+        from ..hosts.wanvideo import calibration
 
         return _watched(calibration, model, **widgets)

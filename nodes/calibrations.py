@@ -26,7 +26,7 @@ def name_of(path: Path) -> str:
 
 def runs_in(path: Path) -> int | None:
     """None if there is no calibration at `path`."""
-    from ..convert.calibration_file import recorded_runs
+    from ..convert.calibration.file import recorded_runs
 
     try:
         return recorded_runs(path)
@@ -78,7 +78,7 @@ def _new_file(name: str) -> Path:
 
 def file_to_grow(name: str, tensors: Mapping[str, Any]) -> Path:
     """This model's file under that name, which is started if there is none."""
-    from ..convert.growing_calibration import is_of_model, start_calibration
+    from ..convert.calibration.recorder import is_of_model, start_calibration
 
     path = next((path for path in files_named(name) if is_of_model(path, tensors)), None)
     if path is None:

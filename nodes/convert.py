@@ -37,10 +37,10 @@ def _runs(count: object) -> str:
 
 def _converted(request: ConvertRequest) -> ConversionResult:
     from ..convert import convert
-    from ..loaders.hosts.comfyui.devices import quantizing_device
-    from ..loaders.hosts.comfyui.lora_merging import merge_as_comfyui
-    from ..loaders.hosts.comfyui.progress import progress_bar
-    from ..loaders.spec import Notice
+    from ..hosts.comfyui.devices import quantizing_device
+    from ..hosts.comfyui.lora_merging import merge_as_comfyui
+    from ..hosts.comfyui.progress import progress_bar
+    from ..loaders.checkpoint import Notice
 
     result = convert(
         request.source(),
@@ -78,7 +78,7 @@ def _finished(request: ConvertRequest, name: str, result: ConversionResult) -> i
 
 def _execute(request: ConvertRequest, is_calibrating: bool, wait_for_runs: int) -> io.NodeOutput:
     """A workflow that calibrates is run many times, and neither too few runs nor further ones may fail it."""
-    from ..convert.reuse import MadeDifferently
+    from ..convert.record import MadeDifferently
 
     name, calibration = request.destination()[1], request.calibration()
     runs = calibrations.runs_in(calibration) if calibration and is_calibrating else None

@@ -23,13 +23,15 @@ def _check_types(widgets: Mapping[str, Any]) -> None:
 
 def _describe_patterns(request: ConvertRequest, answer: dict[str, Any]) -> None:
     from ..convert.patterns import pattern_matches
-    from ..loaders.opening import FOR_CONVERTING, open_checkpoint
+    from ..loaders.open import open_checkpoint
 
     recipe = request.recipe()
     if not (recipe.keep or recipe.include or recipe.layer_formats):
         return
-    reading = open_checkpoint(request.source(), Options(dialect=request.widgets.get("dialect", "auto")), FOR_CONVERTING)
-    for match in pattern_matches(reading, recipe):
+    checkpoint = open_checkpoint(
+        request.source(), Options(dialect=request.widgets.get("dialect", "auto")), rename=True, stream=True
+    )
+    for match in pattern_matches(checkpoint, recipe):
         if match.layers:
             answer["patterns"].append(str(match))
         else:

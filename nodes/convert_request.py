@@ -7,7 +7,7 @@ from typing import Any
 import folder_paths
 
 from ..convert.recipe import MIXED_WITH, NOT_FOR_STOCK, Recipe, parse_layer_formats
-from ..loaders.quantize.names import MIXED
+from ..loaders.options import MIXED
 from . import calibrations, folders
 from .convert_inputs import LORA_SLOTS, NO_LORA
 

@@ -7,7 +7,7 @@ from pathlib import Path, PureWindowsPath
 
 import folder_paths
 
-from ..convert.file_names import refuse_windows_name
+from ..convert.destination import refuse_windows_name
 from ..loaders.files import shard_names
 from ..loaders.files.stamps import FileStamp
 from .previews import listed_path

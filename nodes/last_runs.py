@@ -15,8 +15,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from ..loaders.hosts.comfyui.execution import as_queued, running_node
-from ..loaders.hosts.comfyui.history import finished_prompts, running_prompts
+from ..hosts.comfyui.execution import as_queued, finished_prompts, running_node, running_prompts
 from .browser_text import error_fields
 from .loaded_files import loaded_files
 from .loader_inputs import file_fingerprints, file_paths
@@ -25,7 +24,7 @@ from .prompt_graph import PromptGraph
 if TYPE_CHECKING:
     import torch
 
-    from ..loaders.hosts.model_reports import NoteUse
+    from ..hosts.model_reports import NoteUse
     from ..loaders.report import Report
 
 _MOST_KEPT = 32
@@ -97,7 +96,7 @@ class Record:
             self._keep(part, graph.feed(id), model, patched)
 
     def _keep(self, part: str, feed: str | None, model: torch.nn.Module, patched: set[str]) -> None:
-        from ..loaders.hosts.model_reports import current_report
+        from ..hosts.model_reports import current_report
 
         report = current_report(model)
         if report is None:

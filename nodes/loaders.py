@@ -24,7 +24,7 @@ def _further_file_input(name: str, folder: str, tooltip: str, advanced: bool = T
 
 
 def _watch(record: Record, model: Any = None, clip: Any = None) -> None:
-    from ..loaders.hosts.comfyui import uses
+    from ..hosts.comfyui import uses
 
     if model is not None:
         record.watch("model", uses.module_of_model(model), partial(uses.after_sampling, model))
@@ -58,7 +58,7 @@ class ModelLoader(Loader):
 
     @classmethod
     def execute(cls, unet_name: str, **options: Any) -> io.NodeOutput:
-        from ..loaders.hosts.comfyui.loading import load_diffusion_model
+        from ..hosts.comfyui.loading import load_diffusion_model
 
         path = folder_paths.get_full_path_or_raise("diffusion_models", unet_name)
         with recording(MODEL, {"unet_name": unet_name}) as record:
@@ -112,7 +112,7 @@ class TextEncoderLoader(Loader):
         matmul: str = "exact",
         **options: Any,
     ) -> io.NodeOutput:
-        from ..loaders.hosts.comfyui.loading import load_text_encoder
+        from ..hosts.comfyui.loading import load_text_encoder
 
         inputs = options | {"clip_name": clip_name, "clip_name2": clip_name2, "matmul": matmul}
         paths = [folder_paths.get_full_path_or_raise(*file) for file in chosen_files(TEXT_ENCODER, inputs)]
@@ -138,7 +138,7 @@ class CheckpointLoader(Loader):
 
     @classmethod
     def execute(cls, ckpt_name: str, **options: Any) -> io.NodeOutput:
-        from ..loaders.hosts.comfyui.loading import load_checkpoint
+        from ..hosts.comfyui.loading import load_checkpoint
 
         path = folder_paths.get_full_path_or_raise("checkpoints", ckpt_name)
         with recording(CHECKPOINT, {"ckpt_name": ckpt_name}) as record:

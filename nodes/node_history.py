@@ -3,7 +3,7 @@
 from itertools import product
 from typing import Any
 
-from ..loaders.hosts.comfyui.history import FinishedPrompt, Prompt, finished_prompts, running_prompts
+from ..hosts.comfyui.execution import FinishedPrompt, Prompt, finished_prompts, running_prompts
 from .wording import for_panel
 
 _MOST_PROMPTS = 1000

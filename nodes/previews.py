@@ -10,16 +10,16 @@ from typing import TYPE_CHECKING, Any
 
 import folder_paths
 
+from ..hosts.comfyui.devices import model_device, text_encoder_device
 from ..loaders.errors import CheckpointError, shortened
-from ..loaders.hosts.comfyui.devices import model_device, text_encoder_device
 from ..loaders.options import Options
 from .browser_text import FOLDERS, error_fields, without_folders
 from .last_runs import LastRun, Place, last_run
 from .loader_inputs import CHECKPOINT, FILE_INPUTS, TEXT_ENCODER, chosen_files, chosen_options
 
 if TYPE_CHECKING:
+    from ..loaders.checkpoint import Checkpoint
     from ..loaders.report import Report
-    from ..loaders.spec import Reading
 
 INSPECTOR = "QuantLoaderInspect"
 
@@ -52,14 +52,14 @@ def inspector_path(file: Any) -> str:
     return listed_path(folder, name)
 
 
-def _report_of(reading: Reading, options: Options, device: Any = None) -> Report:
+def _report_of(checkpoint: Checkpoint, options: Options, device: Any = None) -> Report:
     from ..loaders.report import describe
 
     device = device or model_device()
-    report = describe(reading, options, device)
-    if any(name.startswith(_BUNDLED_ENCODERS) for name in reading.layers):
+    report = describe(checkpoint, options, device)
+    if any(name.startswith(_BUNDLED_ENCODERS) for name in checkpoint.layers):
         # The checkpoint loader runs its text encoder as `exact`, whatever `matmul` says.
-        exact = describe(reading, replace(options, matmul="exact"), device)
+        exact = describe(checkpoint, replace(options, matmul="exact"), device)
         pairs = zip(report.layers, exact.layers, strict=True)
         report.layers = [other if layer.name.startswith(_BUNDLED_ENCODERS) else layer for layer, other in pairs]
     return report
@@ -67,29 +67,29 @@ def _report_of(reading: Reading, options: Options, device: Any = None) -> Report
 
 def file_report(path: str, options: Options) -> tuple[Report, dict[str, str]]:
     """The report and the metadata, from the header: nothing is mapped, and no file stays open."""
-    from ..loaders.hosts.comfyui.files import read_file
+    from ..hosts.comfyui.files import read_file
 
-    reading = read_file(path, options, low_rank=True)
-    return _report_of(reading, options), reading.metadata
+    checkpoint = read_file(path, options)
+    return _report_of(checkpoint, options), checkpoint.metadata
 
 
 def _planned_report(node: str, paths: list[str], options: Options, on_cpu: bool) -> Report:
     """What a loader would make of these files, likewise from their headers."""
     import torch
 
-    from ..loaders.hosts.comfyui import file_kinds
-    from ..loaders.hosts.comfyui.encoder_files import encoder_part
-    from ..loaders.hosts.comfyui.files import read_file
-    from ..loaders.hosts.model_reports import with_precise_steps
+    from ..hosts.comfyui import file_kinds
+    from ..hosts.comfyui.encoder_files import encoder_part
+    from ..hosts.comfyui.files import read_file
+    from ..hosts.model_reports import with_precise_steps
 
     checks = {TEXT_ENCODER: file_kinds.check_text_encoder, CHECKPOINT: file_kinds.check_all_in_one}
-    readings = [read_file(path, options, low_rank=True) for path in paths]
-    for reading in readings:
-        checks.get(node, file_kinds.check_diffusion_model)(reading)
+    checkpoints = [read_file(path, options) for path in paths]
+    for checkpoint in checkpoints:
+        checks.get(node, file_kinds.check_diffusion_model)(checkpoint)
     if node != TEXT_ENCODER:
-        return with_precise_steps(_report_of(readings[0], options), options)
+        return with_precise_steps(_report_of(checkpoints[0], options), options)
     device = torch.device("cpu") if on_cpu else text_encoder_device()
-    reports = [_report_of(encoder_part(reading), options, device) for reading in readings]
+    reports = [_report_of(encoder_part(checkpoint), options, device) for checkpoint in checkpoints]
     return reduce(lambda one, other: one.joined(other), reports)
 
 

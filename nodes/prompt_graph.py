@@ -11,7 +11,7 @@ import json
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from ..loaders.hosts.comfyui.execution import installed_nodes, is_link
+from ..hosts.comfyui.execution import installed_nodes, is_link
 
 # Results, which carry no model on.
 _RESULT_TYPES = ("LATENT", "IMAGE", "MASK", "VIDEO", "AUDIO", "CONDITIONING", "SIGMAS")

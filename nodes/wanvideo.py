@@ -6,7 +6,7 @@ from typing import Any
 import folder_paths
 from comfy_api.latest import io
 
-from ..loaders.hosts.wanvideo.internals.loader import PRECISIONS, attention_modes
+from ..hosts.wanvideo.internals.loader import PRECISIONS, attention_modes
 from ..loaders.options import OPTION_NAMES, Options
 from .calibrate import WanVideoCalibrate
 from .last_runs import recording
@@ -79,9 +79,9 @@ class WanVideoModelLoader(Loader):
 
     @classmethod
     def execute(cls, model: str, **inputs: Any) -> io.NodeOutput:
-        from ..loaders.hosts.wanvideo.internals.model import transformer_of
-        from ..loaders.hosts.wanvideo.loading import load_wan_model
-        from ..loaders.hosts.wanvideo.uses import after_first_pass
+        from ..hosts.wanvideo.internals.model import transformer_of
+        from ..hosts.wanvideo.loading import load_wan_model
+        from ..hosts.wanvideo.uses import after_first_pass
 
         wrappers_own = {name: value for name, value in inputs.items() if name not in OPTION_NAMES}
         path = folder_paths.get_full_path_or_raise("diffusion_models", model)

@@ -3,10 +3,11 @@
 from functools import cache
 
 import torch
+from comfy_kitchen.float_utils import roundup
 
 from .formats import FP8_DTYPES
 from .packed import PackedWeight
-from .swizzle import TILE_ROWS, round_up, unswizzle
+from .swizzle import TILE_ROWS, unswizzle
 
 E2M1_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 
@@ -37,8 +38,8 @@ def _scaled(weight: PackedWeight, rows: torch.Tensor, qdata: torch.Tensor, group
     scheme = weight.scheme
     values = _look_up(scheme.codes, qdata)
     if groups is not None:
-        grouped = values.view(len(rows), -1, scheme.traits.group)
-        grouped *= _look_up(scheme.traits.scale_codes, groups[:, : grouped.shape[1]]).unsqueeze(2)
+        grouped = values.view(len(rows), -1, scheme.format.group)
+        grouped *= _look_up(scheme.format.scale_codes, groups[:, : grouped.shape[1]]).unsqueeze(2)
     block_rows, block_columns = scheme.block_shape
     scale = weight.scale.index_select(0, rows // block_rows)
     if scale.shape[1] > 1:
@@ -58,7 +59,7 @@ def decode(weight: PackedWeight, dtype: torch.dtype) -> torch.Tensor:
     """The whole weight at its logical shape, computed in float32 and rounded once."""
     outputs, inputs = weight.scheme.shape
     result = weight.scale.new_empty((outputs, inputs), dtype=dtype)
-    step = round_up(max(1, _ELEMENTS_AT_ONCE // inputs), TILE_ROWS)
+    step = roundup(max(1, _ELEMENTS_AT_ONCE // inputs), TILE_ROWS)
     for start in range(0, outputs, step):
         stop = min(start + step, outputs)
         groups = None

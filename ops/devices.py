@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import ctypes
-import math
+import logging
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from functools import cache
 from importlib import metadata, util
+from typing import TypeVar
 
 import torch
 
@@ -21,14 +21,13 @@ _is_lasting = ContextVar("is_lasting", default=False)
 
 
 @dataclass(frozen=True)
-class Card:
-    """All that a route's verdict depends on. Versions are empty for what is not installed."""
+class DeviceInfo:
+    """All that the choice of a kernel depends on. Versions are empty for what is not installed."""
 
     kind: str  # "nvidia", "amd", "absent" for a GPU that this machine lacks, or torch's name for the device type.
     name: str
     capability: tuple[int, int] = (0, 0)  # NVIDIA's alone. ROCm reports numbers here that look like NVIDIA's.
     architecture: str = ""  # As "sm_89" or "gfx1201".
-    driver: str = ""
     runtime: str = ""  # The CUDA or ROCm that torch was built with.
     torch: str = ""
     triton: str = ""
@@ -72,17 +71,6 @@ def _installed(module: str, *distributions: str) -> str:
     return "unknown"
 
 
-def nvidia_driver() -> str:
-    with suppress(OSError, AttributeError):
-        nvml = ctypes.CDLL("nvml.dll" if sys.platform == "win32" else "libnvidia-ml.so.1")
-        if nvml.nvmlInit_v2() == 0:
-            text = ctypes.create_string_buffer(96)
-            nvml.nvmlSystemGetDriverVersion(text, len(text))
-            nvml.nvmlShutdown()  # Counted, so other users of the library keep it.
-            return text.value.decode("ascii", "replace")
-    return ""
-
-
 def _has_kitchen_cuda() -> bool:
     from comfy_kitchen.registry import registry
 
@@ -102,9 +90,9 @@ def indexed(device: torch.device) -> torch.device:
 
 
 @cache
-def identify(device: torch.device) -> Card:
+def identify(device: torch.device) -> DeviceInfo:
     """`device` is `indexed`."""
-    card = Card(
+    info = DeviceInfo(
         "absent" if device.type == "cuda" else device.type,
         str(device),
         torch=str(torch.__version__),
@@ -113,18 +101,17 @@ def identify(device: torch.device) -> Card:
         windows=sys.platform == "win32",
     )
     if device.type != "cuda" or not torch.cuda.is_available() or device.index >= torch.cuda.device_count():
-        return card
+        return info
     properties = torch.cuda.get_device_properties(device)
     if torch.version.hip:
         architecture = properties.gcnArchName.split(":")[0]
-        return replace(card, kind="amd", name=properties.name, architecture=architecture, runtime=torch.version.hip)
+        return replace(info, kind="amd", name=properties.name, architecture=architecture, runtime=torch.version.hip)
     return replace(
-        card,
+        info,
         kind="nvidia",
         name=properties.name,
         capability=(properties.major, properties.minor),
         architecture=f"sm_{properties.major}{properties.minor}",
-        driver=nvidia_driver(),
         runtime=torch.version.cuda or "",
         kitchen_cuda=_has_kitchen_cuda(),
     )
@@ -138,16 +125,6 @@ def activate(device: torch.device) -> AbstractContextManager[object]:
 def synchronize(device: torch.device) -> None:
     if device.type == "cuda":
         torch.cuda.synchronize(device)
-
-
-def free_bytes(device: torch.device) -> float:
-    """What the driver has left, what torch holds without using it, and the weights that dynamic VRAM can evict."""
-    if device.type != "cuda":
-        return math.inf
-    unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-    count_evictable = getattr(sys.modules.get("comfy_aimdo.model_vbar"), "vbars_analyze", None)
-    evictable = 0 if count_evictable is None else count_evictable(device.index)
-    return torch.cuda.mem_get_info(device)[0] + unused + evictable
 
 
 def is_capturing(device: torch.device) -> bool:
@@ -174,7 +151,7 @@ def lasting_allocations() -> Iterator[None]:
 
 
 def sums_in_half(dtype: torch.dtype) -> bool:
-    """ComfyUI's --fast and the wrapper's fp16_fast set this, which doubles the exact route's rate on a GeForce."""
+    """ComfyUI's --fast and the wrapper's fp16_fast set this, which doubles the 16-bit GEMM's rate on a GeForce."""
     return dtype == torch.float16 and getattr(torch.backends.cuda.matmul, "allow_fp16_accumulation", False)
 
 
@@ -184,3 +161,23 @@ def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, (torch.cuda.OutOfMemoryError, MemoryError)) or any(
         phrase in words for phrase in ("out of memory", "alloc_failed", "can't allocate memory")
     )
+
+
+Result = TypeVar("Result")
+
+
+@cache
+def _warn_once(activity: str) -> None:
+    logging.warning("quantloader: %s ran out of VRAM, so some layers go to the CPU, which is slower.", activity)
+
+
+def on_cpu_if_full(work: Callable[[torch.device], Result], device: torch.device, activity: str) -> Result:
+    """For work that a GPU only speeds up, and that must not fail because the GPU is full."""
+    try:
+        return work(device)
+    except RuntimeError as error:
+        if device.type == "cpu" or not is_out_of_memory(error):
+            raise
+    # Not in the handler, whose traceback holds on to what the first try allocated.
+    _warn_once(activity)
+    return work(torch.device("cpu"))

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from .scheme import Scheme
+from .swizzle import swizzle, unswizzle
 
 
 @dataclass(slots=True)
@@ -44,3 +45,23 @@ class PackedWeight:
 
     def with_policy(self, matmul: str, activations: str) -> PackedWeight:
         return replace(self, scheme=self.scheme.with_policy(matmul, activations))
+
+
+def crop_padding(weight: PackedWeight, shape: tuple[int, int]) -> PackedWeight | None:
+    """The weight at the shape that a model gives it, or None unless all that this cuts off is zero padding."""
+    scheme = weight.scheme
+    if shape == scheme.shape:
+        return weight
+    rows, columns = shape
+    if weight.block_scale is None or rows > scheme.shape[0] or columns > scheme.shape[1]:
+        return None
+    per_byte, magnitude = scheme.code_type.per_byte, scheme.code_type.magnitude_mask
+    if (weight.qdata[rows:] & magnitude).any() or (weight.qdata[:, -(-columns // per_byte) :] & magnitude).any():
+        return None
+    group = scheme.format.group
+    kept_rows, kept_columns = scheme.format.padded_shape(shape)
+    if (kept_rows, kept_columns) != weight.padded_shape:  # Some producers pad further than the layout does.
+        qdata = weight.qdata[:kept_rows, : kept_columns // per_byte].contiguous()
+        block_scale = swizzle(unswizzle(weight.block_scale)[:kept_rows, : kept_columns // group])
+        weight = replace(weight, qdata=qdata, block_scale=block_scale)
+    return replace(weight, scheme=replace(scheme, shape=shape), scale=weight.scale[:rows])

@@ -15,9 +15,9 @@ ACTIVATION_MODES = ("auto", "per-token", "per-tensor", "static")
 
 @dataclass(frozen=True)
 class Scheme:
-    """A file's header is enough to build one, and one is enough to choose a route."""
+    """A file's header is enough to build one, and one is enough to choose a kernel."""
 
-    layout: str  # A key of `FORMATS`.
+    format_name: str  # A key of `FORMATS`.
     codes: str  # A key of `CODE_TYPES`.
     shape: tuple[int, int]  # Logical (outputs, inputs).
     block: tuple[int, int] = PER_TENSOR  # Rows and columns that share one entry of `scale`. Edge blocks may be short.
@@ -29,17 +29,17 @@ class Scheme:
     )  # The file's own, where a loader's option took its place.
 
     @property
-    def traits(self) -> Format:
-        return FORMATS[self.layout]
+    def format(self) -> Format:
+        return FORMATS[self.format_name]
 
     @property
     def code_type(self) -> CodeType:
         return CODE_TYPES[self.codes]
 
     @property
-    def format(self) -> str:
+    def variant(self) -> str:
         """The name that users see."""
-        return self.traits.variant(self.block)
+        return self.format.variant(self.block)
 
     @property
     def block_shape(self) -> tuple[int, int]:
@@ -55,7 +55,7 @@ class Scheme:
     @property
     def nbytes(self) -> int:
         """Of a weight in this scheme that has no `input_scale`."""
-        byte_shapes = self.traits.code_shape(self.shape), self.traits.block_scale_shape(self.shape)
+        byte_shapes = self.format.code_shape(self.shape), self.format.block_scale_shape(self.shape)
         return sum(map(math.prod, byte_shapes)) + 4 * math.prod(self.grid)
 
     def with_policy(self, matmul: str, activations: str) -> Scheme:
@@ -77,5 +77,5 @@ class Scheme:
     @staticmethod
     @lru_cache(maxsize=4096)
     def from_text(text: str) -> Scheme:
-        layout, codes, shape, block, *policy = json.loads(text)
-        return Scheme(layout, codes, tuple(shape), tuple(block), *policy)
+        name, codes, shape, block, *policy = json.loads(text)
+        return Scheme(name, codes, tuple(shape), tuple(block), *policy)

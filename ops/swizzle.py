@@ -5,32 +5,23 @@ The grid is zero-padded to 128 rows by 4 columns and cut into 512-byte tiles. Wi
 """
 
 import torch
-import torch.nn.functional as F
+from comfy_kitchen.float_utils import from_blocked, roundup, to_blocked
 
 TILE_ROWS = 128
 TILE_COLUMNS = 4
 
 
-def round_up(value: int, multiple: int) -> int:
-    return -(-value // multiple) * multiple
-
-
 def swizzled_shape(rows: int, columns: int) -> tuple[int, int]:
-    return round_up(rows, TILE_ROWS), round_up(columns, TILE_COLUMNS)
+    return roundup(rows, TILE_ROWS), roundup(columns, TILE_COLUMNS)
 
 
 def swizzle(grid: torch.Tensor) -> torch.Tensor:
-    rows, columns = swizzled_shape(*grid.shape)
-    padded = F.pad(grid, (0, columns - grid.shape[1], 0, rows - grid.shape[0]))
-    tiles = padded.reshape(rows // TILE_ROWS, 4, 32, columns // TILE_COLUMNS, TILE_COLUMNS)
-    return tiles.transpose(1, 3).reshape(rows, columns)
+    return to_blocked(grid.contiguous(), flatten=False)
 
 
 def unswizzle(swizzled: torch.Tensor) -> torch.Tensor:
     """The grid in row order, padding included."""
-    rows, columns = swizzled.shape
-    tiles = swizzled.reshape(rows // TILE_ROWS, columns // TILE_COLUMNS, 32, 4, TILE_COLUMNS)
-    return tiles.transpose(1, 3).reshape(rows, columns)
+    return from_blocked(swizzled, *swizzled.shape)
 
 
 def joined_columns(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:

@@ -36,15 +36,15 @@ def private_cache(tmp_path_factory):
 
 
 @pytest.fixture
-def route_calls():
+def kernel_calls():
     """A function that gives the calls that each route took since it was last called."""
-    from quantloader.ops.routing import routes
+    from quantloader.ops.select import selector
 
-    seen = routes.call_totals()
+    seen = selector.call_totals()
 
     def since_last():
         nonlocal seen
-        before, seen = seen, routes.call_totals()
+        before, seen = seen, selector.call_totals()
         return Counter(seen - before)
 
     return since_last

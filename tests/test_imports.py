@@ -6,13 +6,13 @@ import pytest
 
 from support.paths import ROOT
 
-RANK = {"nodes": 3, "cli": 3, "convert": 2, "loaders": 1, "ops": 0}
+RANK = {"nodes": 3, "cli": 3, "convert": 2, "hosts": 2, "loaders": 1, "ops": 0}
 NODE_API = {"comfy_api", "comfy_execution.graph_utils", "comfyui_version", "folder_paths", "nodes", "server"}
 COMFYUI = {"comfy", "comfy_aimdo", "comfy_execution", "comfy_extras", "execution", *NODE_API}
 
 
 def may_import(parts, module):
-    if parts[:3] == ("loaders", "hosts", "comfyui"):
+    if parts[:2] == ("hosts", "comfyui"):
         return True
     return parts[0] == "nodes" and (module in NODE_API or module.split(".")[0] in NODE_API)
 
@@ -50,7 +50,7 @@ def test_the_source_follows_the_direction(package):
         ("cli/a.py", "from ..nodes import loaders"),
         ("convert/a.py", "import comfy.utils"),
         ("nodes/a.py", "from comfy_execution.progress import get_progress_state"),
-        ("loaders/hosts/wanvideo/a.py", "import comfy.model_management"),
+        ("hosts/wanvideo/a.py", "import comfy.model_management"),
         ("nodes/a.py", "from ops import routes"),
     ],
 )

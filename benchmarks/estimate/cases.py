@@ -33,7 +33,7 @@ class Comparison:
     case: Case
     ours: list[Launch]
     stock: list[Launch]
-    routes: Counter[str]
+    selector: Counter[str]
 
     @property
     def stock_seconds(self) -> float:
@@ -67,8 +67,8 @@ def compare(machine: Machine, file: str, cases: list[Case]) -> list[Comparison]:
         for case, stock_launches in zip(cases, stock, strict=True):
             block, dtype = BLOCKS[case.block], DTYPES[case.dtype]
             module = ours.our_block(block, FILES[file], dtype, case.lora)
-            before = ours.route_calls()
+            before = ours.kernel_calls()
             launches = _second_call(module, block.inputs(dtype), calls)
-            routes = Counter({route: total // 2 for route, total in (ours.route_calls() - before).items()})
-            comparisons.append(Comparison(machine, file, case, launches, stock_launches, routes))
+            selector = Counter({route: total // 2 for route, total in (ours.kernel_calls() - before).items()})
+            comparisons.append(Comparison(machine, file, case, launches, stock_launches, selector))
     return comparisons

@@ -12,18 +12,18 @@ from unittest import mock
 
 import torch
 
-from quantloader.loaders.hosts.comfyui.operations import operations
-from quantloader.loaders.hosts.lazy_weights import Delivery, Pending
-from quantloader.loaders.hosts.shared_inputs import mark_shared_inputs
+from quantloader.hosts.comfyui.operations import operations
+from quantloader.hosts.lazy_weights import Delivery, Pending
+from quantloader.hosts.shared_inputs import mark_shared_inputs
 from quantloader.loaders.options import Options
 from quantloader.ops import devices
-from quantloader.ops.adapters.branch_call import BranchCall
-from quantloader.ops.adapters.side_branch import LowRank, SideBranch
+from quantloader.ops.lora.branch_call import BranchCall
+from quantloader.ops.lora.side_branch import LowRank, SideBranch
 from quantloader.ops.packed import PackedWeight
-from quantloader.ops.routing import examiner, routes, settings, timing, trials
-from quantloader.ops.routing.plans import EXACT, Linear, Step
-from quantloader.ops.routing.samples import applied
-from quantloader.ops.routing.table import ROUTES
+from quantloader.ops.select import examiner, selector, settings, timing, trials
+from quantloader.ops.select.plans import EXACT, Linear, Step
+from quantloader.ops.select.samples import applied
+from quantloader.ops.select.table import ROUTES
 from support.fake_cuda import fake_card
 from support.fake_layers import card_of, empty, fake_branch, identified_as
 from support.fake_tensors import CUDA, Call
@@ -41,12 +41,12 @@ _timings: dict[tuple, float] = {}  # Machines with one card share most of their 
 
 
 class _Verdicts(dict):
-    """In place of the store on disk, so that each `routes.forget()` is a first use."""
+    """In place of the store on disk, so that each `selector.forget()` is a first use."""
 
     path = None
     put = dict.__setitem__
 
-    def __init__(self, card: devices.Card) -> None:
+    def __init__(self, card: devices.DeviceInfo) -> None:
         super().__init__()
 
     def exclusive(self) -> nullcontext:
@@ -112,7 +112,7 @@ def running_on(machine: Machine) -> Iterator[list[Call]]:
         mock.patch.object(examiner, "_timed_branch", lambda _, __, case: fake_branch(case.scheme.shape, case.dtype)),
         mock.patch.object(examiner.Examiner, "switch_off", _raise),
     ):
-        routes.forget()
+        selector.forget()
         yield calls
 
 
@@ -135,8 +135,8 @@ def our_block(block: Block, file: File, dtype: torch.dtype, with_lora: bool) -> 
     return module
 
 
-def route_calls() -> Counter[str]:
-    return routes.call_totals()
+def kernel_calls() -> Counter[str]:
+    return selector.call_totals()
 
 
 class Winner(NamedTuple):
@@ -150,9 +150,9 @@ def winners(weight: PackedWeight, dtype: torch.dtype, with_lora: bool) -> list[W
 
     @cache
     def steps_without(*switched_off: str) -> list[Step]:
-        routes.forget()
+        selector.forget()
         with mock.patch.object(settings, "switched_off", lambda: frozenset(switched_off)):
-            return routes.prepare(weight, dtype, with_lora).steps
+            return selector.prepare(weight, dtype, with_lora).steps
 
     found = []
     for size, step in enumerate(steps_without()):

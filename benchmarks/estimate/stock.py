@@ -7,7 +7,7 @@ import comfy.model_management
 import comfy.ops
 import torch
 
-from quantloader.loaders.serialize import layer_tensors
+from quantloader.loaders.save import layer_tensors
 from support.fake_tensors import CUDA
 
 from .blocks import Block, linear_layers

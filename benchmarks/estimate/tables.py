@@ -54,7 +54,7 @@ def shares(comparisons: list[Comparison]) -> str:
     for (gpu, file), cells in rows.items():
         plain = cells[True, False][0]
         ratios = [_cell(cells[column]) for column in product((True, False), (False, True))]
-        route = plain.routes.most_common(1)[0][0]
+        route = plain.selector.most_common(1)[0][0]
         lines.append([gpu, file, f"{plain.stock_seconds * 1e3:.1f}", *ratios, route])
     return markdown(["Card", "File", "Stock, ms", "Triton", "and a LoRA", "No Triton", "and a LoRA", "Route"], lines)
 
@@ -87,6 +87,6 @@ def breakdown(comparison: Comparison) -> str:
 def title(comparison: Comparison) -> str:
     case = comparison.case
     lora = "with a LoRA" if case.lora else "no LoRA"
-    routes = ", ".join(f"{calls} on {route}" for route, calls in comparison.routes.most_common())
+    selector = ", ".join(f"{calls} on {route}" for route, calls in comparison.selector.most_common())
     model = f"{case.block}, {comparison.file}, {case.dtype}, {lora}"
-    return f"{comparison.machine}; {model}: {comparison.share:.3f} ({routes})"
+    return f"{comparison.machine}; {model}: {comparison.share:.3f} ({selector})"

@@ -10,13 +10,13 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from ...ops.adapters.side_branch import LowRank, SideBranch
 from ...ops.formats import FP8_DTYPES, MXFP8, NVFP4
-from ...ops.layer_call import layer_linear
-from ...ops.layouts import wrap
+from ...ops.linear import linear
+from ...ops.lora.side_branch import LowRank, SideBranch
 from ...ops.packed import PackedWeight
-from ...ops.quantizers import requantize
-from ...ops.routing import routes
+from ...ops.quantize import requantize
+from ...ops.select import selector
+from ...ops.tensor.layout import wrap
 from ..flags import long_name
 from ..stock import has_gemm, kitchen_tensor, stock_linear, stock_reads
 
@@ -42,7 +42,7 @@ class Layer:
         """With the LoRA rounded into both weights, as ComfyUI does once before it samples."""
         if self.lora is None:
             return self
-        values = self.patched(routes.dequantize(self.packed, torch.float32))
+        values = self.patched(selector.dequantize(self.packed, torch.float32))
         home = values.device if values.is_cuda else "cpu"  # Others may have no FP8 dtypes.
         packed = requantize(values.to(home), self.packed.to(home), seed=1).to(values.device)
         weight = self.patched(self.weight).to(self.weight.dtype)
@@ -54,7 +54,7 @@ def _ours(layer: Layer) -> tuple[Linear, str]:
     if layer.lora is not None:
         branch = SideBranch([layer.lora], layer.packed.scheme.shape, layer.weight.device, layer.weight.dtype)
         branch.set_strengths([[1.0]])
-    return lambda x: layer_linear(x, weight, layer.bias, branch=branch), ""  # Its route is counted, not assumed.
+    return lambda x: linear(x, weight, layer.bias, branch=branch), ""  # Its route is counted, not assumed.
 
 
 def _unquantized(layer: Layer) -> tuple[Linear, str]:
@@ -63,7 +63,7 @@ def _unquantized(layer: Layer) -> tuple[Linear, str]:
 
 def _dequantize(layer: Layer) -> tuple[Linear, str]:
     packed, scheme = layer.packed, layer.packed.scheme
-    if stock_reads(scheme.format):
+    if stock_reads(scheme.variant):
         weight = kitchen_tensor(packed, layer.weight.dtype)
         return lambda x: F.linear(x, weight.dequantize(), layer.bias), "kitchen's dequantizer, then matmul"
 
@@ -105,18 +105,18 @@ def _torchao_weight_only(layer: Layer) -> Any:
     from torchao.prototype.mx_formats.nvfp4_tensor import NVFP4Tensor
 
     packed, scheme = layer.packed, layer.packed.scheme
-    if scheme.traits is MXFP8:
+    if scheme.format is MXFP8:
         return MXTensor.to_mx(layer.weight, torch.float8_e4m3fn, scaling_mode=ScaleCalculationMode.RCEIL)
-    if scheme.traits is NVFP4:
+    if scheme.format is NVFP4:
         return NVFP4Tensor.to_nvfp4(layer.weight, per_tensor_scale=packed.scale.reshape(()))
     whole_axes = {"fp8-tensor": ao.PerTensor(), "fp8-channel": ao.PerRow()}
-    granularity = whole_axes.get(scheme.format) or ao.PerBlock(list(scheme.block))
+    granularity = whole_axes.get(scheme.variant) or ao.PerBlock(list(scheme.block))
     return ao.Float8Tensor.from_hp(layer.weight, granularity=granularity)
 
 
 def _torchao(layer: Layer) -> tuple[Linear, str]:
     """torchao quantizes the float weight itself, and runs uncompiled like the others."""
-    format = layer.packed.scheme.format
+    format = layer.packed.scheme.variant
     if not has_gemm(layer.packed) or format == "fp8-block":  # It has no GEMM for 1x64 blocks.
         weight = _torchao_weight_only(layer)
         if format == "mxfp8":  # Its F.linear refuses an MXFP8 weight with a float input.

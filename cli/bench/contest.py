@@ -12,9 +12,9 @@ import torch
 import torch.nn.functional as F
 
 from ...loaders.errors import shortened
-from ...ops.adapters.side_branch import LowRank
-from ...ops.quantizers import quantize
-from ...ops.routing import routes
+from ...ops.lora.side_branch import LowRank
+from ...ops.quantize import quantize
+from ...ops.select import selector
 from ..stock import calibrated_scale, comfyui_backends
 from .contenders import CONTENDERS, Layer, Linear, reads
 from .measure import CLOCKS, median_seconds, peak_bytes
@@ -113,13 +113,13 @@ def _measure(
         row, call = rows[name], partial(workload.forward, linears, x)
         with _noting_failure(row):
             call()  # Compiles kernels, and lets our routes run their first-use checks.
-            before, loras_before = routes.call_totals(), routes.lora_calls.copy()
+            before, loras_before = selector.call_totals(), selector.lora_calls.copy()
             error = float((call()[:COMPARED_TOKENS] - truth).norm() / truth.norm())
             if not math.isfinite(error):
                 raise ArithmeticError("the result holds NaN or infinity")
             row.error, row.peak_bytes = error, peak_bytes(call, settings.device)
-            row.route = " + ".join(sorted(routes.call_totals() - before)) or row.route
-            if ways := routes.lora_calls - loras_before:
+            row.route = " + ".join(sorted(selector.call_totals() - before)) or row.route
+            if ways := selector.lora_calls - loras_before:
                 row.route += f", LoRA {' + '.join(sorted(ways))}"
             calls[name] = call
     for name, seconds in median_seconds(calls, settings.device, settings.repeats, CLOCKS[settings.clock]).items():

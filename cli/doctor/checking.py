@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 import torch
 
 from ...ops import devices
-from ...ops.routing import timing
+from ...ops.select import timing
 from ..bench.measure import median_seconds
 
 # A long input is this many tokens over and over. It is a prime, so a tile in the wrong place holds other tokens.

@@ -11,7 +11,7 @@ import torch
 
 from ...loaders.errors import printable
 from ...ops import devices
-from ...ops.routing import routes, settings, table, verdicts
+from ...ops.select import selector, settings, table, verdicts
 from ..flags import DTYPES, add_layer_flags, find_device, whole_number
 from . import full, full_report, overview, worker
 
@@ -33,7 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _reset() -> tuple[dict[str, Any], str]:
     folder, removed = str(verdicts.folder()), verdicts.reset()
-    routes.forget()
+    selector.forget()
     found = "Forgot the checks and timings" if removed else "There were no checks or timings"
     text = f"{found} in {folder}. Restart ComfyUI to have the kernels checked again."
     return {"store": folder, "removed": removed}, text
@@ -46,7 +46,7 @@ def _switch(route_ids: list[str], on: bool) -> tuple[dict[str, Any], str]:
             raise ValueError(f"No route called {route_id!r} can be switched. Choose from: {', '.join(known)}.")
     off = off.difference(route_ids) if on else off.union(route_ids)
     settings.store_switched_off(off)
-    routes.forget()
+    selector.forget()
     text = f"Switched {'on' if on else 'off'}: {', '.join(route_ids)}. Restart ComfyUI for that to take effect."
     return {"switched_off": sorted(off)}, text
 

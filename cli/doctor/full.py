@@ -9,10 +9,10 @@ from dataclasses import dataclass, field
 import torch
 
 from ...ops import devices, transfers
-from ...ops.devices import Card
+from ...ops.devices import DeviceInfo
 from ...ops.kernels.tiles import Tile
-from ...ops.routing import settings
-from ...ops.routing.wording import error_text
+from ...ops.select import settings
+from ...ops.select.wording import error_text
 from ..flags import SHORT_NAMES, default_dtype
 from . import sweep
 from .planning import backends_of, route_rows, sizes_for
@@ -27,12 +27,12 @@ _SWEEP_SHARE = 0.4  # At most: knowing that the routes are right matters more th
 @dataclass
 class Findings:
     device: torch.device
-    card: Card
+    card: DeviceInfo
     activations: str
     minutes: float
     tuned_tiles: dict[str, Tile]  # The routes ran with these.
     contests: dict[str, sweep.Contest] = field(default_factory=dict)
-    routes: list[Row] = field(default_factory=list)
+    selector: list[Row] = field(default_factory=list)
     transfers: Row | None = None
     tiles_changed: bool = False
     store_error: str = ""
@@ -42,12 +42,12 @@ class Findings:
     @property
     def rows(self) -> list[Row]:
         tile_rows = [row for contest in self.contests.values() for row in contest.rows.values()]
-        return [*self.routes, *tile_rows, *filter(None, [self.transfers])]
+        return [*self.selector, *tile_rows, *filter(None, [self.transfers])]
 
     @property
     def failures(self) -> list[Row]:
         """A tile that is neither the default nor a winner harms nobody by failing."""
-        in_use = [*self.routes, *(contest.default for contest in self.contests.values()), self.transfers]
+        in_use = [*self.selector, *(contest.default for contest in self.contests.values()), self.transfers]
         return [row for row in in_use if row is not None and row.outcome.state in FAILURES]
 
     @property
@@ -94,6 +94,6 @@ def examine(device: torch.device, dtype: torch.dtype | None, activations: str, m
         Workers(device, sizes.patience, findings.tuned_tiles).run([*others, *groups], began + budget)
     except KeyboardInterrupt:  # What has been found is still worth printing.
         findings.was_cancelled = True
-    findings.routes = [row for group in groups for row in group]
+    findings.selector = [row for group in groups for row in group]
     findings.seconds = time.monotonic() - began
     return findings

@@ -7,8 +7,8 @@ from collections import Counter, defaultdict
 from dataclasses import asdict
 from typing import Any
 
-from ...ops.routing import settings, table
-from ...ops.routing.wording import triton_remedy
+from ...ops.select import settings, table
+from ...ops.select.wording import triton_remedy
 from ..bench.report import hardware, markdown_table, milliseconds
 from ..bench.workloads import LORA_RANK
 from ..stock import stock_reads
@@ -138,7 +138,7 @@ def as_text(findings: Findings) -> str:
     lengths = [f"{tokens:,} tokens" for tokens in sizes_for(findings.card).tokens]
     header = ["Route", "Backend", "Format", "Layer", "Check", "dB", *lengths, "Of stock"]
     parts = ["\n".join(f"- {fact}" for fact in facts)]
-    parts += [markdown_table(header, [_route_line(row) for row in findings.routes]), _LEGEND]
+    parts += [markdown_table(header, [_route_line(row) for row in findings.selector]), _LEGEND]
     if findings.contests:
         lines = [_tile_line(kernel, contest, findings) for kernel, contest in findings.contests.items()]
         parts.append(markdown_table(["Triton kernel", "In use", "Default", "Others, and their speed over it"], lines))
@@ -162,7 +162,7 @@ def as_json(findings: Findings) -> dict[str, Any]:
         "minutes": findings.minutes,
         "seconds": round(findings.seconds, 1),
         "cancelled": findings.was_cancelled,
-        "routes": [_row_json(row) for row in findings.routes],
+        "routes": [_row_json(row) for row in findings.selector],
         "tiles": [_row_json(row) for contest in findings.contests.values() for row in contest.rows.values()],
         "tuned_tiles": findings.tuned_tiles,
         "transfers": findings.transfers and _row_json(findings.transfers),

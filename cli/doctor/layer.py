@@ -6,13 +6,13 @@ from dataclasses import replace
 
 import torch
 
-from ...ops.adapters.branch_call import BranchCall
 from ...ops.decode import decode
-from ...ops.routing import timing
-from ...ops.routing.plans import Linear
-from ...ops.routing.samples import sample_branch, sample_weight
-from ...ops.routing.verdicts import SIZE_CLASSES
+from ...ops.lora.branch_call import BranchCall
 from ...ops.scheme import Scheme
+from ...ops.select import timing
+from ...ops.select.plans import Linear
+from ...ops.select.samples import sample_branch, sample_weight
+from ...ops.select.verdicts import SIZE_CLASSES
 from ..stock import calibrated_scale
 from .checking import WrongResult, distinct_tokens, judge, repeated
 

@@ -8,14 +8,14 @@ import torch
 from ... import __version__
 from ...loaders.errors import printable
 from ...ops import devices
-from ...ops.devices import Card
+from ...ops.devices import DeviceInfo
 from ...ops.formats import VARIANTS
-from ...ops.quantizers import scheme_for
-from ...ops.routing import routes, settings, verdicts
-from ...ops.routing.samples import sample_weight
-from ...ops.routing.timing import timed_tokens
-from ...ops.routing.wording import error_text, triton_remedy
+from ...ops.quantize import scheme_for
 from ...ops.scheme import Scheme
+from ...ops.select import selector, settings, verdicts
+from ...ops.select.samples import sample_weight
+from ...ops.select.timing import timed_tokens
+from ...ops.select.wording import error_text, triton_remedy
 from ..flags import SHORT_NAMES
 from ..stock import comfyui_backends
 
@@ -26,19 +26,19 @@ def _examine_format(scheme: Scheme, device: torch.device, dtype: torch.dtype) ->
     timings = []
     if devices.identify(device).is_gpu:
         try:
-            plan = routes.prepare(sample_weight(scheme, torch.Generator()).to(device), dtype)
+            plan = selector.prepare(sample_weight(scheme, torch.Generator()).to(device), dtype)
         except RuntimeError as error:  # Out of memory, or a kernel took the device down with it.
             raise ValueError(
-                f"{device} stopped working while {scheme.format} was checked ({error_text(error)}). "
+                f"{device} stopped working while {scheme.variant} was checked ({error_text(error)}). "
                 "Close other programs that use it, and run doctor again: a kernel that crashed is now switched off."
             ) from error
         if plan.has_kernel:
             steps = zip(timed_tokens(SHAPE) or (), plan.steps, strict=True)
             timings = [{"tokens": tokens, "route": step.route, "speedup": step.speedup} for tokens, step in steps]
-    return {"format": scheme.format, **asdict(routes.describe(scheme, device)), "timings": timings}
+    return {"format": scheme.variant, **asdict(selector.describe(scheme, device)), "timings": timings}
 
 
-def machine_advice(card: Card) -> list[str]:
+def machine_advice(card: DeviceInfo) -> list[str]:
     advice = []
     if card.suits_triton and not card.triton:
         advice.append(f"Triton would make the work around each GEMM faster. {triton_remedy(card)}")
@@ -47,7 +47,7 @@ def machine_advice(card: Card) -> list[str]:
     return advice
 
 
-def _advice(card: Card, formats: list[dict[str, Any]]) -> list[str]:
+def _advice(card: DeviceInfo, formats: list[dict[str, Any]]) -> list[str]:
     advice = [entry["remedy"] for entry in formats if entry["remedy"]]
     if not any(triton_remedy(card) in line for line in advice):
         advice += machine_advice(card)
@@ -76,7 +76,7 @@ def examine(device: torch.device, dtype: torch.dtype, matmul: str, activations: 
     }
 
 
-def machine_lines(card: Card) -> list[str]:
+def machine_lines(card: DeviceInfo) -> list[str]:
     hardware = [card.name, card.architecture, card.driver and f"driver {card.driver}"]
     software = [f"PyTorch {card.torch}", f"Triton {card.triton}" if card.triton else "no Triton"]
     software.append(f"comfy-kitchen {card.kitchen}")
@@ -88,7 +88,7 @@ def machine_lines(card: Card) -> list[str]:
     ]
 
 
-def as_text(report: dict[str, Any], card: Card) -> str:
+def as_text(report: dict[str, Any], card: DeviceInfo) -> str:
     lines = [
         *machine_lines(card),
         "",

@@ -8,13 +8,13 @@ from dataclasses import dataclass, replace
 import torch
 
 from ...ops import devices
-from ...ops.devices import Card
+from ...ops.devices import DeviceInfo
 from ...ops.formats import VARIANTS
-from ...ops.quantizers import scheme_for
-from ...ops.routing import settings, table
-from ...ops.routing.plans import CPU, EXACT, Case
-from ...ops.routing.table import Route
+from ...ops.quantize import scheme_for
 from ...ops.scheme import Scheme
+from ...ops.select import settings, table
+from ...ops.select.plans import CPU, EXACT, Case
+from ...ops.select.table import Route
 from ..bench.workloads import VIDEO_TOKENS, WAN_BLOCKS
 from ..flags import DTYPES
 from .tasks import SKIPPED, Outcome, RouteTask, Row
@@ -34,11 +34,11 @@ GPU_SIZES = Sizes((4096, VIDEO_TOKENS), patience=75)
 OTHER_SIZES = Sizes((256,), patience=150)
 
 
-def sizes_for(card: Card) -> Sizes:
+def sizes_for(card: DeviceInfo) -> Sizes:
     return GPU_SIZES if card.is_gpu else OTHER_SIZES
 
 
-def backends_of(card: Card) -> list[str]:
+def backends_of(card: DeviceInfo) -> list[str]:
     """In the order that routing prefers them."""
     present = {"triton": card.triton and card.suits_triton, "kitchen": card.kitchen_cuda, "torch": card.is_gpu}
     return [name for name, is_present in present.items() if is_present]

@@ -13,11 +13,11 @@ import torch
 
 from ...ops import devices
 from ...ops.formats import PER_TENSOR
-from ...ops.routing import routes, table
-from ...ops.routing.bound import Bound, Exact, Plain, dequantizer
-from ...ops.routing.plans import EXACT, Linear
-from ...ops.routing.wording import error_text
 from ...ops.scheme import Scheme
+from ...ops.select import selector, table
+from ...ops.select.bound import Bound, Exact, Plain, dequantizer
+from ...ops.select.plans import EXACT, Linear
+from ...ops.select.wording import error_text
 from ..flags import DTYPES
 from ..stock import stock_linear
 from .checking import MARGIN_DB, ROUNDING_ONLY_DB, fitting_tokens, seconds_each
@@ -29,7 +29,7 @@ from .tasks import PASSED, Outcome, RouteTask
 def _kernel(task: RouteTask, scheme: Scheme) -> tuple[Linear, float]:
     """The route with nothing to fall back on, and the accuracy that it must reach."""
     if not task.backend:
-        return Plain(routes.linear), ROUNDING_ONLY_DB
+        return Plain(selector.linear), ROUNDING_ONLY_DB
     if task.route == EXACT:
         return Exact(dequantizer(task.backend)), ROUNDING_ONLY_DB
     route = next(route for route in table.ROUTES if route.id == task.route)

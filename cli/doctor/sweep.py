@@ -7,12 +7,12 @@ from dataclasses import dataclass, field
 from itertools import chain, zip_longest
 
 from ...ops import devices
-from ...ops.devices import Card
+from ...ops.devices import DeviceInfo
 from ...ops.kernels import tiles
 from ...ops.kernels.tiles import Tile
-from ...ops.routing import settings
-from ...ops.routing.choosing import CLEARLY_FASTER
-from ...ops.routing.verdicts import Store
+from ...ops.select import settings
+from ...ops.select.choosing import CLEARLY_FASTER
+from ...ops.select.verdicts import Store
 from ..flags import DTYPES
 from .planning import sizes_for
 from .processes import Workers
@@ -62,7 +62,7 @@ def sweep(contests: dict[str, Contest], workers: Workers, dtype: str, deadline: 
     workers.run([[row for row in chain(*zip_longest(*rivals)) if row is not None]], deadline)
 
 
-def _forget_timings(card: Card) -> None:
+def _forget_timings(card: DeviceInfo) -> None:
     """What has failed on this card stays switched off."""
     store = Store(card)
     with store.exclusive(wait=False):
@@ -77,7 +77,7 @@ def winners(contests: Mapping[str, Contest], earlier: Mapping[str, Tile]) -> dic
     return {kernel: tile for kernel, tile in found.items() if tile is not None}
 
 
-def store_winners(card: Card, found: Mapping[str, Tile]) -> None:
+def store_winners(card: DeviceInfo, found: Mapping[str, Tile]) -> None:
     _forget_timings(card)  # First: timings that were taken with other tiles must not outlive them.
     settings.store_tuned_tiles(card, found)
 

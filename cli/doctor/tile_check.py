@@ -12,22 +12,22 @@ from functools import partial
 from statistics import geometric_mean
 
 import torch
+from comfy_kitchen.float_utils import roundup
 
 from ...ops import devices
-from ...ops.adapters.appending import MOST_RANK
 from ...ops.decode import decode
 from ...ops.formats import FORMATS, FP8, PER_CHANNEL, PER_TENSOR, VARIANTS, WHOLE, Format
 from ...ops.kernels import tiles
 from ...ops.kernels.backend import Backend, Quantizing, Scaling, Tail, load_backend
 from ...ops.kernels.expanded import expanded_scheme
 from ...ops.kernels.operands import ALIGNMENT, wide_dtype
+from ...ops.lora.appending import MOST_RANK
 from ...ops.packed import PackedWeight
-from ...ops.routing import table
-from ...ops.routing.bound import Bound
-from ...ops.routing.samples import sample_weight
-from ...ops.routing.table import Route
 from ...ops.scheme import Scheme
-from ...ops.swizzle import round_up
+from ...ops.select import table
+from ...ops.select.bound import Bound
+from ...ops.select.samples import sample_weight
+from ...ops.select.table import Route
 from ..bench.workloads import LORA_RANK
 from ..flags import DTYPES
 from ..stock import calibrated_scale
@@ -79,7 +79,7 @@ def _dequantize(setup: Setup) -> Launches:
     for weight in setup.weights([FP8.variant(PER_TENSOR), *_formats_with_scales_along_k()]):
         launch = partial(setup.backend.dequantize, weight, setup.dtype)
         if not torch.equal(launch(), decode(weight, setup.dtype)):
-            raise WrongResult(f"{weight.scheme.format}: it gave other values than the weight holds")
+            raise WrongResult(f"{weight.scheme.variant}: it gave other values than the weight holds")
         yield launch
 
 
@@ -89,7 +89,7 @@ def _expand(setup: Setup) -> Launches:
         result = decode(PackedWeight(expanded_scheme(weight.scheme), *launch()), torch.float32)
         truth = decode(weight, torch.float32)
         typical = truth.norm(dim=1, keepdim=True) / truth.shape[1] ** 0.5
-        judge(result, truth, typical, _LEAST_DB[8], weight.scheme.format)
+        judge(result, truth, typical, _LEAST_DB[8], weight.scheme.variant)
         yield launch
 
 
@@ -103,7 +103,7 @@ def _checked_quantizing(setup: Setup, format: Format, scaling: Scaling, rank: in
     given = calibrated_scale(float(rows.abs().max()), scheme, device)
     if given is not None:
         given = given.reshape(1, 1) if scaling is Scaling.EXPECTED else None
-    wanted = Quantizing(format, (round_up(setup.tokens, ALIGNMENT), inputs + rank), scaling, given, tail)
+    wanted = Quantizing(format, (roundup(setup.tokens, ALIGNMENT), inputs + rank), scaling, given, tail)
     launch = partial(setup.backend.quantize, repeated(rows, setup.tokens, device), wanted)
 
     codes, scale, block_scale = launch()

@@ -15,10 +15,11 @@ from typing import NoReturn
 
 import torch
 
-from ...ops import devices, transfers_check
+from ...ops import devices
 from ...ops.kernels import tiles
-from ...ops.routing.wording import error_text
+from ...ops.select.wording import error_text
 from ..stock import comfyui_backends
+from . import transfer_check as transfers_check
 from .checking import WrongResult
 from .route_check import check_route
 from .tasks import CRASHED, NO_ROOM, PASSED, RAISED, TASK_TYPES, WRONG, Outcome, RouteTask, Task, TileTask

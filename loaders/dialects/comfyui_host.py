@@ -10,15 +10,15 @@ from typing import Any
 import torch
 
 from ...ops.formats import FORMATS, FP8
+from ..checkpoint import KitchenLayerSpec
 from ..errors import shortened
 from ..evidence.scale_order import doubt_order
 from ..evidence.unknown_settings import check_declarations
 from ..files.header import ASK_AUTHOR, Entry, whole_numbers
+from ..kitchen_formats import INTEGER_FORMATS, KitchenFormat, kitchen_format
 from ..reading.dialect import INTEGER, Dialect
 from ..reading.grouped import Grouped
-from ..reading.kitchen_formats import INTEGER_FORMATS, KitchenFormat, kitchen_format
 from ..reading.stored import Specs, StoredFile, StoredLayer
-from ..spec import ForeignLayer
 
 _HARMLESS_FIELDS = ("num_experts", "per_row", "per_channel", "quant_group_size", "bits")
 _WIDTHS = (3, 4, 5, 6)  # Those of kitchen's grouped integers, which it tells from the size of a row.
@@ -123,7 +123,7 @@ def _first_expert(layer: StoredLayer, weight: Entry, scales: Entry) -> Grouped:
     return Grouped(unpadded, FORMATS[layer.declared_kind], codes, grid)
 
 
-def _spec(layer: StoredLayer, banks: list[Grouped]) -> ForeignLayer:
+def _spec(layer: StoredLayer, banks: list[Grouped]) -> KitchenLayerSpec:
     weight = layer.need("weight")
     if format := kitchen_format(layer.format):
         is_integer = layer.declared_kind == INTEGER
@@ -141,7 +141,7 @@ def _spec(layer: StoredLayer, banks: list[Grouped]) -> ForeignLayer:
     parts["weight"] = weight
     nbytes = sum(entry.nbytes for entry in parts.values())
     loaders = partial(_stored, layer, parts), partial(_load, layer, parts, shape)
-    return ForeignLayer(layer.format, shape, nbytes, layer.declaration, *loaders)
+    return KitchenLayerSpec(layer.format, shape, nbytes, layer.declaration, *loaders)
 
 
 def _check_fields(layers: list[StoredLayer], source: StoredFile) -> None:

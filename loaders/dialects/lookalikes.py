@@ -15,6 +15,7 @@ from ...ops.decode import decode
 from ...ops.formats import CODE_TYPES, FORMATS, MXFP8, Format
 from ...ops.packed import PackedWeight
 from ...ops.swizzle import swizzled_shape
+from ..checkpoint import Notice
 from ..evidence import modelopt
 from ..evidence.config import MODELOPT
 from ..evidence.scale_order import LIKELY_LEAD, doubt_order, find_order, order_of
@@ -22,7 +23,6 @@ from ..files.shards import has_export_name
 from ..reading.dialect import Dialect
 from ..reading.grouped import Grouped, codes_per_byte, usual_format, usual_grouped
 from ..reading.stored import Specs, StoredFile, StoredLayer
-from ..spec import Notice
 
 _COMFYUI = "ComfyUI"
 _SWAP = "swap_weight_nibbles"
@@ -63,7 +63,7 @@ def _unlike_comfyui(item: Grouped) -> bool:
 
 def _modelopt_trace(source: StoredFile, first: Grouped) -> str:
     """Where the file names ModelOpt, if that can be about layers like this one."""
-    declared_by, metadata = first.layer.declared_by, source.checkpoint.metadata
+    declared_by, metadata = first.layer.declared_by, source.files.metadata
     if first.layer.format in modelopt.LABELS:
         return "the header"
     config = source.sidecar.config if declared_by else source.sidecar.needed()
@@ -77,7 +77,7 @@ def _modelopt_trace(source: StoredFile, first: Grouped) -> str:
         own = config.in_header and "prompt" not in metadata and config.covers(source.sidecar.bits)
     else:
         # ModelOpt marks each of its files as "pt", which ComfyUI's tools have no reason to.
-        exported = metadata.get("format") == "pt" and has_export_name(source.checkpoint.files[0])
+        exported = metadata.get("format") == "pt" and has_export_name(source.files.files[0])
         own = config.covers({CODE_TYPES[first.format.codes].bits}) and (config.in_header or exported)
     return config.place if own else ""
 
@@ -90,7 +90,7 @@ def _declared(items: list[Grouped], source: StoredFile, order: bool | None, why:
             return _Verdict(_COMFYUI, True, f"{reason}, but {why}", '"modelopt"')
     elif order is False:  # ModelOpt can write the header's table too.
         return _Verdict(MODELOPT, False, f"the header declares them as ComfyUI does, but {why}", '"comfyui"')
-    elif items[0].has_nibbles and has_export_name(source.checkpoint.files[0]):
+    elif items[0].has_nibbles and has_export_name(source.files.files[0]):
         config = source.sidecar.config
         if config and config.producer == MODELOPT and config.covers({CODE_TYPES[items[0].format.codes].bits}):
             reason = f"the header declares them as ComfyUI does, but {config.place} names ModelOpt"
@@ -128,8 +128,8 @@ def _from_modelopt(items: list[Grouped], source: StoredFile, place: str, order: 
 
 def _is_from_lightricks(source: StoredFile) -> bool:
     """They publish LTX for ComfyUI, under its prefix and with the model's config in the header, but with no marker."""
-    has_config = '"transformer"' in source.checkpoint.metadata.get("config", "")
-    return has_config and "model.diffusion_model.transformer_blocks.0.scale_shift_table" in source.checkpoint.entries
+    has_config = '"transformer"' in source.files.metadata.get("config", "")
+    return has_config and "model.diffusion_model.transformer_blocks.0.scale_shift_table" in source.files.entries
 
 
 def _decide(items: list[Grouped], source: StoredFile) -> _Verdict:

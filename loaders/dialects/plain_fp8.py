@@ -7,12 +7,12 @@ from typing import TypeVar
 
 import torch
 
+from ..checkpoint import LayerSpec, Notice, TensorSpec
 from ..errors import list_briefly
 from ..files.header import Entry
 from ..reading.canonical import decoded_spec, fp8_spec
 from ..reading.dialect import Dialect
 from ..reading.stored import CODES, Specs, StoredFile, StoredLayer
-from ..spec import LayerSpec, Notice, TensorSpec
 
 _EMBEDDING = re.compile(r"(^|\.)(shared|wte|embed_tokens\w*|\w*embeddings?|relative_attention_bias)$")
 _SAMPLE_BYTES = 1 << 14
@@ -35,7 +35,7 @@ def claims(layer: StoredLayer) -> bool:
 def _typical_size(layer: StoredLayer) -> float:
     weight = layer.parts["weight"]
     middle = max(0, weight.nbytes - _SAMPLE_BYTES) // 2
-    values = layer.source.checkpoint.sample(weight, _SAMPLE_BYTES, middle).view(weight.dtype).float()
+    values = layer.source.files.sample(weight, _SAMPLE_BYTES, middle).view(weight.dtype).float()
     return float(values.nan_to_num(0, 0, 0).square().mean().sqrt())
 
 
@@ -43,7 +43,7 @@ def _reaches(layer: StoredLayer, weight: Entry, share: float) -> bool:
     """Whether any code is as large as this share of the type's range."""
     least = torch.tensor(torch.finfo(weight.dtype).max * share, device="cpu").to(weight.dtype).view(torch.uint8)
     return any(
-        (layer.source.checkpoint.sample(weight, _BYTES_AT_ONCE, skip) & 0x7F).max() >= least
+        (layer.source.files.sample(weight, _BYTES_AT_ONCE, skip) & 0x7F).max() >= least
         for skip in range(0, weight.nbytes, _BYTES_AT_ONCE)
     )
 

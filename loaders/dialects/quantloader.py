@@ -2,6 +2,7 @@
 
 from ...ops.formats import FORMATS, PER_CHANNEL, PER_TENSOR, Format
 from ...ops.scheme import Scheme
+from ..checkpoint import LayerSpec
 from ..errors import shortened
 from ..evidence.scale_order import doubt_order
 from ..files.header import ASK_AUTHOR
@@ -9,8 +10,7 @@ from ..reading.canonical import fp8_spec, matrix_shape
 from ..reading.dialect import ANY_FORMAT, Dialect
 from ..reading.grouped import usual_grouped
 from ..reading.stored import Specs, StoredFile, StoredLayer
-from ..serialize import OWN_FORMAT, OWN_FORMAT_VERSION
-from ..spec import LayerSpec
+from ..save import OWN_FORMAT, OWN_FORMAT_VERSION
 
 
 def claims(layer: StoredLayer) -> bool:

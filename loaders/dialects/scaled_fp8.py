@@ -7,6 +7,7 @@ import math
 import torch
 
 from ...ops.formats import FP8, FP8_DTYPES, PER_CHANNEL, PER_TENSOR
+from ..checkpoint import Notice, TensorSpec
 from ..errors import list_briefly
 from ..evidence.config import COMPRESSED_TENSORS, DEEPSEEK, MODELOPT
 from ..evidence.modelopt import FP8_LABELS
@@ -15,7 +16,6 @@ from ..files.header import E8M0, Entry
 from ..reading.canonical import decoded_spec, fp8_codes, fp8_spec, matrix_shape
 from ..reading.dialect import Dialect
 from ..reading.stored import CODES, Lazy, Specs, StoredFile, StoredLayer, suffix
-from ..spec import Notice, TensorSpec
 
 _SCALE_KEYS = ("weight_scale", "scale_weight", "weight_scale_inv")  # All three multiply.
 # convert_to_quant appends the scales' granularity to ComfyUI's labels.

@@ -7,11 +7,11 @@ transposed, to [K, N] with [1, N]. Only the config says whether the weights were
 from dataclasses import replace
 
 from ...ops.formats import PER_CHANNEL
+from ..checkpoint import LayerSpec, Notice
 from ..files.header import Entry
 from ..reading.canonical import fp8_spec
 from ..reading.dialect import Dialect
 from ..reading.stored import CODES, Specs, StoredFile, StoredLayer
-from ..spec import LayerSpec, Notice
 
 _METHOD = "sdnq"
 # Those that matter leave a tensor of their own, such as svd_up or zero_point, which is refused. use_hadamard does not.

@@ -32,11 +32,11 @@ def header_keys(metadata: dict[str, str]) -> set[str]:
 
 
 def _attributes(layer: StoredLayer) -> dict[str, Any]:
-    checkpoint = layer.source.checkpoint
-    text = checkpoint.metadata.get(f"{layer.name}.weight")
+    files = layer.source.files
+    text = files.metadata.get(f"{layer.name}.weight")
     if text is None:  # A tool that saves the tensors again drops the header.
         return {}
-    entry = parse_json(text, checkpoint.path, "Its torchao header entry", layer.name)
+    entry = parse_json(text, files.path, "Its torchao header entry", layer.name)
     if not isinstance(entry, dict) or not isinstance(entry.get("_data"), dict):
         raise layer.error("Its torchao header entry is damaged.")
     if entry.get("_type") not in _TYPES:

@@ -9,9 +9,9 @@ import re
 from collections import Counter
 from itertools import pairwise
 
+from ..checkpoint import Notice
 from ..errors import CheckpointError, list_briefly, shortened
 from ..reading.stored import StoredFile, StoredLayer
-from ..spec import Notice
 
 _BLOCK = re.compile(r"((?:.*?\.)??(?:\w*blocks?|\w*layers?|h))\.([0-9]{1,4})(?:\.|$)(.*)")
 _ATTENTION = re.compile(r"attn|attention|linear1", re.IGNORECASE)  # Flux's single blocks fuse both in `linear1`.
@@ -106,7 +106,7 @@ def check_blocks(source: StoredFile, layers: dict[str, StoredLayer], refuse: boo
     for stack, blocks in stacks.items():
         fault = _fault(shortened(stack), blocks, source)
         if fault and refuse and not _is_add_on(stack, stacks):
-            raise CheckpointError(source.checkpoint.path, f"It is only a part of a model: {fault}.", _GET_WHOLE)
+            raise CheckpointError(source.files.path, f"It is only a part of a model: {fault}.", _GET_WHOLE)
         if fault:
             source.warnings.append(Notice(f"It may be only a part of a model: {fault}.", _GET_WHOLE))
     _check_depth(source, stacks)

@@ -10,8 +10,8 @@ from functools import cached_property
 from typing import Any
 
 from ..errors import CheckpointError
-from ..files.checkpoint import Checkpoint
 from ..files.header import ASK_AUTHOR, parse_json
+from ..files.model_files import ModelFiles
 from ..files.shards import owns_folder, read_text_file
 
 CONFIG_KEY = "quantization_config"
@@ -106,11 +106,11 @@ class QuantizationConfig:
 class Sidecar:
     """Finds the config that belongs to a checkpoint. `bits` are the widths of the file's scaled weights."""
 
-    def __init__(self, checkpoint: Checkpoint) -> None:
+    def __init__(self, files: ModelFiles) -> None:
         self.bits: set[int] = set()
         self.remark = ""  # Why a sidecar that is there was not used.
         self.heeded: set[str] = set()  # The settings that a dialect has acted on.
-        self._checkpoint = checkpoint
+        self._checkpoint = files
         self._fault: CheckpointError | None = None
 
     def _from_layer_table(self) -> QuantizationConfig | None:

@@ -12,7 +12,7 @@ from ..files.header import ASK_AUTHOR, DOWNLOAD_AGAIN, parse_json
 from ..reading.dialect import ANY_FORMAT, INTEGER
 from ..reading.grouped import usual_format
 from ..reading.stored import StoredFile, StoredLayer
-from ..serialize import OWN_FORMAT
+from ..save import OWN_FORMAT
 from .config import LAYER_TABLE_KEY
 
 MAX_DECLARATION_BYTES = 1 << 16
@@ -41,14 +41,14 @@ def _declaration(layer: StoredLayer, value: Any) -> dict[str, Any]:
 
 
 def _marker_value(layer: StoredLayer) -> Any:
-    checkpoint, entry = layer.source.checkpoint, layer.parts.pop("comfy_quant")
+    files, entry = layer.source.files, layer.parts.pop("comfy_quant")
     if entry.dtype != torch.uint8 or entry.nbytes > MAX_DECLARATION_BYTES:
         if _is_float(layer):
             return None
         raise layer.error(f"Its comfy_quant is not text of at most {MAX_DECLARATION_BYTES >> 10} KiB.")
-    text = checkpoint.read_bytes(entry, MAX_DECLARATION_BYTES)
+    text = files.read_bytes(entry, MAX_DECLARATION_BYTES)
     try:
-        return parse_json(text.rstrip(b"\0"), checkpoint.path, "Its comfy_quant", layer.name)
+        return parse_json(text.rstrip(b"\0"), files.path, "Its comfy_quant", layer.name)
     except CheckpointError:
         if b"\0" in text:
             cause = "The download is unfinished or damaged: this layer's comfy_quant holds zeros in place of text."
@@ -69,9 +69,9 @@ def _read_tensors(source: StoredFile, layers: dict[str, StoredLayer]) -> None:
 
 
 def _header_table(source: StoredFile) -> dict[str, Any]:
-    path, table = source.checkpoint.path, {}
+    path, table = source.files.path, {}
     for text in dict.fromkeys(
-        shard[LAYER_TABLE_KEY] for shard in source.checkpoint.shard_metadata if LAYER_TABLE_KEY in shard
+        shard[LAYER_TABLE_KEY] for shard in source.files.shard_metadata if LAYER_TABLE_KEY in shard
     ):
         content = parse_json(text, path, f"The header's {LAYER_TABLE_KEY}")
         if not isinstance(content, dict) or not isinstance(content.get("layers", {}), dict):

@@ -10,9 +10,9 @@ import torch
 
 from ...ops.decode import code_table
 from ...ops.swizzle import TILE_ROWS, unswizzle
+from ..checkpoint import Notice
 from ..reading.grouped import Grouped
 from ..reading.stored import StoredFile
-from ..spec import Notice
 
 _MOST_SAMPLES = 96  # Each is 128 rows of one layer.
 _MOST_BYTES = 4 << 20
@@ -42,17 +42,15 @@ def _correlation(scales: torch.Tensor, magnitudes: torch.Tensor) -> float | None
 
 def _sample(item: Grouped, row: int) -> tuple[float, float, int]:
     """The correlation in row order, that in swizzled order, and the number of blocks behind them."""
-    checkpoint, cpu, size = item.layer.source.checkpoint, torch.device("cpu"), item.format.group
+    files, cpu, size = item.layer.source.files, torch.device("cpu"), item.format.group
     groups = min(item.stored_shape[1] // size, _MOST_GROUPS)
     if not groups or item.stored_shape[1] > _WIDEST_ROW:
         return 0.0, 0.0, 0
-    codes = checkpoint.sample(item.codes, TILE_ROWS * item.codes.shape[1], row * item.codes.shape[1]).view(
-        TILE_ROWS, -1
-    )
+    codes = files.sample(item.codes, TILE_ROWS * item.codes.shape[1], row * item.codes.shape[1]).view(TILE_ROWS, -1)
     table = code_table(item.code_name, cpu)
     values = table[codes[:, : groups * size // table[0].numel()].long()]
     magnitudes = values.reshape(TILE_ROWS, groups, size).abs().mean(2)
-    stored = checkpoint.sample(item.scales, TILE_ROWS * item.grid[1], row * item.grid[1]).view(TILE_ROWS, -1)
+    stored = files.sample(item.scales, TILE_ROWS * item.grid[1], row * item.grid[1]).view(TILE_ROWS, -1)
     table = code_table(item.format.scale_codes, cpu)
     linear, swizzled = (
         _correlation(table[grid[:, :groups].long()], magnitudes) for grid in (stored, unswizzle(stored))

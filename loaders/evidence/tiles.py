@@ -9,11 +9,11 @@ import torch
 import torch.nn.functional as F
 
 from ...ops.formats import CODE_MAX, FP8_DTYPES
+from ..checkpoint import Notice
 from ..errors import list_briefly
 from ..files.header import ASK_AUTHOR, Entry
 from ..reading.canonical import fp8_codes
 from ..reading.stored import StoredFile, StoredLayer, suffix
-from ..spec import Notice
 from .config import DEEPSEEK
 
 Tile = tuple[int, int]
@@ -65,7 +65,7 @@ def _text(tiles: list[Tile]) -> str:
 def _top_codes(item: Scaled, tile: Tile) -> tuple[bool, bool]:
     """Whether every tile holds a top code, as after scaling by its largest value, and whether there are enough to."""
     codes = fp8_codes(item.layer, item.codes)
-    values = item.layer.source.checkpoint.sample(item.codes, _LARGEST_SAMPLE).view(FP8_DTYPES[codes]).float().abs_()
+    values = item.layer.source.files.sample(item.codes, _LARGEST_SAMPLE).view(FP8_DTYPES[codes]).float().abs_()
     peaks = F.max_pool2d(values.view(1, *item.codes.shape), item.effective(tile), ceil_mode=True)
     top = CODE_MAX[codes]
     return bool(torch.all((peaks == top) | (peaks == 0))), bool((values == top).sum() >= peaks.count_nonzero())

@@ -10,13 +10,13 @@ import re
 from bisect import bisect_right
 from collections.abc import Iterable
 
+from ..checkpoint import Notice
 from ..errors import CheckpointError, list_briefly
-from ..files.checkpoint import Checkpoint
 from ..files.header import Entry
 from ..files.held import HeldFile
+from ..files.model_files import ModelFiles
 from ..files.zero_runs import probe_stride, zero_runs
 from ..reading.stored import StoredFile, StoredLayer
-from ..spec import Notice
 
 _UNFINISHED = "The download is unfinished: the file has its full size, but {} holds zeros where data should be."
 _FINISH = "Let the download finish, or delete the file and download it again."
@@ -94,15 +94,15 @@ def _fills_whole_tensors(entries: list[Entry], run: range) -> bool:
     return all(any(abs(edge - each) <= _BOUNDARY_SLACK for each in boundaries) for edge in (run.start, run.stop))
 
 
-def _reads_zero(checkpoint: Checkpoint, entry: Entry, part: range) -> bool:
+def _reads_zero(files: ModelFiles, entry: Entry, part: range) -> bool:
     size = min(len(part), _SAMPLE)
     starts = (part.start, (part.start + part.stop - size) // 2, part.stop - size)
-    return not any(any(checkpoint.read_bytes(entry, size, start)) for start in starts)
+    return not any(any(files.read_bytes(entry, size, start)) for start in starts)
 
 
-def _is_lost_scale(checkpoint: Checkpoint, scale: Entry, codes: Entry, part: range) -> bool:
+def _is_lost_scale(files: ModelFiles, scale: Entry, codes: Entry, part: range) -> bool:
     """Whether zero scales stand over real codes. Those of a zero weight are all zero, or all the code for 0 / 0."""
-    if len(codes.shape) < 2 or not codes.numel or not _reads_zero(checkpoint, scale, part):
+    if len(codes.shape) < 2 or not codes.numel or not _reads_zero(files, scale, part):
         return False
     rows, row_bytes = codes.shape[0], codes.nbytes // codes.shape[0]
     first, last = 0, rows - 1
@@ -115,7 +115,7 @@ def _is_lost_scale(checkpoint: Checkpoint, scale: Entry, codes: Entry, part: ran
         return False
     for row in (first, (first + last) // 2, last):
         # Its end may be padding.
-        sample = checkpoint.read_bytes(codes, min(max(row_bytes * 3 // 4, 16), _LONGEST_ROW_BYTES), row * row_bytes)
+        sample = files.read_bytes(codes, min(max(row_bytes * 3 // 4, 16), _LONGEST_ROW_BYTES), row * row_bytes)
         if len(set(sample)) < 8 or _ONE_VALUE.search(sample):
             return False
     return True
@@ -123,7 +123,7 @@ def _is_lost_scale(checkpoint: Checkpoint, scale: Entry, codes: Entry, part: ran
 
 class _Judge:
     def __init__(self, source: StoredFile, layers: Iterable[StoredLayer]) -> None:
-        self.checkpoint = source.checkpoint
+        self.files = source.files
         self.codes_under: dict[str, Entry] = {}  # By the key of each scale.
         self.weights: set[str] = set()
         for layer in layers:
@@ -141,7 +141,7 @@ class _Judge:
                 return entry
         for entry in entries:
             codes = self.codes_under.get(entry.key)
-            if codes is not None and _is_lost_scale(self.checkpoint, entry, codes, _overlap(entry, run)):
+            if codes is not None and _is_lost_scale(self.files, entry, codes, _overlap(entry, run)):
                 return entry
         return None
 
@@ -153,22 +153,22 @@ class _Judge:
         weights = [entry for entry in entries if entry.key in self.weights and len(entry.shape) > 1]
         parts = {entry: _overlap(entry, run) for entry in weights if not _STARTS_AT_ZERO.search(entry.key)}
         zeroed = [entry for entry, part in parts.items() if 4 * len(part) >= entry.nbytes]
-        zeroed = [entry for entry in zeroed if _reads_zero(self.checkpoint, entry, parts[entry])]
+        zeroed = [entry for entry in zeroed if _reads_zero(self.files, entry, parts[entry])]
         is_partial = any(len(parts[entry]) < entry.nbytes for entry in zeroed)
         signs = len(zeroed) + int(is_partial) + int(ends_file)
         return [entry.key for entry in zeroed] if signs >= 3 else []
 
 
 def refuse_unfinished(source: StoredFile, layers: Iterable[StoredLayer]) -> None:
-    checkpoint, judge = source.checkpoint, _Judge(source, layers)
+    files, judge = source.files, _Judge(source, layers)
     by_file: dict[HeldFile, list[Entry]] = {}
-    for entry in sorted(checkpoint.entries.values(), key=lambda entry: entry.offset):
+    for entry in sorted(files.entries.values(), key=lambda entry: entry.offset):
         if entry.nbytes:
-            by_file.setdefault(checkpoint.held[entry.file], []).append(entry)
+            by_file.setdefault(files.held[entry.file], []).append(entry)
     suspects = []
     for file, entries in by_file.items():
         offsets = [entry.offset for entry in entries]
-        for run in zero_runs(file, offsets[0], probe_stride(checkpoint.file_bytes)):
+        for run in zero_runs(file, offsets[0], probe_stride(files.file_bytes)):
             covered = entries[bisect_right(offsets, run.start) - 1 : bisect_right(offsets, run.stop - 1)]
             if damaged := judge.proof(file, covered, run):
                 name, suffix = source.vocabulary.split(damaged.key)

@@ -6,9 +6,9 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
+from ..checkpoint import Notice
 from ..errors import CheckpointError, list_briefly, shortened
 from ..reading.stored import StoredFile, StoredLayer
-from ..spec import Notice
 from .config import MODELOPT, QuantizationConfig
 
 _ROTATES = re.compile(r"hadamard|rotat|convrot|quarot|spinquant|transform(?!er)", re.IGNORECASE)
@@ -30,7 +30,7 @@ def _report(names: list[str], place: str, source: StoredFile, layer: str | None 
         if (_ROTATES.search(name) or _REARRANGES.search(name)) and not name.endswith("size"):
             how = "rotated" if _ROTATES.search(name) else "rearranged"
             cause = f"Its weights were {how} ({place} sets {shortened(name)}), and this pack cannot undo that."
-            raise CheckpointError(source.checkpoint.path, cause, "Use a version that was quantized without it.", layer)
+            raise CheckpointError(source.files.path, cause, "Use a version that was quantized without it.", layer)
     if names:
         message = f"This pack does not know the setting {list_briefly(names)} in {place}, and reads the file without."
         source.warnings.append(Notice(message, _IF_NOISE))

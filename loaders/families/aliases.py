@@ -7,12 +7,11 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
 from . import PREFIXES
-from .family import NUMBER, Family, Naming
-from .fused import Shapes, fused_parts
+from .family import NUMBER, Family, Naming, Shapes, fused_parts
 
 
 @dataclass(frozen=True)
-class Place:
+class AliasTarget:
     """Where another tool's module lies in the model."""
 
     module: str
@@ -28,7 +27,9 @@ def _row_ranges(heights: tuple[int, ...], count: int) -> list[range]:
     return [range(edges[index], edges[index + 1]) for index in range(count)]
 
 
-def _places(naming: Naming, modules: dict[str, str], shapes: Shapes, family: Family) -> Iterator[tuple[str, Place]]:
+def _places(
+    naming: Naming, modules: dict[str, str], shapes: Shapes, family: Family
+) -> Iterator[tuple[str, AliasTarget]]:
     theirs = defaultdict(list)
     for row, original in naming.names.items():
         theirs[original].append(row)
@@ -37,13 +38,13 @@ def _places(naming: Naming, modules: dict[str, str], shapes: Shapes, family: Fam
         rows = theirs.get(name) or theirs.get(NUMBER.sub("#", name, count=1), [])
         names = [row.replace("#", number[0]) if number else row for row in rows]
         if len(names) == 1:
-            yield names[0], Place(module, swapped=name in naming.swapped)
+            yield names[0], AliasTarget(module, swapped=name in naming.swapped)
         elif names and module in shapes:
             ranges = _row_ranges(fused_parts(module, shapes, family), len(names))
-            yield from ((alias, Place(module, part)) for alias, part in zip(names, ranges, strict=False))
+            yield from ((alias, AliasTarget(module, part)) for alias, part in zip(names, ranges, strict=False))
 
 
-def aliases(family: Family, modules: Collection[str], shapes: Shapes) -> Iterator[tuple[str, Place]]:
+def aliases(family: Family, modules: Collection[str], shapes: Shapes) -> Iterator[tuple[str, AliasTarget]]:
     """Each comes without a prefix. The modules' own names are first, and should win where two are the same."""
     bare = {
         module.removeprefix(prefix): module
@@ -51,7 +52,7 @@ def aliases(family: Family, modules: Collection[str], shapes: Shapes) -> Iterato
         for module in modules
         if module.startswith(prefix)
     }
-    yield from ((name, Place(module)) for name, module in bare.items())
+    yield from ((name, AliasTarget(module)) for name, module in bare.items())
     if family.diffusers is not None:
         yield from _places(family.diffusers, bare, shapes, family)
     if family.other_names is not None:

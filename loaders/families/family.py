@@ -1,4 +1,7 @@
-"""What a family's file may say about its models. Everything but the name and a signature is optional."""
+"""What a family's file may say about its models. Everything but the name and a signature is optional.
+
+Layers that are several projections in one, stacked by rows.
+"""
 
 from __future__ import annotations
 
@@ -6,9 +9,9 @@ import re
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 
-from ..spec import ForeignLayer, LayerSpec, TensorSpec
+from ..checkpoint import KitchenLayerSpec, LayerSpec, TensorSpec
 
-Spec = LayerSpec | ForeignLayer | TensorSpec
+Spec = LayerSpec | KitchenLayerSpec | TensorSpec
 
 NUMBER = re.compile(r"(?<=\.)\d+(?=\.|$)")
 
@@ -63,3 +66,28 @@ class Family:
     renaming: Renaming | None = None  # Without one, diffusers' names serve only LoRAs and calibrations.
     other_names: Callable[[Collection[str]], Iterable[Naming]] | None = None  # For LoRAs, given the model's modules.
     optional: tuple[str, ...] = ()  # Where its variants differ, so that a LoRA for one may not fit another there.
+
+
+Shapes = Mapping[str, tuple[int, int]]  # Of each 2-D weight, by layer name.
+
+_QKV = re.compile(r"qkv|qkv_proj|to_qkv|w_?qkv", re.IGNORECASE)
+_HALVES = re.compile(r"gate_up|gate_up_proj|w12|w13|(?:\w+_)?kv|kv_proj", re.IGNORECASE)
+_OUTPUT_PROJECTIONS = ("o_proj", "proj", "out", "out_proj", "to_out.0", "o")
+
+
+def fused_parts(name: str, shapes: Shapes, family: Family) -> tuple[int, ...]:
+    """The rows in each part of a fused projection. Other layers have one part."""
+    rows, columns = shapes[name]
+    for ending, heights in family.fused.items():
+        if name.endswith(f".{ending}"):
+            return heights(rows, columns)
+    owner, _, last = name.rpartition(".")
+    if _HALVES.fullmatch(last) and rows % 2 == 0:
+        return rows // 2, rows // 2
+    if _QKV.fullmatch(last):
+        # With grouped-query attention, k and v are narrower than q, whose width the output projection gives.
+        outputs = (shapes[key][1] for part in _OUTPUT_PROJECTIONS if (key := f"{owner}.{part}") in shapes)
+        for query in (*outputs, *([rows // 3] if rows % 3 == 0 else []), columns):
+            if query < rows and (rows - query) % 2 == 0:
+                return query, (rows - query) // 2, (rows - query) // 2
+    return (rows,)

@@ -6,11 +6,11 @@ from dataclasses import replace
 
 import torch
 
-from ...ops.fuse import concat_rows, fused_scheme, swap_halves, swapped_scheme
+from ...ops.rows import concat_rows, fused_scheme, swap_halves, swapped_scheme
+from ..checkpoint import Checkpoint, LayerSpec, LowRankSpec, TensorSpec
 from ..errors import CheckpointError
 from ..files.header import ASK_AUTHOR
 from ..reading.canonical import float_values
-from ..spec import LayerSpec, LowRank, Reading, TensorSpec
 from .family import Spec
 
 SMOOTHING = "pre_quant_scale"
@@ -57,7 +57,7 @@ def _alike(smoothings: list[Spec | None]) -> bool:
     return not given or (len(given) == len(smoothings) and all(torch.equal(each, given[0]) for each in given))
 
 
-def join(reading: Reading, name: str, parts: list[dict[str, Spec]], swap: bool) -> dict[str, Spec]:
+def join(checkpoint: Checkpoint, name: str, parts: list[dict[str, Spec]], swap: bool) -> dict[str, Spec]:
     """One module's tensors by suffix, from those of its parts."""
     smoothings = [part.pop(SMOOTHING, None) for part in parts]
     joined: dict[str, Spec] = {}
@@ -66,7 +66,7 @@ def join(reading: Reading, name: str, parts: list[dict[str, Spec]], swap: bool) 
         shapes = [shape_of(spec) for spec in specs]
         if len(specs) < len(parts) or not all(shapes) or len({shape[1:] for shape in shapes}) > 1:
             cause = f"The {suffix} of one of its parts is missing, or differs in shape from the others."
-            raise CheckpointError(reading.path, cause, ASK_AUTHOR, name)
+            raise CheckpointError(checkpoint.path, cause, ASK_AUTHOR, name)
         folded: list[Spec | None] = [None] * len(parts)
         if suffix == "weight" and not _alike(smoothings):
             folded = smoothings
@@ -76,7 +76,7 @@ def join(reading: Reading, name: str, parts: list[dict[str, Spec]], swap: bool) 
     return joined
 
 
-def joined_term(terms: list[LowRank | None], shapes: list[tuple[int, ...]], swap: bool) -> LowRank:
+def joined_term(terms: list[LowRankSpec | None], shapes: list[tuple[int, ...]], swap: bool) -> LowRankSpec:
     """Each part's term acts on that part's rows alone."""
 
     def load() -> tuple[torch.Tensor, torch.Tensor]:
@@ -92,10 +92,10 @@ def joined_term(terms: list[LowRank | None], shapes: list[tuple[int, ...]], swap
         return torch.cat(downs), up.roll(-(len(up) // 2), 0) if swap else up
 
     given = [term for term in terms if term is not None]
-    return LowRank(sum(term.rank for term in given), sum(term.nbytes for term in given), load)
+    return LowRankSpec(sum(term.rank for term in given), sum(term.nbytes for term in given), load)
 
 
-def with_term(weight: TensorSpec, term: LowRank) -> TensorSpec:
+def with_term(weight: TensorSpec, term: LowRankSpec) -> TensorSpec:
     """For a layer that had to be decoded, and so has no codes for its low-rank term to go beside."""
 
     def load() -> torch.Tensor:

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections import Counter
 from dataclasses import replace
 
+from ..checkpoint import Checkpoint, KitchenLayerSpec, LayerSpec, LowRankSpec, Notice, TensorSpec
 from ..errors import CheckpointError, list_briefly
 from ..files.header import ASK_AUTHOR
-from ..spec import ForeignLayer, LayerSpec, LowRank, Notice, Reading, TensorSpec
 from . import FAMILIES
 from .family import Family, Naming, Spec, look_up
 from .joining import SMOOTHING, join, joined_term, shape_of, with_term
@@ -26,10 +26,10 @@ def _find_family(specs: dict[str, Spec]) -> tuple[Family, Naming, str] | None:
 
 
 def _renamed_terms(
-    reading: Reading, specs: dict[str, Spec], stored_names: dict[str, tuple[str, ...]], swapped: set[str]
-) -> dict[str, LowRank]:
+    checkpoint: Checkpoint, specs: dict[str, Spec], stored_names: dict[str, tuple[str, ...]], swapped: set[str]
+) -> dict[str, LowRankSpec]:
     """SVDQuant's low-rank terms, under their layers' new names."""
-    left, renamed = dict(reading.low_rank), {}
+    left, renamed = dict(checkpoint.low_rank), {}
     for name, parts in stored_names.items():
         terms = [left.pop(part, None) for part in parts]
         if len(terms) == 1 and terms[0] and name not in swapped:
@@ -40,13 +40,13 @@ def _renamed_terms(
     return left | renamed
 
 
-def native_names(reading: Reading) -> Reading:
+def native_names(checkpoint: Checkpoint) -> Checkpoint:
     """Any other reading is returned as it is."""
-    specs: dict[str, Spec] = {f"{name}.weight": spec for name, spec in (reading.layers | reading.foreign).items()}
-    specs |= reading.tensors
+    specs: dict[str, Spec] = {f"{name}.weight": spec for name, spec in (checkpoint.layers | checkpoint.foreign).items()}
+    specs |= checkpoint.tensors
     found = _find_family(specs)
     if found is None:
-        return reading
+        return checkpoint
     family, naming, prefix = found
     # A pipeline's name for the model means nothing to the hosts.
     new_prefix = "" if prefix == "transformer." and all(key.startswith(prefix) for key in specs) else prefix
@@ -77,35 +77,37 @@ def native_names(reading: Reading) -> Reading:
         parts = [rows[row] for row in in_order]
         stored_names[new_prefix + name] = tuple(module_names[name, row] for row in in_order)
         if len(parts) < part_count[naming.names[next(iter(rows))]]:
-            raise CheckpointError(reading.path, "One of the layers that make it up is missing.", ASK_AUTHOR, name)
+            raise CheckpointError(checkpoint.path, "One of the layers that make it up is missing.", ASK_AUTHOR, name)
         tensors = parts[0]
         if len(parts) > 1 or name in naming.swapped:
-            packed = any(isinstance(part.get("weight"), (LayerSpec, ForeignLayer)) for part in parts)
-            tensors = join(reading, name, parts, name in naming.swapped)
+            packed = any(isinstance(part.get("weight"), (LayerSpec, KitchenLayerSpec)) for part in parts)
+            tensors = join(checkpoint, name, parts, name in naming.swapped)
             if packed and isinstance(tensors["weight"], TensorSpec):
                 decoded.append(name)
         renamed.update({f"{new_prefix}{name}.{suffix}": spec for suffix, spec in tensors.items()})
     if family.renaming and family.renaming.finish:
         family.renaming.finish(renamed, new_prefix)
 
-    terms = _renamed_terms(reading, specs, stored_names, {new_prefix + name for name in naming.swapped})
+    terms = _renamed_terms(checkpoint, specs, stored_names, {new_prefix + name for name in naming.swapped})
     for name in list(terms):
         weight = renamed.get(f"{name}.weight")
         if isinstance(weight, TensorSpec) and f"{name}.{SMOOTHING}" not in renamed:
             renamed[f"{name}.weight"] = with_term(weight, terms.pop(name))
 
-    warnings = list(reading.warnings)
+    warnings = list(checkpoint.warnings)
     if decoded:
         names = list_briefly(decoded)
         message = f"{names}: loaded unquantized, since the parts that ComfyUI fuses differ in format or smoothing."
         warnings.append(Notice(message, "The result is right, but takes more memory and time."))
     return replace(
-        reading,
+        checkpoint,
         layers={key.removesuffix(".weight"): spec for key, spec in renamed.items() if isinstance(spec, LayerSpec)},
-        foreign={key.removesuffix(".weight"): spec for key, spec in renamed.items() if isinstance(spec, ForeignLayer)},
+        foreign={
+            key.removesuffix(".weight"): spec for key, spec in renamed.items() if isinstance(spec, KitchenLayerSpec)
+        },
         tensors={key: spec for key, spec in renamed.items() if isinstance(spec, TensorSpec)},
         evidence=[
-            *reading.evidence,
+            *checkpoint.evidence,
             f"Its keys are diffusers' names for {family.name}, and load under the original ones.",
         ],
         warnings=warnings,

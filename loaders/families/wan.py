@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import torch
 
-from ..spec import TensorSpec
+from ..checkpoint import TensorSpec
 from .family import Family, Naming, Renaming, Spec, under
 
 _ATTENTION = {

@@ -69,7 +69,7 @@ _SIGNATURES = {
 
 @dataclass(frozen=True, slots=True)
 class Entry:
-    """Where one tensor lies. `dtype` and `shape` are those of the tensor that `Checkpoint` gives."""
+    """Where one tensor lies. `dtype` and `shape` are those of the tensor that `ModelFiles` gives."""
 
     key: str
     file: Path

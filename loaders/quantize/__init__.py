@@ -1,1 +1,1 @@
-"""Quantizing a `Reading` layer by layer as it loads. `plan` is the way in, and `convert` uses the same parts."""
+"""Quantizing a `Checkpoint` layer by layer as it loads. `plan` is the way in, and `convert` uses the same parts."""

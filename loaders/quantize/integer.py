@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from comfy_kitchen.tensor import QuantizedTensor, get_layout_class
 
-from ...ops.quantizers.cpu_retry import on_cpu_if_full
+from ...ops.devices import on_cpu_if_full
+from ..checkpoint import KitchenLayerSpec, TensorSpec
 from ..errors import CheckpointError
-from ..spec import ForeignLayer, TensorSpec
-from .names import INT8
+from ..options import INT8
 from .values import LayerValues, not_finite, row_slices
 
 _LABEL, _LAYOUT = "int8_tensorwise", "TensorWiseINT8Layout"
@@ -21,13 +21,13 @@ _LARGEST_WEIGHT = 2.0**123  # A rotation makes a value up to 16 times larger, an
 
 
 @dataclass(frozen=True)
-class ComputedLayer(ForeignLayer):
+class ComputedLayer(KitchenLayerSpec):
     """A layer whose tensors are made on demand, so a writer must not ask for them just to learn their shapes."""
 
     stored_shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
 
 
-def format_name(layer: ForeignLayer) -> str:
+def format_name(layer: KitchenLayerSpec) -> str:
     """The converter's name for a layer's format."""
     nested = layer.declaration.get("params")
     settings = (nested if isinstance(nested, dict) else {}) | layer.declaration
@@ -41,7 +41,7 @@ def can_rotate(shape: tuple[int, ...]) -> bool:
 
 
 def is_rotated_int8(source: LayerValues) -> bool:
-    return isinstance(source.spec, ForeignLayer) and format_name(source.spec) == INT8
+    return isinstance(source.spec, KitchenLayerSpec) and format_name(source.spec) == INT8
 
 
 @dataclass(frozen=True)
@@ -59,9 +59,9 @@ class IntegerConversion:
     def _group_size(self) -> int:
         return next(size for size in _GROUP_SIZES if self.source.shape[1] % size == 0)
 
-    def spec(self) -> ForeignLayer:
+    def spec(self) -> KitchenLayerSpec:
         old = self.source.spec
-        if self.repacks and isinstance(old, ForeignLayer):
+        if self.repacks and isinstance(old, KitchenLayerSpec):
             return old
         declaration: dict[str, Any] = {"format": _LABEL, "convrot": True, "convrot_groupsize": self._group_size}
         if self.exact_inputs or self.source.asks_exact_inputs:

@@ -7,14 +7,14 @@ from functools import partial
 
 import torch
 
-from ...ops.adapters.merging import merged
 from ...ops.decode import decode_rows
+from ...ops.devices import on_cpu_if_full
 from ...ops.formats import PER_TENSOR, WHOLE
 from ...ops.packed import PackedWeight
-from ...ops.quantizers import NotFiniteError, quantize
-from ...ops.quantizers.cpu_retry import on_cpu_if_full
+from ...ops.quantize import NotFiniteError, quantize
 from ...ops.scheme import Scheme
-from ..spec import LayerSpec, TensorSpec
+from ...ops.tensor.merging import merged
+from ..checkpoint import LayerSpec, TensorSpec
 from .values import LayerValues, not_finite
 
 _HEADROOM = 2.0  # Over the largest calibrated input. Other prompts may exceed it, and float codes lose nothing by it.
@@ -60,7 +60,7 @@ class Conversion:
         if not isinstance(spec, LayerSpec) or (self.source.smoothing is not None and not self.may_smooth):
             return False
         old = spec.scheme
-        if (old.layout, old.codes) != (new.layout, new.codes):
+        if (old.format_name, old.codes) != (new.format_name, new.codes):
             return False
         if self.parts:
             return old.block == PER_TENSOR or old.block == new.block
@@ -69,7 +69,7 @@ class Conversion:
 
     @property
     def _takes_input_scale(self) -> bool:
-        static = self.scheme.format in ("fp8-tensor", "nvfp4") and self.scheme.activations == "auto"
+        static = self.scheme.variant in ("fp8-tensor", "nvfp4") and self.scheme.activations == "auto"
         # Calibration sees a layer's input before its smoothing.
         return static and self.statistics is not None and not (self.repacks and self.source.smoothing is not None)
 
@@ -94,7 +94,7 @@ class Conversion:
             raise not_finite(self.source.path, self.source.name) from None
         if self._takes_input_scale:
             assert self.statistics is not None
-            top = self.scheme.traits.largest_value
+            top = self.scheme.format.largest_value
             weight.input_scale = torch.tensor(_HEADROOM * (self.statistics.peak or 1.0) / top, dtype=torch.float32)
         return weight
 
@@ -129,14 +129,14 @@ class Conversion:
             parts = [rounded(part, "fp8-tensor") for part in values.split(self.parts)]
             scale = torch.cat([part.scale.expand(len(part.qdata), 1) for part in parts])
             return PackedWeight(self.scheme, torch.cat([part.qdata for part in parts]), scale)
-        format, width = self.scheme.format, self.scheme.block_shape[1]
+        format, width = self.scheme.variant, self.scheme.block_shape[1]
         weight = rounded(values, format, block_width=width)
         return replace(weight, scheme=self.scheme, input_scale=self._inherited_input_scale())
 
     def _inherited_input_scale(self) -> torch.Tensor | None:
         """Without one, stock ComfyUI clips an FP8 layer's inputs at 448. NVFP4 measures its own."""
         spec = self.source.spec
-        if not isinstance(spec, LayerSpec) or self.source.smoothing is not None or self.scheme.format != "fp8-tensor":
+        if not isinstance(spec, LayerSpec) or self.source.smoothing is not None or self.scheme.variant != "fp8-tensor":
             return None
         scale = spec.load().input_scale
-        return None if scale is None else scale * (spec.scheme.traits.largest_value / self.scheme.traits.largest_value)
+        return None if scale is None else scale * (spec.scheme.format.largest_value / self.scheme.format.largest_value)

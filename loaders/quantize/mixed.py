@@ -6,8 +6,8 @@ import math
 import re
 from collections.abc import Mapping
 
-from ...ops.quantizers import scheme_for
-from ..families.fused import Shapes
+from ...ops.quantize import scheme_for
+from ..families.family import Shapes
 from .rules import block_place
 from .values import LayerValues
 

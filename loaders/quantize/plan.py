@@ -1,25 +1,50 @@
-"""A `Reading` whose layers quantize as they load. Schemes and sizes are known at once; no weight is held."""
+"""What a layer becomes, given its role and the format that was asked for the model.
+
+A `Checkpoint` whose layers quantize as they load. Schemes and sizes are known at once; no weight is held.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import torch
 
 from ...ops.formats import PER_CHANNEL
-from ...ops.quantizers import BLOCK_WIDTH, scheme_for
+from ...ops.quantize import BLOCK_WIDTH, scheme_for
 from ...ops.scheme import Scheme
+from ..checkpoint import Checkpoint, LayerSpec, Notice
 from ..errors import list_briefly
-from ..families.fused import fused_parts
-from ..spec import LayerSpec, Notice, Reading
+from ..families.family import fused_parts
+from ..options import INT8, MIXED, PER_PART, full_name
 from . import mixed
 from .integer import IntegerConversion, can_rotate
 from .layer import Conversion
-from .names import INT8, MIXED, PER_PART, full_name
-from .rules import Role, layer_roles, main_family
-from .targets import Target, default_target
+from .rules import Role, is_large, layer_roles, main_family
 from .values import LayerValues, layer_values, shapes_of
+
+# A sensitive layer can have these, which are as fine as fp8-tensor. Any other gives way to it.
+_FINE_ENOUGH = ("fp8-channel", "fp8-block", "mxfp8")
+
+
+@dataclass(frozen=True)
+class Target:
+    format: str
+    exact_inputs: bool = False  # Its activations are to stay unquantized.
+    only_if_lossless: bool = False  # Unless its codes can be kept, it is not to be quantized at all.
+
+
+def default_target(format: str, role: Role | None, source: LayerValues) -> Target | None:
+    """None leaves the layer out. `mixed` starts from NVFP4."""
+    format = "nvfp4" if format == MIXED else format
+    if role is Role.BULK:
+        return Target(format)
+    if role is not Role.SENSITIVE or not is_large(source.shape):
+        return None
+    if format == source.format and source.has_four_bits:  # More bits would bring nothing back.
+        return Target(format)
+    return Target(format if format in _FINE_ENOUGH else "fp8-tensor", exact_inputs=True)
+
 
 AnyConversion = Conversion | IntegerConversion
 
@@ -58,21 +83,21 @@ def conversion_to(
     return with_old_codes if with_old_codes.repacks else conversion
 
 
-def without_layers(reading: Reading, names: Iterable[str]) -> Reading:
+def without_layers(checkpoint: Checkpoint, names: Iterable[str]) -> Checkpoint:
     """A copy that lacks these layers' weights, in whatever form, and has tables of its own."""
-    layers, foreign, tensors = dict(reading.layers), dict(reading.foreign), dict(reading.tensors)
-    low_rank = dict(reading.low_rank)
+    layers, foreign, tensors = dict(checkpoint.layers), dict(checkpoint.foreign), dict(checkpoint.tensors)
+    low_rank = dict(checkpoint.low_rank)
     for name in names:
         for table in (layers, foreign, low_rank):
             table.pop(name, None)
         for suffix in ("weight", "pre_quant_scale"):
             tensors.pop(f"{name}.{suffix}", None)
-    return replace(reading, layers=layers, foreign=foreign, tensors=tensors, low_rank=low_rank)
+    return replace(checkpoint, layers=layers, foreign=foreign, tensors=tensors, low_rank=low_rank)
 
 
-def with_conversions(reading: Reading, conversions: Mapping[str, AnyConversion]) -> Reading:
+def with_conversions(checkpoint: Checkpoint, conversions: Mapping[str, AnyConversion]) -> Checkpoint:
     """The reading with these layers in place of its own."""
-    planned = without_layers(reading, conversions)
+    planned = without_layers(checkpoint, conversions)
     for name, conversion in conversions.items():
         spec = conversion.spec()
         if isinstance(spec, LayerSpec):
@@ -80,7 +105,7 @@ def with_conversions(reading: Reading, conversions: Mapping[str, AnyConversion])
         else:
             planned.foreign[name] = spec
         planned.tensors |= {f"{name}.{suffix}": tensor for suffix, tensor in conversion.tensors().items()}
-    warnings = list(reading.warnings)
+    warnings = list(checkpoint.warnings)
     if again := [name for name, each in conversions.items() if each.source.is_quantized and not each.repacks]:
         message = f"{list_briefly(again)}: quantized before, so two rounding errors add up."
         warnings.append(Notice(message, "Start from a 16-bit file if there is one."))
@@ -96,18 +121,20 @@ def _targets(format: str, sources: Mapping[str, LayerValues], roles: Mapping[str
     return targets
 
 
-def quantized(reading: Reading, format: str, *, device: torch.device | None = None) -> Reading:
+def quantized(checkpoint: Checkpoint, format: str, *, device: torch.device | None = None) -> Checkpoint:
     """The checkpoint in another format. The work is done on `device`, a GPU by default; results are on the CPU."""
     format, device = full_name(format), device or quantizing_device()
-    sources = layer_values(reading, {})
+    sources = layer_values(checkpoint, {})
     shapes = shapes_of(sources)
-    family, targets = main_family(shapes), _targets(format, sources, layer_roles(shapes, reading.tensors))
+    family, targets = main_family(shapes), _targets(format, sources, layer_roles(shapes, checkpoint.tensors))
     conversions = {
         name: conversion_to(target, sources[name], device, fused_parts(name, shapes, family))
         for name, target in targets.items()
-        if not (name in reading.low_rank and format in ("nvfp4", MIXED))  # SVDQuant's layers are NVFP4 already.
+        if not (name in checkpoint.low_rank and format in ("nvfp4", MIXED))  # SVDQuant's layers are NVFP4 already.
     }
-    planned = with_conversions(reading, conversions)
+    planned = with_conversions(checkpoint, conversions)
     if not targets:
         planned.warnings.append(Notice("None of its layers is one that can safely be quantized."))
-    return replace(planned, evidence=[*reading.evidence, f"{len(targets)} of its layers become {format} as they load."])
+    return replace(
+        planned, evidence=[*checkpoint.evidence, f"{len(targets)} of its layers become {format} as they load."]
+    )

@@ -15,8 +15,7 @@ from functools import cache
 from typing import NamedTuple
 
 from ..families import DIFFUSION_PREFIX, PREFIXES, family_of
-from ..families.family import Family, look_up
-from ..families.fused import Shapes
+from ..families.family import Family, Shapes, look_up
 
 _NARROWEST = 16  # Narrower layers are gates and routers, which weigh nothing.
 _LARGE = 1 << 21  # Weights. A smaller layer saves under 2 MB in FP8.
@@ -47,17 +46,17 @@ _LOOSE_OUTPUT = parts_pattern("proj_out", "lm_head", "classifier", "pooler", "ou
 _SUBLAYER = re.compile(r"(?:^|\.)(?:\w*(?:attn|attention|mlp|ffn|feed_?forward)\d*|ff|block_?\d+)\.", re.IGNORECASE)
 
 
-class Place(NamedTuple):
+class BlockPosition(NamedTuple):
     stack: str  # "double_blocks."
     depth: int
     kind: str  # "img_attn.qkv"
 
 
-def block_place(name: str) -> Place:
+def block_place(name: str) -> BlockPosition:
     """Where a layer sits. One that is in no block is the only one of its kind."""
     if found := _IN_BLOCK.search(name):
-        return Place(name[: found.start(1)], int(found[1]), _INNER_NUMBER.sub("", name[found.end() :]))
-    return Place("", 0, name)
+        return BlockPosition(name[: found.start(1)], int(found[1]), _INNER_NUMBER.sub("", name[found.end() :]))
+    return BlockPosition("", 0, name)
 
 
 def matches(name: str, patterns: Sequence[str]) -> bool:

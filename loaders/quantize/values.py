@@ -1,20 +1,23 @@
-"""A layer's float values, whatever form its file holds it in."""
+"""A layer's float values, whatever form its file holds it in.
+
+What LoRAs do to a checkpoint that is being converted, whoever matched them to it.
+"""
 
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import torch
 
 from ...ops.decode import decode_rows
-from ...ops.packed import PackedWeight
-from ...ops.padding import fitted
+from ...ops.packed import PackedWeight, crop_padding
+from ..checkpoint import Checkpoint, KitchenLayerSpec, LayerSpec, LowRankSpec, TensorSpec
 from ..errors import CheckpointError
 from ..files.header import ASK_AUTHOR
-from ..spec import ForeignLayer, LayerSpec, LowRank, Reading, TensorSpec
 
 # Adds a change, such as a LoRA's, to the float32 values of the given rows of a tensor, in place.
 RowPatch = Callable[[torch.Tensor, slice], None]
@@ -46,7 +49,7 @@ class LayerValues:
     path: Path
     name: str
     shape: tuple[int, ...]
-    spec: LayerSpec | ForeignLayer | TensorSpec
+    spec: LayerSpec | KitchenLayerSpec | TensorSpec
     smoothing: TensorSpec | None = None  # The layer's `pre_quant_scale`, which its values include.
     patch: RowPatch | None = None
     is_recomposed: bool = False  # `spec` gives the sum of quantized codes and a low-rank term.
@@ -57,14 +60,14 @@ class LayerValues:
 
     @property
     def asks_exact_inputs(self) -> bool:
-        if isinstance(self.spec, ForeignLayer):
+        if isinstance(self.spec, KitchenLayerSpec):
             return bool(self.spec.declaration.get("full_precision_matrix_mult"))
         return isinstance(self.spec, LayerSpec) and self.spec.scheme.full_precision
 
     @property
     def format(self) -> str | None:
         """The name of the format, if it is one of ours."""
-        return self.spec.scheme.format if isinstance(self.spec, LayerSpec) else None
+        return self.spec.scheme.variant if isinstance(self.spec, LayerSpec) else None
 
     @property
     def has_four_bits(self) -> bool:
@@ -76,7 +79,7 @@ class LayerValues:
 
     def packed(self) -> PackedWeight:
         assert isinstance(self.spec, LayerSpec)
-        weight = fitted(self.spec.load(), self.matrix_shape)
+        weight = crop_padding(self.spec.load(), self.matrix_shape)
         if weight is None:
             cause = "Its weight has more rows or columns than its bias or pre_quant_scale, and they are not padding."
             raise CheckpointError(self.path, cause, ASK_AUTHOR, self.name)
@@ -130,7 +133,7 @@ class LayerValues:
 
 def _without_padding(source: LayerValues, bias: TensorSpec | None) -> LayerValues:
     """ComfyUI's files record no logical shape, but a bias gives the height and a `pre_quant_scale` the width."""
-    if not isinstance(source.spec, LayerSpec) or not source.spec.scheme.traits.is_grouped:
+    if not isinstance(source.spec, LayerSpec) or not source.spec.scheme.format.is_grouped:
         return source
     lengths = (
         min(stored, witness.shape[0]) if witness is not None and len(witness.shape) == 1 else stored
@@ -145,7 +148,7 @@ def _at_least(factor: torch.Tensor, length: int, axis: int) -> torch.Tensor:
     return torch.nn.functional.pad(factor, (0, 0, 0, missing) if axis == 0 else (0, missing))
 
 
-def _recomposed(source: LayerValues, term: LowRank) -> LayerValues:
+def _recomposed(source: LayerValues, term: LowRankSpec) -> LayerValues:
     """An SVDQuant layer's codes are only what its low-rank term leaves, so they serve no other format."""
     codes, shape = replace(source, patch=None), source.shape
 
@@ -159,24 +162,40 @@ def _recomposed(source: LayerValues, term: LowRank) -> LayerValues:
     return LayerValues(source.path, source.name, shape, spec, patch=source.patch, is_recomposed=True)
 
 
-def layer_values(reading: Reading, patches: Mapping[str, RowPatch]) -> dict[str, LayerValues]:
+def layer_values(checkpoint: Checkpoint, patches: Mapping[str, RowPatch]) -> dict[str, LayerValues]:
     """Every 2-D float weight, quantized or not, by layer name. `patches` go by key."""
-    specs: dict[str, LayerSpec | ForeignLayer | TensorSpec] = {
+    specs: dict[str, LayerSpec | KitchenLayerSpec | TensorSpec] = {
         key.removesuffix(".weight"): spec
-        for key, spec in reading.tensors.items()
+        for key, spec in checkpoint.tensors.items()
         if key.endswith(".weight") and spec.dtype.is_floating_point
     }
     sources = {}
-    for name, spec in sorted((specs | reading.layers | reading.foreign).items()):
+    for name, spec in sorted((specs | checkpoint.layers | checkpoint.foreign).items()):
         shape = spec.scheme.shape if isinstance(spec, LayerSpec) else spec.shape
         if len(shape) == 2 and all(shape):
-            smoothing = reading.tensors.get(f"{name}.pre_quant_scale")
-            source = LayerValues(reading.path, name, tuple(shape), spec, smoothing, patches.get(f"{name}.weight"))
-            sources[name] = _without_padding(source, reading.tensors.get(f"{name}.bias"))
-            if name in reading.low_rank:
-                sources[name] = _recomposed(sources[name], reading.low_rank[name])
+            smoothing = checkpoint.tensors.get(f"{name}.pre_quant_scale")
+            source = LayerValues(checkpoint.path, name, tuple(shape), spec, smoothing, patches.get(f"{name}.weight"))
+            sources[name] = _without_padding(source, checkpoint.tensors.get(f"{name}.bias"))
+            if name in checkpoint.low_rank:
+                sources[name] = _recomposed(sources[name], checkpoint.low_rank[name])
     return sources
 
 
 def shapes_of(sources: Mapping[str, LayerValues]) -> dict[str, tuple[int, int]]:
     return {name: source.matrix_shape for name, source in sources.items()}
+
+
+@dataclass(frozen=True)
+class Lora:
+    path: Path
+    strength: float = 1.0
+
+
+@dataclass
+class Merge:
+    checkpoint: Checkpoint  # The checkpoint, with any layer widened that a LoRA needs wider.
+    patches: dict[str, RowPatch] = field(default_factory=dict)  # By the key that each changes.
+    # Keys that do nothing, by LoRA. One that turns out not to fit is added as its patch runs.
+    unmatched: dict[str, set[str]] = field(default_factory=lambda: defaultdict(set))
+    # From a host, for each LoRA: the tensors that it has no use for, and whether it used any.
+    leftovers: dict[Lora, tuple[dict[str, torch.Tensor], bool]] = field(default_factory=dict)

@@ -8,8 +8,8 @@ from ...ops.decode import decode
 from ...ops.formats import FP8, PER_TENSOR, WHOLE
 from ...ops.packed import PackedWeight
 from ...ops.scheme import Scheme
+from ..checkpoint import KitchenLayerSpec, LayerSpec, TensorSpec
 from ..files.header import Entry
-from ..spec import ForeignLayer, LayerSpec, TensorSpec
 from .stored import CODES, Lazy, StoredLayer, suffix
 
 
@@ -79,7 +79,7 @@ def decoded_spec(entry: Entry, load: Lazy) -> TensorSpec:
     return TensorSpec(entry.shape, torch.float32, entry.nbytes, load, decoded=True)
 
 
-def float_values(spec: LayerSpec | ForeignLayer | TensorSpec) -> torch.Tensor:
+def float_values(spec: LayerSpec | KitchenLayerSpec | TensorSpec) -> torch.Tensor:
     if isinstance(spec, LayerSpec):
         return decode(spec.load(), torch.float32)
     return spec.load() if isinstance(spec, TensorSpec) else spec.load(torch.float32).dequantize()

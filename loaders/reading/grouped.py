@@ -6,13 +6,14 @@ from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
+from comfy_kitchen.float_utils import roundup
 
 from ...ops.formats import CODE_TYPES, FORMATS, PER_CHANNEL, PER_TENSOR, Format
 from ...ops.packed import PackedWeight
 from ...ops.scheme import Scheme
-from ...ops.swizzle import TILE_ROWS, round_up, swizzle, swizzled_shape, unswizzle
+from ...ops.swizzle import TILE_ROWS, swizzle, swizzled_shape, unswizzle
+from ..checkpoint import LayerSpec
 from ..files.header import E8M0, Entry
-from ..spec import LayerSpec
 from .canonical import fp8_codes, matrix_shape, one, usable_input_scale, whole_axes
 from .stored import Lazy, StoredLayer, suffix
 
@@ -40,7 +41,7 @@ def _grids(format: Format, codes: Entry, swizzled: bool) -> list[tuple[int, int]
     (rows, width), groups = codes.shape[-2:], _groups(format, codes)
     widths = [groups]
     if codes_per_byte(format) > 1 and rows % _ROW_COL_PADDING == 0 == width % _ROW_COL_PADDING:
-        widths.append(round_up(groups, _ROW_COL_PADDING))
+        widths.append(roundup(groups, _ROW_COL_PADDING))
     return [swizzled_shape(rows, each) if swizzled else (rows, each) for each in widths]
 
 

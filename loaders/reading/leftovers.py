@@ -8,9 +8,9 @@ from functools import partial
 
 import torch
 
+from ..checkpoint import Notice, TensorSpec
 from ..errors import list_briefly, shortened
 from ..files.header import Entry
-from ..spec import Notice, TensorSpec
 from .canonical import decoded_spec
 from .stored import StoredFile, StoredLayer
 
@@ -118,11 +118,11 @@ def read_leftovers(
             elif (name in _INPUT_KEYS and owned) or (name in _OUTPUT_KEYS and was_read):
                 unused.append(entry.key)
             elif name in _ZERO_POINTS and was_read and entry.nbytes <= _LARGEST_ZERO_POINT:
-                if any(source.checkpoint.read_bytes(entry, entry.nbytes)):
+                if any(source.files.read_bytes(entry, entry.nbytes)):
                     raise layer.error(f"Its {name} is not zero, which no FP8 or NVFP4 format allows.")
             elif is_quantizers and not owned:
                 raise layer.error(f"It has a {shortened(name)} but no weight: the scale is orphaned.")
-            elif is_quantizers or _is_unknown_scale(name, entry, was_read, source.checkpoint.entries):
+            elif is_quantizers or _is_unknown_scale(name, entry, was_read, source.files.entries):
                 cause = f"Its {shortened(name)} belongs to no format that this pack knows, and cannot be left out."
                 raise layer.error(cause, "Update the pack, or use another version of the model.")
             else:

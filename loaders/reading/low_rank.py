@@ -9,8 +9,8 @@ from functools import partial
 
 import torch
 
+from ..checkpoint import LayerSpec, LowRankSpec, TensorSpec
 from ..files.header import Entry
-from ..spec import LayerSpec, LowRank, TensorSpec
 from .stored import StoredLayer
 
 _DOWN, _UP = "svdquant_lora_a", "svdquant_lora_b"
@@ -29,7 +29,7 @@ def _load(layer: StoredLayer, down: Entry, up: Entry, smoothing: Entry | None) -
     return values, layer.floats(up)()
 
 
-def take_low_rank(layer: StoredLayer, spec: LayerSpec) -> LowRank | None:
+def take_low_rank(layer: StoredLayer, spec: LayerSpec) -> LowRankSpec | None:
     if _DOWN not in layer.parts and _UP not in layer.parts:
         return None
     down, up, smoothing = layer.need(_DOWN), layer.need(_UP), layer.parts.get("pre_quant_scale")
@@ -42,4 +42,4 @@ def take_low_rank(layer: StoredLayer, spec: LayerSpec) -> LowRank | None:
     if smoothing is not None and smoothing.numel != down.shape[1]:
         raise layer.wrong_shape(smoothing, shape)
     stored = {_DOWN: _checked(layer, down), _UP: _checked(layer, up)}
-    return LowRank(rank, down.nbytes + up.nbytes, partial(_load, layer, down, up, smoothing), stored)
+    return LowRankSpec(rank, down.nbytes + up.nbytes, partial(_load, layer, down, up, smoothing), stored)

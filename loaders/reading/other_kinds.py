@@ -33,15 +33,15 @@ _KIND_BY_SUFFIX = {
 
 
 def refuse_other_kinds(source: StoredFile, layers: dict[str, StoredLayer]) -> None:
-    checkpoint = source.checkpoint
+    files = source.files
     suffixes = {name for layer in layers.values() if not layer.format for name in layer.parts}
-    if "qweight" in suffixes and "nunchaku" in checkpoint.metadata.get("model_class", "").lower():
-        raise CheckpointError(checkpoint.path, *_NUNCHAKU)
+    if "qweight" in suffixes and "nunchaku" in files.metadata.get("model_class", "").lower():
+        raise CheckpointError(files.path, *_NUNCHAKU)
     for name, kind in _KIND_BY_SUFFIX.items():
         if name in suffixes:
-            raise CheckpointError(checkpoint.path, *kind)
+            raise CheckpointError(files.path, *kind)
     # A model with adapters built in has a weight for each pair of them, and others besides.
-    matrices = [key for key, entry in checkpoint.entries.items() if len(entry.shape) >= 2]
+    matrices = [key for key, entry in files.entries.items() if len(entry.shape) >= 2]
     adapters = sum(1 for key in matrices if _ADAPTER.search(key))
     if adapters > 2 * (len(matrices) - adapters):
-        raise CheckpointError(checkpoint.path, *_LORA)
+        raise CheckpointError(files.path, *_LORA)

@@ -1,4 +1,4 @@
-"""From a path to a `Reading`: groups the file's tensors into layers, and gives each to the dialect that claims it."""
+"""From a path to a `Checkpoint`: groups the tensors into layers, and gives each to the dialect that claims it."""
 
 from __future__ import annotations
 
@@ -11,14 +11,14 @@ from pathlib import Path
 import torch
 
 from ...ops.formats import CODE_TYPES
+from ..checkpoint import Checkpoint, KitchenLayerSpec, LayerSpec, Notice, TensorSpec
 from ..dialects import DIALECTS
 from ..errors import CheckpointError
 from ..evidence import config, declarations, unknown_settings
 from ..evidence.blocks import check_blocks
 from ..evidence.unfinished import refuse_unfinished
-from ..files.checkpoint import Checkpoint, OpenFile
+from ..files.model_files import ModelFiles, OpenFile
 from ..options import Options
-from ..spec import ForeignLayer, LayerSpec, Notice, Reading, TensorSpec
 from .canonical import float_values
 from .dialect import Vocabulary
 from .grouped import formats_held
@@ -27,12 +27,12 @@ from .low_rank import take_low_rank
 from .other_kinds import refuse_other_kinds
 from .stored import StoredFile, StoredLayer
 
-_Spec = LayerSpec | ForeignLayer | TensorSpec
+_Spec = LayerSpec | KitchenLayerSpec | TensorSpec
 
 
 def _group(source: StoredFile) -> dict[str, StoredLayer]:
     layers: dict[str, StoredLayer] = {}
-    for key, entry in source.checkpoint.entries.items():
+    for key, entry in source.files.entries.items():
         name, suffix = source.vocabulary.split(key)
         if name not in layers:
             layers[name] = StoredLayer(source, name)
@@ -79,40 +79,40 @@ def _run_dialects(source: StoredFile, layers: dict[str, StoredLayer]) -> dict[st
 
 
 def _check_settings(source: StoredFile, layers: dict[str, StoredLayer], specs: dict[str, _Spec]) -> None:
-    ours = [layers[name] for name, spec in specs.items() if not isinstance(spec, ForeignLayer)]
+    ours = [layers[name] for name, spec in specs.items() if not isinstance(spec, KitchenLayerSpec)]
     unknown_settings.check_declarations(source, ours)
     # Beside layers that comfy_quant declares, a config is another model's, or that of the file's source.
     if any(layer.declared_by != "comfy_quant" for layer in ours):
-        has_groups = any(isinstance(spec, LayerSpec) and spec.scheme.traits.is_grouped for spec in specs.values())
+        has_groups = any(isinstance(spec, LayerSpec) and spec.scheme.format.is_grouped for spec in specs.values())
         unknown_settings.check_config(source, has_groups)
 
 
-def _fill(reading: Reading, source: StoredFile, layers: dict[str, StoredLayer], specs: dict[str, _Spec]) -> None:
+def _fill(checkpoint: Checkpoint, source: StoredFile, layers: dict[str, StoredLayer], specs: dict[str, _Spec]) -> None:
     quantized: dict[str, tuple[tuple[int, ...], int]] = {}
     for name, spec in specs.items():
         if "weight" in layers[name].parts:
             raise layers[name].error("It has a weight in two formats at once.")
         if not name:
-            reading.tensors["weight"] = unpacked = _unpacked(spec, source)
+            checkpoint.tensors["weight"] = unpacked = _unpacked(spec, source)
             quantized[name] = unpacked.shape, 0
         elif isinstance(spec, LayerSpec):
-            reading.layers[name] = spec
-            quantized[name] = spec.scheme.shape, 2 * spec.scheme.traits.group if spec.scheme.traits.is_grouped else 0
+            checkpoint.layers[name] = spec
+            quantized[name] = spec.scheme.shape, 2 * spec.scheme.format.group if spec.scheme.format.is_grouped else 0
             if term := take_low_rank(layers[name], spec):
-                reading.low_rank[name] = term
-        elif isinstance(spec, ForeignLayer):
-            reading.foreign[name] = spec
+                checkpoint.low_rank[name] = term
+        elif isinstance(spec, KitchenLayerSpec):
+            checkpoint.foreign[name] = spec
             quantized[name] = spec.shape, 0
         else:
-            reading.tensors[f"{name}.weight"] = spec
+            checkpoint.tensors[f"{name}.weight"] = spec
             quantized[name] = spec.shape, 0
-    reading.tensors.update(read_leftovers(source, layers, quantized))
+    checkpoint.tensors.update(read_leftovers(source, layers, quantized))
 
 
-def _understand(source: StoredFile, whole: bool) -> Reading:
-    checkpoint = source.checkpoint
-    if len(checkpoint.files) > 1:
-        source.evidence.append(f"Its {len(checkpoint.files)} shards are read as one model.")
+def _understand(source: StoredFile, whole: bool) -> Checkpoint:
+    files = source.files
+    if len(files.files) > 1:
+        source.evidence.append(f"Its {len(files.files)} shards are read as one model.")
     layers = _group(source)
     refuse_unfinished(source, layers.values())
     declarations.read_declarations(source, layers)
@@ -122,25 +122,25 @@ def _understand(source: StoredFile, whole: bool) -> Reading:
     specs = _run_dialects(source, layers)
     _check_settings(source, layers, specs)
 
-    reading = Reading(
-        checkpoint.path,
-        checkpoint.file_bytes,
-        _model_metadata(checkpoint.metadata),
+    checkpoint = Checkpoint(
+        files.path,
+        files.file_bytes,
+        _model_metadata(files.metadata),
         ", ".join(name for name, _ in source.producers.most_common()) or "unquantized",
         layers={},
         foreign={},
         tensors={},
         evidence=source.evidence,
         warnings=source.warnings,
-        load_warnings=checkpoint.warnings,
-        stamps=checkpoint.stamps,
+        load_warnings=files.warnings,
+        stamps=files.stamps,
     )
-    _fill(reading, source, layers, specs)
-    if reading.low_rank:
-        source.evidence.append(f"SVDQuant keeps a low-rank term beside {len(reading.low_rank)} of its layers.")
+    _fill(checkpoint, source, layers, specs)
+    if checkpoint.low_rank:
+        source.evidence.append(f"SVDQuant keeps a low-rank term beside {len(checkpoint.low_rank)} of its layers.")
     if source.sidecar.remark:
         source.evidence.append(source.sidecar.remark)
-    return reading
+    return checkpoint
 
 
 def read_checkpoint(
@@ -151,22 +151,22 @@ def read_checkpoint(
     streams: bool = False,
     host_formats: Collection[str] = (),
     whole: bool = True,
-) -> Reading:
+) -> Checkpoint:
     """Understands a safetensors file, any one of its shards, a shard index or a folder, without loading weights.
 
     `open_file` lets a host map each shard its own way, and `streams` maps none whole. `host_formats` are further
-    `comfy_quant` formats that the host can load: layers in those become `ForeignLayer`s. Without `whole`, missing
+    `comfy_quant` formats that the host can load: layers in those become `KitchenLayerSpec`s. Without `whole`, missing
     blocks are only a warning.
     """
     Options(dialect=dialect)  # Raises for a name that is not a dialect.
     try:
-        checkpoint = Checkpoint(Path(path), open_file, streams=streams)
+        files = ModelFiles(Path(path), open_file, streams=streams)
     except CheckpointError as error:
         traceback.clear_frames(error.__traceback__)  # They hold shards open, which Windows could not then rename.
         raise
-    source = StoredFile(checkpoint, config.Sidecar(checkpoint), Vocabulary(DIALECTS), dialect, host_formats)
+    source = StoredFile(files, config.Sidecar(files), Vocabulary(DIALECTS), dialect, host_formats)
     try:
         return _understand(source, whole)
     except CheckpointError:
-        checkpoint.close()  # The error's traceback would hold the files, and Windows could not then replace them.
+        files.close()  # The error's traceback would hold the files, and Windows could not then replace them.
         raise

@@ -13,11 +13,11 @@ import torch
 from ...ops.decode import code_table
 from ...ops.formats import FP8_DTYPES
 from ...ops.scheme import ACTIVATION_MODES
+from ..checkpoint import KitchenLayerSpec, LayerSpec, Notice, TensorSpec
 from ..errors import CheckpointError, shortened
 from ..evidence.config import Sidecar
-from ..files.checkpoint import Checkpoint
 from ..files.header import ASK_AUTHOR, Entry, whole_numbers
-from ..spec import ForeignLayer, LayerSpec, Notice, TensorSpec
+from ..files.model_files import ModelFiles
 from .dialect import Vocabulary
 
 CODES: dict[torch.dtype, str] = {dtype: name for name, dtype in FP8_DTYPES.items()}
@@ -31,7 +31,7 @@ Lazy = Callable[[], torch.Tensor]
 class StoredFile:
     """The file, the user's choices, and what the dialects have to say about it."""
 
-    checkpoint: Checkpoint
+    files: ModelFiles
     sidecar: Sidecar
     vocabulary: Vocabulary
     dialect: str
@@ -102,7 +102,7 @@ class StoredLayer:
         return mode
 
     def error(self, cause: str, remedy: str = ASK_AUTHOR) -> CheckpointError:
-        return CheckpointError(self.source.checkpoint.path, cause, remedy, self.name or "weight")
+        return CheckpointError(self.source.files.path, cause, remedy, self.name or "weight")
 
     def wrong_shape(self, scale: Entry, shape: tuple[int, ...], remedy: str = ASK_AUTHOR) -> CheckpointError:
         cause = f"Its {suffix(scale)} has shape {list(scale.shape)}, which does not fit a weight of {list(shape)}."
@@ -129,7 +129,7 @@ class StoredLayer:
         return value[0], value[1]
 
     def tensor(self, entry: Entry) -> torch.Tensor:
-        return self.source.checkpoint.tensor(entry)
+        return self.source.files.tensor(entry)
 
     def finite(self, values: torch.Tensor, what: str) -> torch.Tensor:
         if not values.isfinite().all():
@@ -164,7 +164,7 @@ class StoredLayer:
         return (lambda: (1 / load()).nan_to_num(0, 0, 0)) if inverted else load
 
 
-Specs = Iterator[tuple[StoredLayer, LayerSpec | ForeignLayer | TensorSpec]]
+Specs = Iterator[tuple[StoredLayer, LayerSpec | KitchenLayerSpec | TensorSpec]]
 
 
 def suffix(entry: Entry) -> str:

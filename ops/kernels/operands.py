@@ -1,21 +1,28 @@
-"""What the GPU kernels share: padding, alignment, and the way each input is scaled."""
+"""What the GPU kernels share: padding, alignment, constants, and inputs that are too long for one call."""
 
 from __future__ import annotations
 
+import math
+from collections import defaultdict
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
+from comfy_kitchen.float_utils import roundup
 
-from ..formats import FP8, FP8_DTYPES
+from .. import devices
+from ..formats import FP8_DTYPES, Shape
 from ..packed import PackedWeight
-from ..swizzle import round_up
-from .backend import SMALLEST_INPUT_PEAK, Backend, Kernel, Quantizing, Scaling, Shape
 
 E4M3 = torch.float8_e4m3fn
 ALIGNMENT = 16  # Of addresses in bytes, and of K and N in elements: cuBLASLt demands it, and Triton recompiles without.
-MOST_ELEMENTS = 2**31 - 1
+MOST_ELEMENTS = 2**31 - 1  # A vendor's kernel may count in 32 bits.
+
+# Each list grows by doubling. A smaller buffer is never freed, since a CUDA graph may hold its address.
+constants: defaultdict[tuple[float, torch.dtype, torch.device], list[torch.Tensor]] = defaultdict(list)
 
 
-def dense(tensor: torch.Tensor) -> torch.Tensor:
+def aligned(tensor: torch.Tensor) -> torch.Tensor:
     """Contiguous and aligned. Hosts hand out weights, scales and biases as views into larger buffers."""
     if tensor.is_contiguous() and tensor.data_ptr() % ALIGNMENT == 0:
         return tensor
@@ -25,25 +32,35 @@ def dense(tensor: torch.Tensor) -> torch.Tensor:
 def padded(matrix: torch.Tensor, shape: Shape) -> torch.Tensor:
     rows, columns = matrix.shape
     if (rows, columns) == shape:
-        return dense(matrix)
-    return dense(F.pad(matrix, (0, shape[1] - columns, 0, shape[0] - rows)))
+        return aligned(matrix)
+    return aligned(F.pad(matrix, (0, shape[1] - columns, 0, shape[0] - rows)))
 
 
 def padded_bias(bias: torch.Tensor | None, outputs: int) -> torch.Tensor | None:
     if bias is None:
         return None
-    return dense(bias) if len(bias) == outputs else F.pad(bias, (0, outputs - len(bias)))
+    return aligned(bias) if len(bias) == outputs else F.pad(bias, (0, outputs - len(bias)))
 
 
-def cropped(y: torch.Tensor, x: torch.Tensor, weight: PackedWeight) -> torch.Tensor:
-    shape = x.shape[0], weight.scheme.shape[0]
-    return y if y.shape == shape else y[: shape[0], : shape[1]].contiguous()
+def cropped(y: torch.Tensor, tokens: int, outputs: int) -> torch.Tensor:
+    return y if y.shape == (tokens, outputs) else y[:tokens, :outputs].contiguous()
+
+
+def constant(value: float, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """`torch.full` for a tensor that is only read. It saves a launch, which costs an image model about 1%."""
+    buffers, size = constants[value, dtype, device], math.prod(shape)
+    if not buffers or len(buffers[-1]) < size:
+        if devices.is_capturing(device):
+            return torch.full(shape, value, dtype=dtype, device=device)
+        with devices.lasting_allocations():
+            buffers.append(torch.full((1 << (size - 1).bit_length(),), value, dtype=dtype, device=device))
+    return buffers[-1][:size].view(shape)
 
 
 def fp8_codes(weight: PackedWeight, k_multiple: int = ALIGNMENT) -> torch.Tensor:
     """The codes as a GEMM takes them. Only a weight of an unaligned shape is copied, for the length of the call."""
     outputs, inputs = weight.qdata.shape
-    shape = round_up(outputs, ALIGNMENT), round_up(inputs, k_multiple)
+    shape = roundup(outputs, ALIGNMENT), roundup(inputs, k_multiple)
     return padded(weight.qdata, shape).view(FP8_DTYPES[weight.scheme.codes])
 
 
@@ -60,39 +77,15 @@ def wide_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.bfloat16 if dtype == torch.float16 else dtype
 
 
-def input_scaling(weight: PackedWeight, has_epilogue: bool = False) -> tuple[Scaling, torch.Tensor | None]:
-    """The `activations` option for a kernel. `auto` scales each token where an epilogue makes that free."""
-    mode, input_scale = weight.scheme.activations, weight.input_scale
-    if mode == "static":
-        given = weight.scale.new_ones(()) if input_scale is None else input_scale.clamp_min(SMALLEST_INPUT_PEAK)
-        return Scaling.FIXED, given.reshape(1, 1)
-    if mode == "per-token" or (mode == "auto" and (has_epilogue or weight.scale.numel() > 1)):
-        return Scaling.TOKEN, None
-    if mode == "auto" and input_scale is not None:
-        return Scaling.EXPECTED, input_scale.reshape(1, 1)
-    return Scaling.MEASURED, None
-
-
-def fp8_activations(
-    x: torch.Tensor, weight: PackedWeight, shape: Shape, backend: Backend, has_epilogue: bool = False
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """e4m3 codes and their scale."""
-    codes, scale, _ = backend.quantize(x, Quantizing(FP8, shape, *input_scaling(weight, has_epilogue)))
-    assert scale is not None
-    return codes.view(E4M3), scale
-
-
-def in_slices(kernel: Kernel) -> Kernel:
-    """Keeps each call of a kernel that is not ours under 2^31 elements, since its offsets may have 32 bits."""
-
-    def sliced(x: torch.Tensor, weight: PackedWeight, bias: torch.Tensor | None, backend: Backend) -> torch.Tensor:
-        step = max(1, MOST_ELEMENTS // round_up(max(weight.scheme.shape), 256) // 128) * 128
-        if len(x) <= step:
-            return kernel(x, weight, bias, backend)
-        y = x.new_empty((len(x), weight.scheme.shape[0]))
-        step = round_up(step // 8, 128)  # Each slice's product is held beside the result.
-        for start in range(0, len(x), step):
-            y[start : start + step] = kernel(dense(x[start : start + step]), weight, bias, backend)
-        return y
-
-    return sliced
+def in_slices(
+    multiply: Callable[[torch.Tensor], torch.Tensor], x: torch.Tensor, outputs: int, most_values: int = MOST_ELEMENTS
+) -> torch.Tensor:
+    """`multiply(x)`, [M, outputs], by slices of tokens if the input or the result has more than `most_values`."""
+    width = roundup(max(x.shape[1], outputs), 256)
+    if len(x) * width <= most_values:
+        return multiply(x)
+    y = x.new_empty((len(x), outputs))
+    step = roundup(min(most_values, MOST_ELEMENTS // 8) // width + 1, 128)  # Each product is held beside the result.
+    for start in range(0, len(x), step):
+        y[start : start + step] = multiply(x[start : start + step])
+    return y

@@ -1,6 +1,6 @@
-"""The Triton kernel that quantizes a GEMM's input, and works out a LoRA's columns while it has the input at hand.
+"""The Triton kernels on either side of a GEMM: one quantizes its input, and one scales its output.
 
-Row offsets have 64 bits, since a video batch passes 2^31 elements. It is not specialized on the token count, so a new
+Row offsets have 64 bits, since a video batch passes 2^31 elements. Neither is specialized on the token count, so a new
 one compiles nothing.
 """
 
@@ -16,7 +16,6 @@ GUESS = tl.constexpr(2)  # As GIVEN, with headroom, and records the true peak.
 MEASURE = tl.constexpr(3)  # Only records the peak.
 CORRECT = tl.constexpr(4)  # After GUESS: writes `scale`, and returns at once if the guess has held.
 FINISH = tl.constexpr(5)  # After MEASURE.
-UNIT = tl.constexpr(6)  # It is 1.
 
 # Each program records its peak in a place of its own, unless they are more than this. Only then is zeroing needed.
 PEAK_PLACES = tl.constexpr(1024)
@@ -66,17 +65,11 @@ def _store_codes(
     else:
         grouped = tl.reshape(values, (ROWS, COLUMNS // GROUP, GROUP))
         peaks = float_of(tl.max(bits_of(grouped), 2))
-        if GROUP == 32:  # MXFP8, whose `scale` is a gain.
-            exponents = exponent_above(float_of(tl.maximum(bits_of(peaks * scale), _SMALLEST_PEAK)) * (1 / 448.0))
-            scales = exponents.to(tl.uint8)
-            factors = float_of((254 - exponents) << 23) * scale
-            packed = encode_e4m3(tl.reshape(grouped * factors[:, :, None], (ROWS, COLUMNS)))
-        else:
-            scales = encode_e4m3(peaks * (1.0 / (scale * 6.0)))
-            steps = decode(scales, "e4m3") * scale
-            factors = tl.where(steps > 0, 1.0 / tl.maximum(steps, 1e-37), 0.0)
-            even, odd = tl.split(tl.reshape(encode_e2m1(grouped * factors[:, :, None]), (ROWS, COLUMNS // 2, 2)))
-            packed = (even << 4 | odd).to(tl.uint8)
+        scales = encode_e4m3(peaks * (1.0 / (scale * 6.0)))
+        steps = decode(scales, "e4m3") * scale
+        factors = tl.where(steps > 0, 1.0 / tl.maximum(steps, 1e-37), 0.0)
+        even, odd = tl.split(tl.reshape(encode_e2m1(grouped * factors[:, :, None]), (ROWS, COLUMNS // 2, 2)))
+        packed = (even << 4 | odd).to(tl.uint8)
         groups = start // GROUP + tl.arange(0, COLUMNS // GROUP)[None, :]
         # cuBLAS reads the padding of the block scales, and wants it to be zero.
         scales = tl.where((rows < tokens) & (groups * GROUP < code_columns), scales, 0).to(tl.uint8)
@@ -113,7 +106,7 @@ def quantize(
     COLUMNS: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
-    """FP8 for a `GROUP` of 1, NVFP4 for 16 and MXFP8 for 32. Each program takes whole rows.
+    """FP8 for a `GROUP` of 1, and NVFP4 for 16. Each program takes whole rows, and works out their LoRA columns too.
 
     `RANK` is the tail's width as a power of two, or 0. `width` is that of `block_scale`. `program_peaks` are int32.
     """
@@ -138,9 +131,7 @@ def quantize(
         if RANK > 0:
             row_peaks = tl.maximum(row_peaks, tl.max(bits_of(hidden * hidden_gains), 1))
         divisor = float_of(row_peaks)[:, None] * (1 / TOP)
-        tl.store(scale + rows, divisor, rows < tokens)
-    elif SOURCE == UNIT:
-        divisor = tl.full((1, 1), 1.0, tl.float32)
+        tl.store(scale + rows, divisor if given is None else divisor * tl.load(given), rows < tokens)
     elif SOURCE == GIVEN:
         divisor = tl.load(given)
     elif SOURCE == GUESS or SOURCE == CORRECT:
@@ -207,3 +198,28 @@ def quantize(
             tl.store(program_peaks + tl.program_id(0), finite_peak)
         else:
             tl.atomic_max(program_peaks + tl.program_id(0) % PEAK_PLACES, finite_peak, sem="relaxed")
+
+
+@triton.jit(do_not_specialize=["tokens", "row_stride"])
+def rescale(
+    result: tl.tensor,
+    y: tl.tensor,
+    row_scales: tl.tensor,
+    column_scales: tl.tensor,
+    bias: tl.tensor,
+    tokens: tl.tensor,
+    outputs: tl.tensor,
+    row_stride: tl.tensor,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    """`result` may be `y`'s memory: each element is read before it is written, and by no other program."""
+    tiles = tl.cdiv(outputs, COLUMNS)
+    rows = (tl.program_id(0) // tiles).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    columns = (tl.program_id(0) % tiles) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    inside = (rows < tokens) & (columns < outputs)
+    values = tl.load(y + rows * outputs + columns, inside, 0.0).to(tl.float32)
+    values *= tl.load(row_scales + rows * row_stride, rows < tokens, 0.0)
+    values *= tl.load(column_scales + columns, columns < outputs, 0.0)
+    values += tl.load(bias + columns, columns < outputs, 0.0).to(tl.float32)
+    tl.store(result + rows * outputs + columns, values.to(result.dtype.element_ty), inside)

@@ -1,9 +1,11 @@
-"""Triton kernels that read a packed weight: the dequantizer and the expansion to per-channel FP8."""
+"""Triton kernels that read a weight, and write it as floats, as per-channel FP8 or as INT8."""
 
 import triton
 import triton.language as tl
 
 from .triton_codes import bits_of, decode, encode_e4m3, exponent_above, float_of, swizzled_offsets
+
+_SMALLEST_PEAK = tl.constexpr(47 << 23)  # The bits of SMALLEST_INPUT_PEAK.
 
 
 @triton.jit
@@ -118,7 +120,7 @@ def expand(
     rows = narrow_rows.to(tl.int64)
     scales = scale + (narrow_rows // block_rows).to(tl.int64) * blocks
 
-    peaks = tl.full((ROWS, COLUMNS), 47 << 23, tl.int32)  # SMALLEST_INPUT_PEAK
+    peaks = tl.full((ROWS, COLUMNS), _SMALLEST_PEAK, tl.int32)
     for step in range(tl.cdiv(inputs, COLUMNS)):
         values = _unscaled(qdata, block_scale, rows, step * COLUMNS, row_bytes, width, CODES, GROUP, ROWS, COLUMNS)
         if GROUP == 0:
@@ -139,3 +141,132 @@ def expand(
         columns = step * COLUMNS + tl.arange(0, COLUMNS)[None, :]
         inside = (places < outputs) & (columns < inputs)
         tl.store(result + rows * inputs + columns, encode_e4m3(values * inverse), inside)
+
+
+@triton.jit
+def _rotate_digit(values: tl.tensor, ROWS: tl.constexpr, STRIDE: tl.constexpr) -> tl.tensor:
+    """Multiplies each four columns that are `STRIDE` apart by the 4x4 Hadamard matrix: y[i] = sum(x) - 2 x[3 - i].
+
+    Sums over the two bits of i stand in for the reversal, which Triton has no cheap operation for.
+    """
+    x = tl.reshape(values, (ROWS * 64 // STRIDE, 2, 2, STRIDE))
+    high, low = tl.sum(x, 1, keep_dims=True), tl.sum(x, 2, keep_dims=True)
+    return tl.reshape(2 * (high + low - x) - tl.sum(high, 2, keep_dims=True), (ROWS, 256))
+
+
+@triton.jit
+def _change(
+    down: tl.tensor,
+    up: tl.tensor,
+    gains: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    outputs: tl.tensor,
+    inputs: tl.tensor,
+    rank: tl.tensor,
+) -> tl.tensor:
+    """A tile of `((down * gains) @ up).T`, in float32. The factors go in as bfloat16, which no gain can overflow."""
+    total = tl.zeros((rows.shape[0], columns.shape[1]), tl.float32)
+    for step in range(tl.cdiv(rank, 32)):
+        ranks = step * 32 + tl.arange(0, 32)
+        left = tl.load(up + ranks[None, :] * outputs + rows, (ranks[None, :] < rank) & (rows < outputs), 0.0)
+        left = left.to(tl.float32) * tl.load(gains + ranks, ranks < rank, 0.0)[None, :]
+        right = tl.load(down + columns * rank + ranks[:, None], (ranks[:, None] < rank) & (columns < inputs), 0.0)
+        total = tl.dot(left.to(tl.bfloat16), right.to(tl.float32).to(tl.bfloat16), total)
+    return total
+
+
+@triton.jit
+def _round_to_int8(values: tl.tensor) -> tl.tensor:
+    return tl.clamp(tl.floor(values + 0.5), -127.0, 127.0).to(tl.int8)
+
+
+@triton.jit(do_not_specialize=["width", "block_rows", "blocks"])
+def to_int8(
+    result: tl.tensor,
+    row_scales: tl.tensor,
+    tile_peaks: tl.tensor,
+    balance: tl.tensor,
+    down: tl.tensor,
+    up: tl.tensor,
+    gains: tl.tensor,
+    rank: tl.tensor,
+    result_rows: tl.tensor,
+    qdata: tl.tensor,
+    block_scale: tl.tensor,
+    scale: tl.tensor,
+    outputs: tl.tensor,
+    inputs: tl.tensor,
+    row_bytes: tl.tensor,
+    width: tl.tensor,
+    block_rows: tl.tensor,
+    blocks: tl.tensor,
+    CODES: tl.constexpr,
+    GROUP: tl.constexpr,
+    BLOCK: tl.constexpr,
+    MEASURE: tl.constexpr,
+    TILES: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> None:
+    """int8(((weight + change) / balance) H), straight from the packed codes, a tile of 256 columns a program.
+
+    A row's scale needs its peak, so it is launched twice. With `MEASURE` it only writes `tile_peaks`, int32
+    [result_rows, TILES], where `TILES` is a power of two that holds a row's tiles.
+    """
+    tiles = tl.cdiv(inputs, 256)
+    tile = tl.program_id(0) % tiles
+    places = tl.program_id(0) // tiles * ROWS + tl.arange(0, ROWS)[:, None]
+    columns = tile * 256 + tl.arange(0, 256)[None, :]
+    narrow_rows = tl.minimum(places, outputs - 1)
+    scales = scale + (narrow_rows // block_rows).to(tl.int64) * blocks
+    rows = narrow_rows.to(tl.int64)
+    values = _unscaled(qdata, block_scale, rows, tile * 256, row_bytes, width, CODES, GROUP, ROWS, 256)
+    values = _scaled(values, scales, tile * 256, inputs, BLOCK, ROWS, 256)
+    if down is not None:
+        values += _change(down, up, gains, places, columns, outputs, inputs, rank)
+    factors = 1 / (16 * tl.load(balance + columns, columns < inputs, 1.0))  # 16 makes the rotation orthogonal.
+    values = tl.where(columns < inputs, values * factors, 0.0)
+    values = _rotate_digit(_rotate_digit(values, ROWS, 1), ROWS, 4)
+    values = _rotate_digit(_rotate_digit(values, ROWS, 16), ROWS, 64)
+
+    is_row = places < result_rows
+    if MEASURE:
+        tl.store(tile_peaks + places * TILES + tile, tl.max(bits_of(values), 1, keep_dims=True), is_row)
+    else:
+        every_tile = tl.arange(0, TILES)[None, :]
+        peaks = tl.load(tile_peaks + places * TILES + every_tile, is_row & (every_tile < tiles), 0)
+        step = float_of(tl.maximum(tl.max(peaks, 1, keep_dims=True), _SMALLEST_PEAK)) * (1 / 127.0)
+        tl.store(row_scales + places, step, is_row & (tile == 0))
+        tl.store(result + places.to(tl.int64) * (tiles * 256) + columns, _round_to_int8(values * (1 / step)), is_row)
+
+
+@triton.jit(do_not_specialize=["scale_stride"])
+def add_to_int8(
+    result: tl.tensor,
+    row_scales: tl.tensor,
+    codes: tl.tensor,
+    scale: tl.tensor,
+    peaks: tl.tensor,
+    down: tl.tensor,
+    up: tl.tensor,
+    gains: tl.tensor,
+    rank: tl.tensor,
+    outputs: tl.tensor,
+    inputs: tl.tensor,
+    scale_stride: tl.tensor,
+    REGRID: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    """int8((codes * scale + change) / row_scales), where row_scales = REGRID * scale + peaks / 127 holds the sum."""
+    tiles = tl.cdiv(inputs, COLUMNS)
+    rows = tl.program_id(0) // tiles * ROWS + tl.arange(0, ROWS)[:, None]
+    columns = tl.program_id(0) % tiles * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    places, inside = rows.to(tl.int64) * inputs + columns, (rows < outputs) & (columns < inputs)
+    old = tl.load(scale + rows * scale_stride, rows < outputs, 0.0)
+    step = old * REGRID + tl.load(peaks + rows, rows < outputs, 0.0) * (1 / 127.0)
+    step = float_of(tl.maximum(bits_of(step), _SMALLEST_PEAK))
+    values = tl.load(codes + places, inside, 0).to(tl.float32) * old
+    values += _change(down, up, gains, rows, columns, outputs, inputs, rank)
+    tl.store(row_scales + rows, step, (rows < outputs) & (tl.program_id(0) % tiles == 0))
+    tl.store(result + places, _round_to_int8(values * (1 / step)), inside)

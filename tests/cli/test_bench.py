@@ -8,7 +8,7 @@ import torch
 from quantloader.cli import main, stock
 from quantloader.cli.bench import command, contenders, contest
 from quantloader.cli.bench.measure import median_seconds, peak_bytes
-from quantloader.ops.routing import routes
+from quantloader.ops.select import selector
 from support.emulator import RTX_40, RTX_50, emulate
 
 CPU = torch.device("cpu")
@@ -24,14 +24,14 @@ def run_json(capsys, *words, status=0):
 
 @pytest.mark.parametrize("format", command.FORMATS)
 @pytest.mark.parametrize("workload", [("--shapes", "150x200"), ("--block", "128x256")])
-def test_contenders_compute_the_same_thing(capsys, route_calls, workload, format):
+def test_contenders_compute_the_same_thing(capsys, kernel_calls, workload, format):
     rows = run_json(capsys, *QUICK, *BUILT_IN, *workload, "--formats", format)
     assert ("kitchen" in rows) == (format in ("fp8-tensor", "mxfp8", "nvfp4"))
     assert all(row["seconds"] > 0 and row["peak_bytes"] > 0 for row in rows.values())
     assert rows.pop("unquantized")["error"] < 1e-6
     assert 0.01 < rows["ours"]["error"] < (0.2 if format == "nvfp4" else 0.05)
     assert [row["error"] for row in rows.values()] == pytest.approx([rows["ours"]["error"]] * len(rows), rel=1e-3)
-    assert [rows["ours"]["route"]] == list(route_calls())
+    assert [rows["ours"]["route"]] == list(kernel_calls())
 
 
 @pytest.mark.parametrize("format", command.FORMATS)
@@ -52,11 +52,11 @@ def test_kitchen_gets_quantized_activations_on_a_card_with_a_gemm(capsys):
 @pytest.mark.parametrize(("format", "top"), [("fp8-tensor", 448), ("nvfp4", 6 * 448)])
 def test_we_and_kitchen_get_the_same_calibrated_input_scale(capsys, monkeypatch, format, top):
     ours, kitchens = set(), set()
-    layer_linear, from_float = contenders.layer_linear, stock.QuantizedTensor.from_float
+    linear, from_float = contenders.linear, stock.QuantizedTensor.from_float
 
     def our_call(x, weight, *args, **kwargs):
         ours.add((float(weight._params.input_scale), float(x.abs().max())))
-        return layer_linear(x, weight, *args, **kwargs)
+        return linear(x, weight, *args, **kwargs)
 
     def kitchens_call(x, layout, scale):
         kitchens.add((float(scale), float(x.abs().max())))
@@ -82,7 +82,7 @@ def test_every_contender_gets_the_lora(capsys, monkeypatch, format):
 
 
 def test_a_long_input_takes_the_lora_into_our_gemm(capsys):
-    with emulate(RTX_40, triton=False, kitchen_cuda=False, size_limits=(2, 4)):
+    with emulate(RTX_40, triton=False, kitchen_cuda=False, length_limits=(2, 4)):
         assert main([*ONE_LAYER, "--contenders", "ours", "--lora"]) == 0
     out = capsys.readouterr().out
     assert "rank-64 LoRA" in out and "LoRA appended" in out
@@ -99,7 +99,7 @@ def test_options_reach_our_layer(capsys):
     words = "--shapes", "48x80", "--formats", "mxfp8", "--matmul", "exact", "--activations", "per-token"
     rows = run_json(capsys, *QUICK, *words, "--dtype", "bfloat16", "--contenders", "ours", "unquantized")
     assert rows["unquantized"]["route"] == "bfloat16 matmul"
-    assert ((48, 80), "exact", "per-token") in {(s.shape, s.matmul, s.activations) for s in routes.calls}
+    assert ((48, 80), "exact", "per-token") in {(s.shape, s.matmul, s.activations) for s in selector.calls}
 
 
 @pytest.mark.parametrize(("name", "status"), [("kitchen", 0), ("ours", 1)])
@@ -140,14 +140,14 @@ def test_table_json_file_and_plot_from_one_run(capsys, tmp_path):
         (("--contenders", "torchao"), "torchao is not installed"),
     ],
 )
-def test_a_mistake_is_one_message_before_any_timing(capsys, monkeypatch, tmp_path, route_calls, words, message):
+def test_a_mistake_is_one_message_before_any_timing(capsys, monkeypatch, tmp_path, kernel_calls, words, message):
     monkeypatch.chdir(tmp_path)
     for module in ("matplotlib", "matplotlib.backend_bases", "torchao"):
         monkeypatch.setitem(sys.modules, module, None)
     assert main([*ONE_LAYER, *words]) == 1
     out, err = capsys.readouterr()
     assert message in err and len(err.splitlines()) == 1
-    assert not out and not route_calls()
+    assert not out and not kernel_calls()
 
 
 @pytest.mark.parametrize("words", [("--tokens", "0"), ("--shapes", "5120"), ("--shapes", "4x-4"), ("--block", "wan")])

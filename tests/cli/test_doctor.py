@@ -7,7 +7,7 @@ import torch
 from quantloader.cli import main
 from quantloader.cli.doctor import overview
 from quantloader.ops import devices
-from quantloader.ops.routing import settings
+from quantloader.ops.select import settings
 from support.emulator import RTX_30, RTX_40, emulate
 
 FORMATS = ["fp8-tensor", "fp8-channel", "fp8-block", "fp8-tile", "mxfp8", "nvfp4"]

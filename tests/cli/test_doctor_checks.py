@@ -11,7 +11,7 @@ from quantloader.cli.doctor.tasks import RouteTask, TileTask
 from quantloader.ops import devices
 from quantloader.ops.kernels import tiles
 from quantloader.ops.kernels.backend import load_backend
-from quantloader.ops.routing import table
+from quantloader.ops.select import table
 from support.doctor_worker import planted_card
 from support.emulator import B200, H100, RTX_30, RTX_40, RTX_50
 
@@ -20,7 +20,7 @@ SMALL = planning.Sizes((160,), 60, ((128, 256),))
 
 
 def card(capability, planted=None, **options):
-    return planted_card(capability, planted or {}, size_limits=(8, 128), **options)
+    return planted_card(capability, planted or {}, length_limits=(8, 128), **options)
 
 
 def outcome(task):

@@ -19,8 +19,8 @@ from quantloader.cli.doctor import full, full_report, planning, processes, sweep
 from quantloader.cli.doctor.tasks import Outcome, Row, TransferTask
 from quantloader.ops import devices, transfers
 from quantloader.ops.kernels.tiles import Tile
-from quantloader.ops.routing import settings
-from quantloader.ops.routing.verdicts import Store, Verdict
+from quantloader.ops.select import settings
+from quantloader.ops.select.verdicts import Store, Verdict
 from support import doctor_worker, paths
 from support.emulator import RTX_30, RTX_40
 
@@ -34,7 +34,7 @@ def emulated(monkeypatch, tmp_path):
     @contextmanager
     def emulated(capability, planted, patience=60, **options):
         card = {"capability": capability, "planted": planted, "store": str(tmp_path), **options}
-        card |= {"size_limits": (8, 128), "kitchen_cuda": False}
+        card |= {"length_limits": (8, 128), "kitchen_cuda": False}
         command = [sys.executable, doctor_worker.__file__, json.dumps(card)]
         monkeypatch.setattr(processes, "worker_command", lambda: command)
         monkeypatch.setattr(planning, "GPU_SIZES", planning.Sizes((160,), patience, ((128, 256),), 1))
@@ -202,7 +202,7 @@ def test_a_broken_triton_is_blamed_once_and_the_next_backend_gets_the_rows(emula
         findings, advice = examined(monkeypatch, outcome_of)
         assert settings.tuned_tiles(card) == {}
     assert "none of its kernels worked" in advice and "--disable" not in advice and findings.exit_status == 1
-    assert sum(row.task.route == "exact" and row.outcome.state == "passed" for row in findings.routes) == 6 + 1
+    assert sum(row.task.route == "exact" and row.outcome.state == "passed" for row in findings.selector) == 6 + 1
 
 
 def test_tiles_that_cannot_be_stored_are_not_used(emulated, monkeypatch, tmp_path):

@@ -8,9 +8,9 @@ from torch import nn
 
 import quantloader
 from quantloader.convert import Calibrator, convert, load_calibration, save_calibration
-from quantloader.convert.calibration_file import recorded_runs
+from quantloader.convert.calibration.file import recorded_runs
 from quantloader.ops.decode import decode
-from quantloader.ops.quantizers import quantize
+from quantloader.ops.quantize import quantize
 from support.conversion import decibels, float_state, saved
 
 WIDTH = 64

@@ -7,7 +7,7 @@ from safetensors.torch import load_file
 import quantloader
 from quantloader.convert import compare, convert, save_calibration
 from quantloader.loaders.quantize.layer import LayerStatistics
-from quantloader.ops.layouts import unwrap
+from quantloader.ops.tensor.layout import unwrap
 from support import models, reference
 from support.conversion import decibels, float_state, saved, small_wan
 from support.diffusers_names import to_diffusers
@@ -57,7 +57,7 @@ def test_a_format_for_each_pattern(wan, out):
 @pytest.mark.parametrize("format", ["nvfp4", "mixed", "int8-convrot", "bf16"])
 def test_a_dry_run_foretells_the_file_and_reads_no_weight(wan, out, monkeypatch, format):
     with monkeypatch.context() as patch:
-        patch.setattr("quantloader.loaders.files.checkpoint.Checkpoint.tensor", lambda *_: pytest.fail("it read"))
+        patch.setattr("quantloader.loaders.files.model_files.ModelFiles.tensor", lambda *_: pytest.fail("it read"))
         dry = convert(wan, out, format, dry_run=True)
     assert not out.parent.exists()
     result = convert(wan, out, format)

@@ -10,7 +10,7 @@ import quantloader
 from quantloader.convert import convert
 from quantloader.convert.recipe import parse_size
 from quantloader.loaders.options import QUANTIZE_FORMATS
-from quantloader.ops.layouts import unwrap
+from quantloader.ops.tensor.layout import unwrap
 from support import models, reference
 from support.conversion import decibels, float_state, metadata_of, saved, small_wan
 from support.dialect_writers import PRODUCERS

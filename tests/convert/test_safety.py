@@ -10,8 +10,8 @@ import torch
 
 import quantloader
 from quantloader.convert import compare, convert
-from quantloader.convert.atomic import atomic_file
-from quantloader.convert.file_names import refuse_windows_name
+from quantloader.convert.destination import refuse_windows_name
+from quantloader.convert.write import atomic_file
 from support.conversion import saved, small_wan
 
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from quantloader.convert import Calibrator, convert, save_calibration
-from quantloader.loaders.hosts.comfyui.calibration import calibrating
+from quantloader.hosts.comfyui.calibration import calibrating
 from support import models, native, newer_host
 from support.architectures import narrow
 from support.conversion import decibels, saved

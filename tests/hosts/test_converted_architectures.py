@@ -8,9 +8,9 @@ import pytest
 import torch
 
 from quantloader.convert import convert
-from quantloader.convert.lora_keys import LoraTargets
-from quantloader.loaders.hosts.comfyui.lora_key_map import host_key_map
-from quantloader.loaders.opening import FOR_CONVERTING, open_checkpoint
+from quantloader.convert.loras import LoraTargets
+from quantloader.hosts.comfyui.lora_merging import host_key_map
+from quantloader.loaders.open import open_checkpoint
 from quantloader.loaders.options import Options
 from support.architectures import narrow
 from support.conversion import decibels
@@ -51,15 +51,15 @@ def test_stock_runs_what_we_write(model, tmp_path, monkeypatch):
 
 def test_loras_find_the_layers_that_comfyui_finds(model):
     _, source, original = model
-    state, reading = original.model.state_dict(), open_checkpoint(source, Options(), FOR_CONVERTING)
+    state, checkpoint = original.model.state_dict(), open_checkpoint(source, Options(), rename=True, stream=True)
     expected = {}
     for alias, target in comfy.lora.model_lora_keys_unet(original.model, {}).items():
         key, offset, function = (target, None, None) if isinstance(target, str) else (*target, None)[:3]
         if key in state and key.endswith(".weight"):
             expected[alias] = key, offset, function
-    targets, wrong = LoraTargets(reading), []
+    targets, wrong = LoraTargets(checkpoint), []
     patchable = {key: shape for key, shape in targets.shapes.items() if shape and all(shape)}
-    assert expected and set(expected) <= set(host_key_map(reading, patchable).names)
+    assert expected and set(expected) <= set(host_key_map(checkpoint, patchable).names)
 
     for alias, (key, offset, function) in expected.items():
         rows = range(len(state[key])) if offset is None else range(offset[1], offset[1] + offset[2])

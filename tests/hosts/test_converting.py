@@ -8,9 +8,9 @@ from safetensors.torch import load_file
 
 import quantloader
 from quantloader.convert import Calibrator, convert, load_calibration, save_calibration
-from quantloader.loaders.hosts.comfyui.calibration import calibrating
+from quantloader.hosts.comfyui.calibration import calibrating
 from quantloader.loaders.quantize.layer import LayerStatistics
-from quantloader.ops.layouts import unwrap
+from quantloader.ops.tensor.layout import unwrap
 from support import models, native
 from support.conversion import decibels, float_state, metadata_of, saved
 from support.dialect_writers import PRODUCERS

@@ -8,7 +8,7 @@ import torch
 
 from quantloader import CheckpointError
 from quantloader.convert import convert
-from quantloader.loaders.hosts.comfyui.lora_merging import merge_as_comfyui
+from quantloader.hosts.comfyui.lora_merging import merge_as_comfyui
 from support import models
 from support.architectures import narrow
 from support.conversion import decibels, float_state, saved

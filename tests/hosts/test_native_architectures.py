@@ -9,7 +9,7 @@ from comfy.ldm.modules.diffusionmodules.mmdit import OpenAISignatureMMDITWrapper
 from comfy.ops import manual_cast
 from safetensors.torch import save_file
 
-from quantloader.loaders.hosts.model_reports import latest_report
+from quantloader.hosts.model_reports import latest_report
 from quantloader.loaders.options import Options
 from support import models, reference
 from support.native import STEPS, load, load_pair, sample, with_lora
@@ -35,35 +35,35 @@ def diffusers_sd3():
     return model.state
 
 
-def test_weights_that_comfyui_fuses_or_reorders_in_place(tmp_path, route_calls):
+def test_weights_that_comfyui_fuses_or_reorders_in_place(tmp_path, kernel_calls):
     state = diffusers_sd3()
     layers = [key.removesuffix(".weight") for key, value in state.items() if value.dim() == 2]
     ours, twin, _ = load_pair(tmp_path, state, [reference.comfy_fp8, reference.smoothed_nvfp4], layers)
     inputs = {"text": 64, "pooled": 64, "latent": "1,16,8,8"}
     assert relative_error(sample(ours, **inputs), sample(twin, **inputs)) < 1e-3  # It fuses in BF16.
-    unpacked = len(layers) - route_calls()["cpu"] // STEPS
+    unpacked = len(layers) - kernel_calls()["cpu"] // STEPS
     assert unpacked == 2 * 6 + 2  # Each q, k and v, and the two layers whose halves ComfyUI swaps.
     (warning,) = latest_report(str(tmp_path / "quantized.safetensors"), Options()).warnings
     assert warning.message.startswith(f"{unpacked} quantized layers")
 
 
-def test_a_file_in_which_every_tensor_is_fp8(tmp_path, route_calls):
+def test_a_file_in_which_every_tensor_is_fp8(tmp_path, kernel_calls):
     state = {key: value.to(torch.float8_e4m3fn) for key, value in models.wan().items()}
     save_file(state, tmp_path / "plain.safetensors")
     twin = comfy.sd.load_diffusion_model_state_dict({key: value.float() for key, value in state.items()})
     assert relative_error(sample(load(tmp_path / "plain.safetensors")), sample(twin)) < 1e-5
-    assert route_calls() == {"cpu": (LAYERS + 6) * STEPS}
+    assert kernel_calls() == {"cpu": (LAYERS + 6) * STEPS}
 
 
 @pytest.mark.parametrize("flag", ["bf16_unet", "fp16_unet", "fp8_e4m3fn_unet"])
-def test_launch_flags_for_the_dtype_keep_the_kernel_and_the_lora(tmp_path, monkeypatch, route_calls, flag):
+def test_launch_flags_for_the_dtype_keep_the_kernel_and_the_lora(tmp_path, monkeypatch, kernel_calls, flag):
     _, twin, state = load_pair(tmp_path, writers=(*reference.MIXED, reference.smoothed_nvfp4))
     lora = models.lora(state, 0.5)
     expected = sample(with_lora(twin, lora))
     monkeypatch.setattr(comfy.model_management.args, flag, True)
     monkeypatch.setattr(comfy.utils, "DISABLE_MMAP", True)
     assert relative_error(sample(with_lora(load(tmp_path / "quantized.safetensors"), lora)), expected) < 0.05
-    assert route_calls() == {"cpu": LAYERS * STEPS}
+    assert kernel_calls() == {"cpu": LAYERS * STEPS}
 
 
 def test_a_layer_that_the_file_lacks_is_reported(tmp_path):

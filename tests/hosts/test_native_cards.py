@@ -5,7 +5,7 @@ from collections import Counter
 import pytest
 import torch
 
-from quantloader.ops.routing import routes
+from quantloader.ops.select import selector
 from support import models, reference
 from support.emulator import H100, RTX_30, RTX_40, RTX_50, emulate
 from support.native import STEPS, load_pair, sample, with_lora
@@ -51,10 +51,10 @@ def calls_by_layer(model, run):
 
             def before(*_, name=name):
                 found[name] = found.get(name, Counter())
-                found[name].subtract(routes.call_totals() + routes.lora_calls)
+                found[name].subtract(selector.call_totals() + selector.lora_calls)
 
             def after(*_, name=name):
-                found[name].update(routes.call_totals() + routes.lora_calls)
+                found[name].update(selector.call_totals() + selector.lora_calls)
 
             hooks += [layer.register_forward_pre_hook(before), layer.register_forward_hook(after)]
     result = run(model)
@@ -67,13 +67,13 @@ def calls_by_layer(model, run):
 def test_each_layer_runs_on_its_route_with_its_lora_inside(wan, card, triton):
     ours, twin, twin_without_lora = wan
     truth, without_lora = sample(twin, latent=LATENT), sample(twin_without_lora, latent=LATENT)
-    with emulate(card, triton=triton, windows=card != H100, size_limits=SIZE_LIMITS):
+    with emulate(card, triton=triton, windows=card != H100, length_limits=SIZE_LIMITS):
         latent, calls = calls_by_layer(ours, lambda model: sample(model, latent=LATENT))
 
     expected = dict(zip(WRITERS, (pair.split("/") for pair in EXPECTED[card, triton].split()), strict=True))
     assert len(calls) == 10
     for name, counted in calls.items():
-        format = ours.model.diffusion_model.blocks[0].get_submodule(name).weight._params.scheme.format
+        format = ours.model.diffusion_model.blocks[0].get_submodule(name).weight._params.scheme.variant
         is_text = name in ("cross_attn.k", "cross_attn.v")
         route = expected[format][is_text]
         way = "beside" if is_text else "folded" if route == "int8" else "appended"
@@ -89,7 +89,7 @@ def test_a_seed_gives_the_same_latent_whether_or_not_comfyui_batches_its_prompts
     whole = convolution.forward
     monkeypatch.setattr(convolution, "forward", lambda x: torch.cat([whole(each) for each in x.split(1)]))
     hook = ours.model.diffusion_model.blocks[0].register_forward_pre_hook(lambda _, args: batches.append(len(args[0])))
-    with emulate(card, triton=False, size_limits=(4, 100)):  # Two samples together would count as long.
+    with emulate(card, triton=False, length_limits=(4, 100)):  # Two samples together would count as long.
         together = sample(ours, latent=LATENT, cfg=3.0)
         monkeypatch.setattr(ours.model, "memory_required", lambda shape, **_: 1e30 if shape[0] > 1 else 0)
         apart = sample(ours, latent=LATENT, cfg=3.0)

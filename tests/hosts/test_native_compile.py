@@ -24,7 +24,7 @@ def pair(tmp_path, like_a_prompt):
 
 
 @pytest.mark.parametrize("offloaded", [False, True])
-def test_blocks_compile_with_fullgraph(pair, route_calls, little_vram, offloaded):
+def test_blocks_compile_with_fullgraph(pair, kernel_calls, little_vram, offloaded):
     ours, twin, state = pair
     lora = models.lora(state, 0.05)
     compiled = ours.clone()
@@ -34,11 +34,11 @@ def test_blocks_compile_with_fullgraph(pair, route_calls, little_vram, offloaded
     for latent, strength in zip(LATENTS, (1.0, 0.5), strict=True):
         expected = sample(with_lora(twin, lora, strength), latent=latent)
         assert relative_error(sample(with_lora(compiled, lora, strength), latent=latent), expected) < 1e-5
-        assert route_calls() == ONE_RUN
+        assert kernel_calls() == ONE_RUN
     assert counters["stats"]["unique_graphs"] == 1
 
 
-def test_lokr_and_dora_compile_once_for_all_sizes_and_strengths(pair, route_calls):
+def test_lokr_and_dora_compile_once_for_all_sizes_and_strengths(pair, kernel_calls):
     ours, twin, state = pair
     loras = [lora_file(kind, state) for kind in ("LoKr", "DoRA", "DoRA by columns", "LoKr of factors")]
     compiled = ours.clone()
@@ -49,17 +49,17 @@ def test_lokr_and_dora_compile_once_for_all_sizes_and_strengths(pair, route_call
         for lora in loras:
             models_now = [with_lora(model, lora, strength) for model in models_now]
         assert relative_error(*(sample(model, latent=latent) for model in models_now)) < 1e-5
-        assert route_calls() == ONE_RUN
+        assert kernel_calls() == ONE_RUN
     assert counters["stats"]["unique_graphs"] == 1
 
 
-def test_the_stock_compile_node(pair, route_calls):
+def test_the_stock_compile_node(pair, kernel_calls):
     ours, twin, state = pair
     lora = models.lora(state, 0.05)
     (compiled,) = TorchCompileModel.execute(with_lora(ours, lora), "inductor").result
     for latent in LATENTS:
         assert relative_error(sample(compiled, latent=latent), sample(with_lora(twin, lora), latent=latent)) < 1e-4
-        assert route_calls() == ONE_RUN
+        assert kernel_calls() == ONE_RUN
     assert counters["stats"]["unique_graphs"] > 0 and not counters["graph_break"]
 
 

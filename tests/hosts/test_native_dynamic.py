@@ -6,7 +6,7 @@ import comfy.sd
 import pytest
 import torch
 
-from quantloader.loaders.hosts.comfyui.linear import packed_layers
+from quantloader.hosts.comfyui.linear import packed_layers
 from support import dynamic_vram, models, reference
 from support.dynamic_vram import AddressSpace
 from support.native import STEPS, effect_error, load, load_pair, sample, with_lora
@@ -34,14 +34,14 @@ def dynamic(tmp_path, monkeypatch, like_a_prompt):
 
 
 @pytest.mark.parametrize("budget", [float("inf"), 150_000, 0])
-def test_layers_keep_scales_loras_and_kernels_through_eviction(dynamic, monkeypatch, route_calls, budget):
+def test_layers_keep_scales_loras_and_kernels_through_eviction(dynamic, monkeypatch, kernel_calls, budget):
     ours, twin, state = dynamic()
     monkeypatch.setattr(AddressSpace, "budget", budget)
     loras = [{}, models.lora(state, 0.05), models.lora(state, 0.05, seed=2) | BIAS_DIFF, {}]
     for lora, expected in [(lora, sample(with_lora(twin, lora))) for lora in loras] * 2:
         patched = with_lora(ours, lora)
         assert relative_error(sample(patched), expected) < 1e-5
-        assert route_calls() == ONE_RUN
+        assert kernel_calls() == ONE_RUN
         patched.partially_unload(patched.offload_device, 100_000)
     assert {hasattr(layer, "_v") for layer in packed_layers(ours.model).values()} == {True, False}
 
@@ -60,15 +60,15 @@ def test_a_new_strength_sends_nothing_and_unloading_frees_everything(dynamic):
     assert relative_error(sample(second), expected) < 1e-5
 
 
-def test_merge_mode_keeps_the_kernel_and_is_undone(dynamic, route_calls):
+def test_merge_mode_keeps_the_kernel_and_is_undone(dynamic, kernel_calls):
     ours, twin, state = dynamic([reference.comfy_fp8, reference.musubi_block], lora_mode="merge")
     plain = sample(ours)
     assert effect_error(ours, twin, lambda model: with_lora(model, models.lora(state, 0.5))) < 0.3
-    assert route_calls() == {"cpu": 3 * LAYERS * STEPS}
+    assert kernel_calls() == {"cpu": 3 * LAYERS * STEPS}
     assert torch.equal(sample(ours), plain)
 
 
-def test_hooks_run_on_the_non_dynamic_delegate(dynamic, route_calls):
+def test_hooks_run_on_the_non_dynamic_delegate(dynamic, kernel_calls):
     ours, twin, state = dynamic()
 
     def hooked(model):
@@ -76,7 +76,7 @@ def test_hooks_run_on_the_non_dynamic_delegate(dynamic, route_calls):
         return sample(with_lora(model, models.lora(state, 0.05)), hooks=hooks)
 
     assert relative_error(hooked(ours), hooked(twin)) < 1e-5
-    assert route_calls() == ONE_RUN
+    assert kernel_calls() == ONE_RUN
     assert relative_error(sample(ours), sample(twin)) < 1e-5
 
 

@@ -5,8 +5,8 @@ import pytest
 import torch
 from comfy.weight_adapter import LoRAAdapter
 
-from quantloader.loaders.hosts.comfyui.linear import packed_layers
-from quantloader.loaders.hosts.model_reports import latest_report
+from quantloader.hosts.comfyui.linear import packed_layers
+from quantloader.hosts.model_reports import latest_report
 from quantloader.loaders.options import Options
 from support.architectures import narrow
 from support.native import load

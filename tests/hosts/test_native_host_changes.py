@@ -14,10 +14,9 @@ import torch.nn.functional as F
 from comfy_api.torch_helpers import set_torch_compile_wrapper
 from comfy_kitchen.tensor import QuantizedTensor
 
-from quantloader import CheckpointError
-from quantloader.loaders import hosts
-from quantloader.loaders.hosts.comfyui import internals
-from quantloader.loaders.hosts.model_reports import latest_report
+from quantloader import CheckpointError, hosts
+from quantloader.hosts.comfyui import internals
+from quantloader.hosts.model_reports import latest_report
 from quantloader.loaders.options import Options
 from support import dynamic_vram, models, newer_host, reference
 from support.integer_layers import HOST_WRITERS, W6A8, kitchen_kernel_calls

@@ -10,8 +10,8 @@ import torch
 from comfy_api.torch_helpers import set_torch_compile_wrapper
 from safetensors.torch import load_file
 
-from quantloader.loaders.hosts.comfyui.internals import calling_forward, host_formats
-from quantloader.loaders.hosts.model_reports import latest_report
+from quantloader.hosts.comfyui.internals import calling_forward, host_formats
+from quantloader.hosts.model_reports import latest_report
 from quantloader.loaders.options import Options
 from support import dynamic_vram, models, reference
 from support.integer_layers import HOST_WRITERS, kitchen_kernel_calls

@@ -9,12 +9,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from quantloader.loaders.hosts.comfyui.linear import packed_layers
-from quantloader.loaders.hosts.comfyui.patches import attach
-from quantloader.loaders.hosts.layer import PackedLayer
-from quantloader.loaders.hosts.model_reports import latest_report
+from quantloader.hosts.comfyui.linear import packed_layers
+from quantloader.hosts.comfyui.patches import attach
+from quantloader.hosts.layer import PackedLayer
+from quantloader.hosts.model_reports import latest_report
 from quantloader.loaders.options import Options
-from quantloader.ops.adapters import stack
+from quantloader.ops.lora import stack
 from support import models, reference
 from support.lora_kinds import ON_THE_KERNEL, lora_file
 from support.native import STEPS, effect_error, load_pair, sample, with_lora
@@ -37,11 +37,11 @@ def report(folder):
 
 
 @pytest.mark.parametrize("kind", ON_THE_KERNEL)
-def test_each_kind_keeps_the_kernel(pair, tmp_path, route_calls, kind):
+def test_each_kind_keeps_the_kernel(pair, tmp_path, kernel_calls, kind):
     ours, twin, state = pair
     lora = lora_file(kind, state)
     assert effect_error(ours, twin, lambda model: with_lora(model, lora, 0.8)) < 1e-4
-    assert route_calls() == {"cpu": 2 * LAYERS * STEPS}
+    assert kernel_calls() == {"cpu": 2 * LAYERS * STEPS}
     patched = with_lora(ours, lora)
     sample(patched)
     name = "DoRA" if "DoRA" in kind else kind.split()[0]
@@ -49,7 +49,7 @@ def test_each_kind_keeps_the_kernel(pair, tmp_path, route_calls, kind):
     assert patched.loaded_size() == patched.model_size() > ours.model_size()
 
 
-def test_a_stack_of_kinds_offloaded_and_under_hooks(pair, route_calls, little_vram):
+def test_a_stack_of_kinds_offloaded_and_under_hooks(pair, kernel_calls, little_vram):
     ours, twin, state = pair
 
     def run(model):
@@ -61,22 +61,22 @@ def test_a_stack_of_kinds_offloaded_and_under_hooks(pair, route_calls, little_vr
     expected = run(twin)
     little_vram(0.1)
     assert relative_error(run(ours), expected) < 1e-5
-    assert route_calls() == {"cpu": 2 * LAYERS * STEPS}
+    assert kernel_calls() == {"cpu": 2 * LAYERS * STEPS}
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_a_stack_of_kinds_in_16_bits(pair, route_calls, dtype):
+def test_a_stack_of_kinds_in_16_bits(pair, kernel_calls, dtype):
     ours, twin, state = pair
     plain = sample(twin)
     for seed, kind in enumerate(["LoKr with DoRA", "LoRA", "LoHa with DoRA by columns", "LoKr of factors"]):
         ours, twin = (with_lora(model, lora_file(kind, state, seed=seed), 2.0) for model in (ours, twin))
     ours.set_model_compute_dtype(dtype)
     assert relative_error(sample(ours) - plain, sample(twin) - plain) < 10 * torch.finfo(dtype).eps
-    assert route_calls() == ONE_RUN
+    assert kernel_calls() == ONE_RUN
 
 
 @pytest.mark.parametrize("kind", ["LoHa of high rank", "full-size diff"])
-def test_what_still_leaves_the_kernel_is_right_and_reported(pair, tmp_path, route_calls, caplog, kind):
+def test_what_still_leaves_the_kernel_is_right_and_reported(pair, tmp_path, kernel_calls, caplog, kind):
     ours, twin, state = pair
     names = ["blocks.0.self_attn.v", "blocks.0.self_attn.o"]  # The second has a pre_quant_scale.
 
@@ -84,9 +84,9 @@ def test_what_still_leaves_the_kernel_is_right_and_reported(pair, tmp_path, rout
         return with_lora(with_lora(model, models.lora(state)), lora_file(kind, state, names), 0.7)
 
     assert effect_error(ours, twin, patch) < 1e-4
-    route_calls()
+    kernel_calls()
     sample(patch(ours))
-    assert route_calls() == {"cpu": (LAYERS - 2) * STEPS}
+    assert kernel_calls() == {"cpu": (LAYERS - 2) * STEPS}
     assert [layer.name for layer in report(tmp_path).layers if layer.fallback] == names
     assert report(tmp_path).loras == {"side branch": LAYERS - 2, f"patched on the fly ({kind})": 2}
     assert f"2 layers left their fast kernel to be patched on the fly ({kind})" in caplog.text

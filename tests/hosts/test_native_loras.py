@@ -9,8 +9,8 @@ from comfy.patcher_extension import CallbacksMP
 from comfy_extras.nodes_model_merging import ModelMergeSimple
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from quantloader.loaders.hosts.comfyui.patcher import SideBranchPatcher, packed_layers
-from quantloader.loaders.hosts.model_reports import latest_report
+from quantloader.hosts.comfyui.patcher import SideBranchPatcher, packed_layers
+from quantloader.hosts.model_reports import latest_report
 from quantloader.loaders.options import Options
 from support import models, reference
 from support.native import STEPS, effect_error, load, load_pair, sample, with_lora
@@ -50,11 +50,11 @@ def bias_and_norm_diffs(state):
 
 
 @pytest.mark.parametrize("writer", [*WRITERS.values(), reference.smoothed_nvfp4], ids=[*WRITERS, "pre_quant_scale"])
-def test_the_effect_is_the_twins_in_every_format(tmp_path, route_calls, writer):
+def test_the_effect_is_the_twins_in_every_format(tmp_path, kernel_calls, writer):
     ours, twin, state = load_pair(tmp_path, writers=[writer])
     for share in (0.001, 0.01, 0.05):
         assert effect_error(ours, twin, lambda model, s=share: with_lora(model, models.lora(state, s))) < 0.01
-        assert route_calls() == {"cpu": 2 * LAYERS * STEPS}
+        assert kernel_calls() == {"cpu": 2 * LAYERS * STEPS}
 
 
 def test_loras_stack_into_one_branch(pair, tmp_path):
@@ -71,14 +71,14 @@ def test_loras_stack_into_one_branch(pair, tmp_path):
     assert report(tmp_path).loras == {"side branch": LAYERS}
 
 
-def test_bias_norm_and_unquantized_layers_are_patched_too(pair, route_calls):
+def test_bias_norm_and_unquantized_layers_are_patched_too(pair, kernel_calls):
     ours, twin, state = pair
     lora = bias_and_norm_diffs(state) | models.lora(state, layers=["head.head", "time_projection.1"])
     assert effect_error(ours, twin, lambda model: with_lora(model, lora)) < 0.01
-    assert route_calls() == {"cpu": 2 * LAYERS * STEPS}
+    assert kernel_calls() == {"cpu": 2 * LAYERS * STEPS}
 
 
-def test_a_lora_on_slices_of_a_fused_qkv(tmp_path, route_calls):
+def test_a_lora_on_slices_of_a_fused_qkv(tmp_path, kernel_calls):
     ours, twin, state = load_pair(tmp_path, models.flux())
     lora = {}
     for seed, name in enumerate(["transformer_blocks.0.attn.to_v", "transformer_blocks.0.attn.to_k"]):
@@ -86,7 +86,7 @@ def test_a_lora_on_slices_of_a_fused_qkv(tmp_path, route_calls):
         lora[f"transformer.{name}.lora_B.weight"] = noise(128, 4, seed=seed + 5)
     inputs = {"text": 64, "pooled": 64, "latent": "1,16,8,8"}
     assert effect_error(ours, twin, lambda model: with_lora(model, lora), **inputs) < 0.01
-    assert route_calls() == {"cpu": 2 * len(block_layers(state)) * STEPS}
+    assert kernel_calls() == {"cpu": 2 * len(block_layers(state)) * STEPS}
 
 
 def test_model_merges_work_in_both_directions(pair, tmp_path_factory):
@@ -102,7 +102,7 @@ def test_model_merges_work_in_both_directions(pair, tmp_path_factory):
         assert relative_error(merged(first, second), expected) < 1e-4
 
 
-def test_hook_loras_follow_their_conditioning_and_keyframes(pair, route_calls):
+def test_hook_loras_follow_their_conditioning_and_keyframes(pair, kernel_calls):
     ours, twin, state = pair
     keyframes = comfy.hooks.HookKeyframeGroup()
     keyframes.add(comfy.hooks.HookKeyframe(strength=1.0, start_percent=0.0))
@@ -114,9 +114,9 @@ def test_hook_loras_follow_their_conditioning_and_keyframes(pair, route_calls):
         negative = comfy.hooks.create_hook_lora(models.lora(state, 0.02, seed=3), 1.0, 0)
         model = with_lora(model, models.lora(state))
         before = sample(model, cfg=2.0)
-        route_calls()
+        kernel_calls()
         hooked = sample(model, hooks=hooks, negative_hooks=negative, cfg=2.0)
-        calls = route_calls()
+        calls = kernel_calls()
         assert torch.equal(sample(model, cfg=2.0), before)
         return hooked - before, calls
 
@@ -125,7 +125,7 @@ def test_hook_loras_follow_their_conditioning_and_keyframes(pair, route_calls):
     assert calls == {"cpu": 2 * LAYERS * STEPS}
 
 
-def test_offloaded_layers_keep_their_lora_and_their_kernel(pair, route_calls, little_vram):
+def test_offloaded_layers_keep_their_lora_and_their_kernel(pair, kernel_calls, little_vram):
     ours, twin, state = pair
     lora = models.lora(state) | bias_and_norm_diffs(state)
     base, expected = sample(twin), sample(with_lora(twin, lora))
@@ -133,7 +133,7 @@ def test_offloaded_layers_keep_their_lora_and_their_kernel(pair, route_calls, li
     for budget in (0.1, 1e9, 200_000):
         little_vram(budget)
         assert relative_error(sample(patched) - base, expected - base) < 0.01
-        assert route_calls() == ONE_RUN
+        assert kernel_calls() == ONE_RUN
         assert patched.model.model_lowvram == (budget < 1e9)
 
 
@@ -250,14 +250,14 @@ def test_saving_includes_the_lora(tmp_path, caplog, little_vram, offloaded, shar
     assert any("too coarse" in notice.message for notice in report(tmp_path).warnings) == too_coarse
 
 
-def test_merge_mode_has_no_branch_and_is_undone_exactly(tmp_path, route_calls):
+def test_merge_mode_has_no_branch_and_is_undone_exactly(tmp_path, kernel_calls):
     ours, twin, state = load_pair(tmp_path, lora_mode="merge")
     plain, lora = sample(ours), models.lora(state, 0.5)
     assert 0.01 < effect_error(ours, twin, lambda model: with_lora(model, lora)) < 0.3
     patched = with_lora(ours, lora)
-    route_calls()
+    kernel_calls()
     merged = sample(patched)
-    assert route_calls() == ONE_RUN and not any(branches(ours))
+    assert kernel_calls() == ONE_RUN and not any(branches(ours))
     assert report(tmp_path, lora_mode="merge").loras == {"merged and rounded again": LAYERS}
     with torch.inference_mode(False):  # As Unload Models runs.
         comfy.model_management.unload_all_models()

@@ -14,12 +14,12 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from quantloader import CheckpointError
-from quantloader.loaders.hosts.comfyui.files import load_file as load_file_for_host
-from quantloader.loaders.hosts.comfyui.linear import packed_layers
-from quantloader.loaders.hosts.model_reports import latest_report
+from quantloader.hosts.comfyui.files import load_file as load_file_for_host
+from quantloader.hosts.comfyui.linear import packed_layers
+from quantloader.hosts.model_reports import latest_report
 from quantloader.loaders.options import Options
 from quantloader.nodes.loaders import ModelLoader
-from quantloader.ops.layouts import unwrap
+from quantloader.ops.tensor.layout import unwrap
 from support import models, reference
 from support.emulator import emulate
 from support.integer_layers import kitchen_kernel_calls
@@ -37,10 +37,10 @@ def matrices(state):
 
 
 @pytest.mark.parametrize(("matmul", "route"), [("auto", "cpu"), ("exact", "exact")])
-def test_mixed_wan_matches_its_twin(tmp_path, route_calls, matmul, route):
+def test_mixed_wan_matches_its_twin(tmp_path, kernel_calls, matmul, route):
     ours, twin, _ = load_pair(tmp_path, writers=(*WRITERS.values(), reference.smoothed_nvfp4), matmul=matmul)
     assert relative_error(sample(ours), sample(twin)) < 1e-5
-    assert route_calls() == {route: LAYERS * STEPS}
+    assert kernel_calls() == {route: LAYERS * STEPS}
 
 
 @pytest.mark.parametrize(
@@ -51,7 +51,7 @@ def test_mixed_wan_matches_its_twin(tmp_path, route_calls, matmul, route):
         ((12, 0), ("fp8-mx", "fp8-triton-mx", "nvfp4")),
     ],
 )
-def test_each_format_takes_its_own_route_on_an_emulated_card(tmp_path, route_calls, little_vram, card, routes):
+def test_each_format_takes_its_own_route_on_an_emulated_card(tmp_path, kernel_calls, little_vram, card, selector):
     ours, twin, state = load_pair(tmp_path, models.wan(blocks=1))
     lora = models.lora(state, 0.5)
     expected = sample(with_lora(twin, lora))
@@ -59,23 +59,23 @@ def test_each_format_takes_its_own_route_on_an_emulated_card(tmp_path, route_cal
         for budget in (1e9, 0.1):
             little_vram(budget)
             assert 1e-4 < relative_error(sample(with_lora(ours, lora)), expected) < 0.05
-            assert route_calls() == dict(zip(routes, (4 * STEPS, 3 * STEPS, 3 * STEPS), strict=True))
+            assert kernel_calls() == dict(zip(selector, (4 * STEPS, 3 * STEPS, 3 * STEPS), strict=True))
         report = latest_report(str(tmp_path / "quantized.safetensors"), Options())
-    assert {layer.route for layer in report.layers} == {*routes, "torch"}
+    assert {layer.route for layer in report.layers} == {*selector, "torch"}
     assert relative_error(sample(twin), expected) > 0.1
 
 
-def test_detection_sees_the_logical_width_of_an_all_nvfp4_flux(tmp_path, route_calls):
+def test_detection_sees_the_logical_width_of_an_all_nvfp4_flux(tmp_path, kernel_calls):
     state = models.flux()
     ours, twin, _ = load_pair(tmp_path, state, [reference.comfy_nvfp4], matrices(state))
     assert relative_error(sample(ours, **FLUX_INPUTS), sample(twin, **FLUX_INPUTS)) < 1e-5
-    assert route_calls() == {"cpu": len(matrices(state)) * STEPS}
+    assert kernel_calls() == {"cpu": len(matrices(state)) * STEPS}
 
 
-def test_padding_is_cut_to_the_models_shapes(tmp_path, route_calls):
+def test_padding_is_cut_to_the_models_shapes(tmp_path, kernel_calls):
     ours, twin, _ = load_pair(tmp_path, models.wan(ffn=200), [reference.comfy_nvfp4, reference.comfy_mxfp8])
     assert relative_error(sample(ours), sample(twin)) < 1e-5
-    assert route_calls() == {"cpu": LAYERS * STEPS}
+    assert kernel_calls() == {"cpu": LAYERS * STEPS}
 
 
 def test_a_prefixed_file_with_a_scaled_convolution(tmp_path):
@@ -94,11 +94,11 @@ def test_an_unquantized_file_loads_as_the_stock_loader_loads_it(tmp_path):
     assert torch.equal(sample(ours), sample(twin))
 
 
-def test_quantizing_on_load(tmp_path, route_calls):
+def test_quantizing_on_load(tmp_path, kernel_calls):
     _, twin, _ = load_pair(tmp_path)
     ours = load(tmp_path / "twin.safetensors", quantize="fp8-block")
     assert 1e-4 < relative_error(sample(ours), sample(twin)) < 0.05
-    assert route_calls() == {"cpu": LAYERS * STEPS}
+    assert kernel_calls() == {"cpu": LAYERS * STEPS}
 
 
 def test_quantizing_on_load_stays_off_a_card_that_comfyui_does_not_use(tmp_path, monkeypatch):
@@ -107,7 +107,7 @@ def test_quantizing_on_load_stays_off_a_card_that_comfyui_does_not_use(tmp_path,
         patch.setattr(torch.cuda, "is_available", lambda: True)
         patch.setattr(torch.cuda, "current_device", lambda: 99)
         tensors = load_file_for_host(str(tmp_path / "twin.safetensors"), Options(quantize="fp8-tensor"))[1]
-    assert unwrap(tensors["blocks.0.ffn.0.weight"]).scheme.format == "fp8-tensor"
+    assert unwrap(tensors["blocks.0.ffn.0.weight"]).scheme.variant == "fp8-tensor"
 
 
 def test_quantizing_to_int8_on_load(tmp_path, monkeypatch):
@@ -162,13 +162,13 @@ def test_a_file_with_no_model_in_it_is_refused(tmp_path):
         load(tmp_path / "q.safetensors")
 
 
-def test_offloaded_layers_keep_their_kernel(tmp_path, route_calls, little_vram):
+def test_offloaded_layers_keep_their_kernel(tmp_path, kernel_calls, little_vram):
     ours, twin, _ = load_pair(tmp_path)
     expected = sample(twin)
     for budget in (0.1, ours.model_size() * 0.95, 50_000):
         little_vram(budget)
         assert relative_error(sample(ours), expected) < 1e-5
-        assert route_calls() == {"cpu": LAYERS * STEPS}
+        assert kernel_calls() == {"cpu": LAYERS * STEPS}
         assert ours.model.model_lowvram
 
 
@@ -179,11 +179,11 @@ def test_a_move_takes_the_codes_and_every_scale(tmp_path):
         assert all(tensor.is_meta for key, tensor in layer.state_dict().items() if key != "comfy_quant")
 
 
-def test_another_compute_dtype_keeps_the_kernel(tmp_path, route_calls):
+def test_another_compute_dtype_keeps_the_kernel(tmp_path, kernel_calls):
     ours, twin, _ = load_pair(tmp_path)
     ours.set_model_compute_dtype(torch.bfloat16)
     assert 1e-4 < relative_error(sample(ours), sample(twin)) < 0.05
-    assert route_calls() == {"cpu": LAYERS * STEPS}
+    assert kernel_calls() == {"cpu": LAYERS * STEPS}
 
 
 def test_the_size_is_the_packed_size_with_scales(tmp_path):
@@ -192,17 +192,17 @@ def test_the_size_is_the_packed_size_with_scales(tmp_path):
     assert ours.model_size() - ours.model.model_sampling.sigmas.nbytes == stored
 
 
-def test_deep_clones_load_afresh(tmp_path, route_calls):
+def test_deep_clones_load_afresh(tmp_path, kernel_calls):
     ours, _, _ = load_pair(tmp_path)
     expected = sample(ours)
-    route_calls()
+    kernel_calls()
     for clone in (ours.clone(force_deepcopy=True), ours.deepclone_multigpu()):
         assert clone.model is not ours.model
         assert torch.equal(sample(clone), expected)
-        assert route_calls() == {"cpu": LAYERS * STEPS}
+        assert kernel_calls() == {"cpu": LAYERS * STEPS}
 
 
-def test_weights_survive_dynamic_vrams_gathering(tmp_path, route_calls):
+def test_weights_survive_dynamic_vrams_gathering(tmp_path, kernel_calls):
     ours, _, _ = load_pair(tmp_path, writers=list(WRITERS.values()))
     for layer in packed_layers(ours.model).values():
         parts = [layer.weight, layer.bias]
@@ -212,7 +212,7 @@ def test_weights_survive_dynamic_vrams_gathering(tmp_path, route_calls):
         x = torch.randn(3, layer.in_features)
         assert unwrap(weight).scale.untyped_storage().data_ptr() == buffer.data_ptr()
         assert torch.equal(torch.nn.functional.linear(x, weight, bias), layer(x))
-    assert route_calls() == {"cpu": 2 * LAYERS}
+    assert kernel_calls() == {"cpu": 2 * LAYERS}
 
 
 def test_dynamic_vrams_forced_move_of_a_small_layer_changes_nothing(tmp_path):

@@ -92,14 +92,14 @@ def test_a_flux_control_lora_widens_a_quantized_input_layer(tmp_path):
     assert relative_error(sample(saved, **inputs), sample(with_lora(twin, control), **inputs)) < 1e-4
 
 
-def test_the_stock_bypass_lora(pair, route_calls):
+def test_the_stock_bypass_lora(pair, kernel_calls):
     ours, twin, state = pair
 
     def bypass(model):
         return comfy.sd.load_bypass_lora_for_models(model, None, models.lora(state), 1.0, 0)[0]
 
     assert effect_error(ours, twin, bypass) < 0.01
-    assert route_calls() == {"cpu": 2 * LAYERS * STEPS}
+    assert kernel_calls() == {"cpu": 2 * LAYERS * STEPS}
 
 
 def test_a_patcher_that_another_pack_built_gets_no_lora_of_ours(pair):
@@ -144,7 +144,7 @@ def test_a_refused_lora_leaves_nothing_on_the_device(pair):
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
-def test_loras_hooks_offloading_and_unloading_in_any_order(tmp_path, monkeypatch, little_vram, route_calls, dynamic):
+def test_loras_hooks_offloading_and_unloading_in_any_order(tmp_path, monkeypatch, little_vram, kernel_calls, dynamic):
     _, twin, state = load_pair(tmp_path, writers=(*MIXED, reference.smoothed_nvfp4))
     floats = models.lora(state, 0.05, layers=["head.head"]) | {"diffusion_model.blocks.0.ffn.0.diff_b": torch.ones(256)}
     loras = [{}, models.lora(state, 0.05), models.lora(state, 0.05, seed=2) | floats]
@@ -162,7 +162,7 @@ def test_loras_hooks_offloading_and_unloading_in_any_order(tmp_path, monkeypatch
         index, hooked = choose(range(3)), choose([0, 0, 1])
         little_vram(choose([0.1, 300_000, 2_500_000, 1e9]))
         assert relative_error(run(clones[index], hooked), expected[index][hooked]) < 1e-5
-        assert route_calls() == {"cpu": LAYERS * STEPS}
+        assert kernel_calls() == {"cpu": LAYERS * STEPS}
         if choose([False, False, True]):
             with torch.inference_mode(False):  # As Unload Models runs.
                 comfy.model_management.unload_all_models()

@@ -10,11 +10,11 @@ import torch
 from comfy_api.torch_helpers import set_torch_compile_wrapper
 from torch._dynamo.utils import counters
 
-from quantloader.loaders.hosts.comfyui.precise_steps import place_in_schedule
-from quantloader.loaders.hosts.model_reports import latest_report
+from quantloader.hosts.comfyui.precise_steps import place_in_schedule
+from quantloader.hosts.model_reports import latest_report
 from quantloader.loaders.options import Options
 from quantloader.nodes.loaders import CheckpointLoader, ModelLoader
-from quantloader.ops.routing import routes
+from quantloader.ops.select import selector
 from support import models, reference
 from support.emulator import emulate
 from support.native import TEXT, load_pair
@@ -38,7 +38,7 @@ def sample_part(patcher, steps, start=0, end=10000, scheduler="simple"):
 @pytest.fixture
 def precise_calls(monkeypatch):
     """For each call of the model, whether it was precise."""
-    calls, enter = [], routes.precise_inputs
+    calls, enter = [], selector.precise_inputs
 
     @contextmanager
     def noting(is_precise):
@@ -46,7 +46,7 @@ def precise_calls(monkeypatch):
         with enter(is_precise):
             yield
 
-    monkeypatch.setattr(routes, "precise_inputs", noting)
+    monkeypatch.setattr(selector, "precise_inputs", noting)
     return calls
 
 
@@ -73,14 +73,14 @@ def test_copied_sigmas_are_placed_by_their_noise_level(shift, start, end):
     assert place_in_schedule(sigmas, sampling.percent_to_sigma) == (start, 20)
 
 
-def test_first_steps_leave_the_4_bit_kernel_with_no_recompilation_and_the_card_says_so(tmp_path, route_calls):
+def test_first_steps_leave_the_4_bit_kernel_with_no_recompilation_and_the_card_says_so(tmp_path, kernel_calls):
     torch._dynamo.reset()
     counters.clear()
     ours = model(tmp_path, precise_steps=0.5).clone()
     set_torch_compile_wrapper(ours, "aot_eager", fullgraph=True, keys=["diffusion_model.blocks.0"])
     with emulate((12, 0), triton=False):
         sample_part(ours, 5)
-        calls = route_calls()
+        calls = kernel_calls()
         report = latest_report(str(tmp_path / "quantized.safetensors"), Options(precise_steps=0.5))
     assert (calls["nvfp4"], calls.total()) == (3 * len(LAYERS), 5 * len(LAYERS))
     assert counters["stats"]["unique_graphs"] == 1

@@ -32,7 +32,7 @@ def pair(tmp_path, like_a_prompt):
 
 
 @pytest.mark.parametrize("memory", ["resident", "offloaded", "dynamic"])
-def test_the_term_runs_alone_and_under_loras(pair, tmp_path, monkeypatch, little_vram, route_calls, memory):
+def test_the_term_runs_alone_and_under_loras(pair, tmp_path, monkeypatch, little_vram, kernel_calls, memory):
     ours, twin, state = pair
     loras = [{}, models.lora(state, 0.05), lora_file("DoRA", state), lora_file("LoKr", state), {}]
     expected = [sample(with_lora(twin, lora)) for lora in loras]
@@ -43,7 +43,7 @@ def test_the_term_runs_alone_and_under_loras(pair, tmp_path, monkeypatch, little
         little_vram(0.1)
     for lora, truth in zip(loras, expected, strict=True):
         assert relative_error(sample(with_lora(ours, lora)), truth) < 1e-5
-        assert route_calls() == {"cpu": LAYERS * STEPS}
+        assert kernel_calls() == {"cpu": LAYERS * STEPS}
     comfy.model_management.unload_all_models()
 
 

@@ -10,14 +10,14 @@ from quantloader.convert.export import stored_bytes
 from quantloader.loaders.quantize.plan import quantized
 from support import real_shapes
 
-reading = cache(real_shapes.reading)
+checkpoint = cache(real_shapes.checkpoint)
 
 PUBLISHED_BILLIONS = dict(zip(real_shapes.CONFIGS, (20.4, 33.1, 11.9, 12.8, 8.1, 14.3, 16.3), strict=True))
 
 
 @pytest.mark.parametrize("name", real_shapes.CONFIGS)
 def test_sizes_in_a_file_and_on_load(name):
-    source = reading(name)
+    source = checkpoint(name)
     assert source.file_bytes / 2e9 == pytest.approx(PUBLISHED_BILLIONS[name], abs=0.1)
     for format, most in (("fp8-tensor", 0.53), ("nvfp4", 0.39)):
         assert real_shapes.file_bytes(source, format) <= most * source.file_bytes
@@ -25,7 +25,7 @@ def test_sizes_in_a_file_and_on_load(name):
 
 
 def test_s2v_gives_its_audio_attention_the_format_and_spares_its_modulation():
-    layers = quantized(reading("Wan S2V"), "nvfp4").layers
+    layers = quantized(checkpoint("Wan S2V"), "nvfp4").layers
     attention, modulation = (
         layers[f"audio_injector.{name}"].scheme for name in ("injector.3.q", "injector_adain_layers.3.linear")
     )
@@ -34,7 +34,7 @@ def test_s2v_gives_its_audio_attention_the_format_and_spares_its_modulation():
 
 
 def mixed(name, gigabytes, **options):
-    plan = real_shapes.plan(reading(name), "mixed", target_bytes=round(gigabytes * 1e9), **options)
+    plan = real_shapes.plan(checkpoint(name), "mixed", target_bytes=round(gigabytes * 1e9), **options)
     return plan.output(mixed_targets(plan, plan.targets()))
 
 
@@ -49,12 +49,14 @@ def mixed(name, gigabytes, **options):
 def test_mixed_chooses_among_all_layers(gigabytes, modulation, others):
     output = mixed("Flux 1", gigabytes)
     formats = output.formats()
-    in_blocks = [key.removesuffix(".weight") for key, spec in reading("Flux 1").tensors.items() if len(spec.shape) == 2]
+    in_blocks = [
+        key.removesuffix(".weight") for key, spec in checkpoint("Flux 1").tensors.items() if len(spec.shape) == 2
+    ]
     in_blocks = [name for name in in_blocks if "_blocks." in name]
     assert gigabytes - 0.06 < output.most_bytes / 1e9 <= gigabytes
     assert {formats.get(name) for name in in_blocks if name.endswith(".lin")} == modulation
     assert {formats.get(name) for name in in_blocks if not name.endswith(".lin")} == others
-    assert all(layer.scheme.full_precision for name, layer in output.reading.layers.items() if name.endswith(".lin"))
+    assert all(layer.scheme.full_precision for name, layer in output.checkpoint.layers.items() if name.endswith(".lin"))
 
 
 def test_a_target_out_of_reach_says_what_takes_the_space():

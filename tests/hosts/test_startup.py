@@ -27,4 +27,4 @@ def test_starting_imports_no_kernel_and_no_triton(run_python, tmp_path):
     using_triton = {path for path, text in sources.items() if re.search(r"^(import|from) triton", text, re.MULTILINE)}
     assert using_triton and sources.keys() & imported.values()  # Or the checks below could not fail.
     assert not using_triton & set(imported.values())
-    assert not [name for name in imported if name.startswith("triton") or name.endswith("ops.routing")]
+    assert not [name for name in imported if name.startswith("triton") or name.endswith("ops.select")]

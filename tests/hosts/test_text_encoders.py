@@ -17,14 +17,14 @@ from comfy_extras.nodes_model_merging import CLIPSave
 from safetensors.torch import save_file
 
 from quantloader import CheckpointError
-from quantloader.loaders.hosts.comfyui.linear import packed_layers
-from quantloader.loaders.hosts.comfyui.loading import load_checkpoint, load_text_encoder
-from quantloader.loaders.hosts.comfyui.operations import operations
-from quantloader.loaders.hosts.model_reports import latest_report
+from quantloader.hosts.comfyui.linear import packed_layers
+from quantloader.hosts.comfyui.loading import load_checkpoint, load_text_encoder
+from quantloader.hosts.comfyui.operations import operations
+from quantloader.hosts.model_reports import latest_report
 from quantloader.loaders.options import Options
 from quantloader.nodes.loaders import TextEncoderLoader
 from quantloader.nodes.previews import preview
-from quantloader.ops.layouts import is_packed
+from quantloader.ops.tensor.layout import is_packed
 from support import dynamic_vram, models, reference
 from support.models import clip_l
 from support.native import sample
@@ -93,13 +93,13 @@ def saved(folder, **states):
     return [str(folder / f"{name}.safetensors") for name in states]
 
 
-def test_two_files_with_a_lora(tmp_path, tiny_encoders, route_calls):
+def test_two_files_with_a_lora(tmp_path, tiny_encoders, kernel_calls):
     (clip, clip_twin), (text, text_twin) = scaled(clip_l()), scaled(t5(32128, own_bias_per_block=False))
     ours = load_text_encoder(saved(tmp_path, clip=clip, text=text), "flux", False, Options(matmul="exact"))
     twin = comfy.sd.load_clip(saved(tmp_path, a=clip_twin, b=text_twin), clip_type=comfy.sd.CLIPType.FLUX)
     plain, twin_plain = encode(ours), encode(twin)
     assert max(map(relative_error, plain, twin_plain)) < 1e-4
-    assert route_calls() == {"exact": T5_LAYERS + 12 * 6 + 1}
+    assert kernel_calls() == {"exact": T5_LAYERS + 12 * 6 + 1}
 
     name = "lora_te1_text_model_encoder_layers_3_mlp_fc1"
     lora = {f"{name}.lora_down.weight": torch.randn(4, 64) / 30, f"{name}.lora_up.weight": torch.randn(128, 4) / 30}
@@ -141,7 +141,7 @@ def test_an_encoder_may_lack_its_last_block_and_no_more(tmp_path, tiny_encoders)
         load(6)
 
 
-def test_a_full_checkpoint(tmp_path, tiny_encoders, route_calls, umt5):
+def test_a_full_checkpoint(tmp_path, tiny_encoders, kernel_calls, umt5):
     torch.manual_seed(0)
     vae = WanVAE(dim=8, z_dim=16, temperal_downsample=[False, True, True]).state_dict()
     vae = {key: torch.randn(value.shape) / 5 for key, value in vae.items()}
@@ -157,9 +157,9 @@ def test_a_full_checkpoint(tmp_path, tiny_encoders, route_calls, umt5):
     path, twin_path = saved(tmp_path, quantized=quantized, twin=twin)
     ours, stock = load_checkpoint(path, Options()), comfy.sd.load_checkpoint_guess_config(twin_path)
     assert relative_error(sample(ours[0]), sample(stock[0])) < 1e-4
-    assert route_calls() == {"cpu": 40}
+    assert kernel_calls() == {"cpu": 40}
     assert relative_error(encode(ours[1])[0], encode(stock[1])[0]) < 1e-4
-    assert route_calls() == {"exact": T5_LAYERS}
+    assert kernel_calls() == {"exact": T5_LAYERS}
     latent = torch.randn(1, 16, 1, 4, 4)
     assert relative_error(ours[2].decode(latent), stock[2].decode(latent)) < 1e-4
     assert len(packed_layers(ours[0].clone(force_deepcopy=True).model)) == 20
@@ -317,7 +317,7 @@ def clip_g(monkeypatch):
     return state
 
 
-def test_three_encoders_on_the_node(model_folders, tiny_encoders, clip_g, route_calls):
+def test_three_encoders_on_the_node(model_folders, tiny_encoders, clip_g, kernel_calls):
     text, text_twin = scaled(t5(32128, own_bias_per_block=False))
     paths = saved(model_folders / "text_encoders", l=clip_l(), g=clip_g, text=text, twin=text_twin)
     inputs = {"clip_name": "l.safetensors", "clip_name2": "g.safetensors", "clip_name3": "text.safetensors"}
@@ -331,7 +331,7 @@ def test_three_encoders_on_the_node(model_folders, tiny_encoders, clip_g, route_
         return [part.encode_token_weights(tokens[key])[0] for key, part in parts.items()]
 
     assert max(map(relative_error, each_encoders_result(ours), each_encoders_result(twin))) < 1e-4
-    assert route_calls() == {"exact": T5_LAYERS}
+    assert kernel_calls() == {"exact": T5_LAYERS}
     assert sum(preview("QuantLoaderTextEncoder", inputs)["report"]["formats"].values()) > T5_LAYERS
 
 
@@ -344,7 +344,7 @@ def test_a_clip_g_with_openclips_names_is_whole_beside_a_clip_l(tmp_path, tiny_e
     assert max(map(relative_error, encode(ours), encode(comfy.sd.load_clip(paths[::2])))) < 1e-5
 
 
-def test_four_encoders_on_the_node(model_folders, tiny_encoders, clip_g, monkeypatch, route_calls):
+def test_four_encoders_on_the_node(model_folders, tiny_encoders, clip_g, monkeypatch, kernel_calls):
     config = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 1, "num_key_value_heads": 1}
     config |= {"vocab_size": 128256, "num_hidden_layers": 3}
     monkeypatch.setitem(CONFIGS, "llama_model_config", config)
@@ -364,7 +364,7 @@ def test_four_encoders_on_the_node(model_folders, tiny_encoders, clip_g, monkeyp
     result, expected = (clip.encode_from_tokens(tokens, return_dict=True) for clip in (ours, twin))
     for output in ("cond", "pooled_output", "conditioning_llama3"):
         assert relative_error(result[output], expected[output]) < 1e-4
-    assert route_calls() == {"exact": 3 * 7}
+    assert kernel_calls() == {"exact": 3 * 7}
     formats = preview("QuantLoaderTextEncoder", inputs)["report"]["formats"]
     assert formats["fp8-tensor"] == 3 * 7 + 1  # With the embedding.
 

@@ -58,12 +58,12 @@ def test_each_swapped_layer_runs_on_its_route_with_its_lora_inside(wrapper_serve
 
     latent, _, state = sample_and_look(wrapper_server, short_graph(loader, *probes, **graph))
 
-    routes = dict(zip(WRITERS, EXPECTED[card, triton].split(), strict=True))
+    selector = dict(zip(WRITERS, EXPECTED[card, triton].split(), strict=True))
     formats = {layer["name"]: layer["format"] for layer in state["report"]["layers"]}
     (calls,) = state["emulated_calls"]
     assert len(calls) == 10 and state["passes"][0]["pinned"] > 0
     for layer, counted in calls.items():
-        route = routes[formats[layer]]
+        route = selector[formats[layer]]
         assert counted == {route: 1, "folded" if route == "int8" else "appended": 1}, (layer, formats[layer])
     assert 1e-3 < relative_error(latent, truth) < relative_error(without_lora, truth) / 2
 

@@ -5,11 +5,11 @@ import ast
 import pytest
 import torch
 
-from quantloader.loaders.hosts.wanvideo.internals.checks import SUPPORTED_VERSION, WrapperError
-from quantloader.loaders.hosts.wanvideo.internals.loader import StockLoader
-from quantloader.loaders.hosts.wanvideo.linear import WanLinear
-from quantloader.ops.layouts import wrap
+from quantloader.hosts.wanvideo.internals.checks import SUPPORTED_VERSION, WrapperError
+from quantloader.hosts.wanvideo.internals.loader import StockLoader
+from quantloader.hosts.wanvideo.linear import WanLinear
 from quantloader.ops.scheme import Scheme
+from quantloader.ops.tensor.layout import wrap
 from support import paths, wan_variants
 from support.random_weights import random_weight
 from support.reference import relative_error
@@ -76,13 +76,13 @@ def test_only_the_internals_package_looks_inside_the_wrapper():
 
 
 @torch.inference_mode()
-def test_an_input_of_another_dtype_keeps_the_kernel_and_one_graph(route_calls):
+def test_an_input_of_another_dtype_keeps_the_kernel_and_one_graph(kernel_calls):
     packed, truth = random_weight(Scheme("nvfp4", "e2m1", (32, 64)))
     layer = WanLinear(wrap(packed, torch.bfloat16), False, None, torch.zeros(()))
     x = torch.randn(1, 5, 64, generator=torch.Generator().manual_seed(0))
     for run in (layer, torch.compile(layer, fullgraph=True, backend="aot_eager")):
         assert relative_error(run(x), x.double() @ truth.T) < 1e-5
-        assert route_calls().total() == 1
+        assert kernel_calls().total() == 1
 
 
 @torch.inference_mode()

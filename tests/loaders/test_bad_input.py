@@ -85,10 +85,10 @@ def test_a_missing_file_and_too_many_tensors(tmp_path):
 
 def test_a_file_that_is_cut_after_its_header_was_read(tmp_path):
     path = saved(tmp_path, a=reference.comfy_fp8(randn(8, 8))[0])
-    reading = read_checkpoint(path)
+    checkpoint = read_checkpoint(path)
     path.write_bytes(path.read_bytes()[:-9])
     with pytest.raises(CheckpointError, match="cannot be read"):
-        reading.layers["a"].load()
+        checkpoint.layers["a"].load()
 
 
 def test_a_file_that_is_too_large_to_map(tmp_path, monkeypatch):

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from comfy_kitchen.float_utils import roundup
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
@@ -13,10 +14,10 @@ import quantloader
 from quantloader.loaders.options import Options
 from quantloader.loaders.reading.reader import read_checkpoint
 from quantloader.loaders.report import describe
-from quantloader.loaders.serialize import layer_tensors
+from quantloader.loaders.save import layer_tensors
 from quantloader.ops.decode import decode
-from quantloader.ops.fuse import concat_rows
-from quantloader.ops.swizzle import round_up, swizzled_shape
+from quantloader.ops.rows import concat_rows
+from quantloader.ops.swizzle import swizzled_shape
 from support import dialect_writers as writers
 from support import reference
 from support.dialect_writers import E4M3, PRODUCERS
@@ -35,10 +36,10 @@ def assert_canonical(spec):
     assert scheme == spec.scheme and weight.nbytes == spec.nbytes
     assert weight.qdata.dtype == torch.uint8 and weight.qdata.is_contiguous()
     assert weight.scale.dtype == torch.float32 and weight.scale.shape == scheme.grid
-    size = scheme.traits.group
-    rows, columns = (round_up(length, size) for length in scheme.shape)
+    size = scheme.format.group
+    rows, columns = (roundup(length, size) for length in scheme.shape)
     assert weight.padded_shape == (rows, columns)
-    if scheme.layout != "fp8":
+    if scheme.format_name != "fp8":
         assert weight.block_scale.shape == swizzled_shape(rows, columns // size) and weight.block_scale.is_contiguous()
 
 
@@ -52,9 +53,9 @@ def assert_canonical(spec):
 def test_random_layers_read_back(producer, tmp_path_factory, shapes, prefix, size):
     state = {f"{prefix}blocks.{i}.weight": randn(*shape, seed=i) * size for i, shape in enumerate(shapes)}
     path, twin = PRODUCERS[producer](state, tmp_path_factory.mktemp("random"))
-    reading = assert_reads(path, twin)
-    assert len(reading.layers) == len(shapes) and not reading.tensors
-    for spec in reading.layers.values():
+    checkpoint = assert_reads(path, twin)
+    assert len(checkpoint.layers) == len(shapes) and not checkpoint.tensors
+    for spec in checkpoint.layers.values():
         assert_canonical(spec)
 
 
@@ -67,7 +68,7 @@ def test_static_activation_scales_mean_the_same_from_every_producer(producer, tm
     static = [w for w in (spec.load() for spec in read_checkpoint(path).layers.values()) if w.input_scale is not None]
     assert static
     for weight in static:
-        largest = weight.input_scale * (448 * 6 if weight.scheme.layout == "nvfp4" else 448)
+        largest = weight.input_scale * (448 * 6 if weight.scheme.format_name == "nvfp4" else 448)
         assert largest.dim() == 0 and largest.item() == pytest.approx(writers.INPUT_MAX)
 
 
@@ -86,8 +87,8 @@ def test_static_activation_scales_mean_the_same_from_every_producer(producer, tm
 def test_musubi_scales_of_any_shape_and_float_type(tmp_path, tile, shape, format, dtype):
     """ComfyUI #10491 and #11665, musubi-tuner #634. The weight is square, so the wrong axis would raise nothing."""
     stored, value = writers.fp8(randn(96, 96), "scale_weight", tile, shape, dtype)
-    reading = assert_reads(saved(tmp_path, a=stored), {"a.weight": value})
-    assert reading.layers["a"].scheme.format == format
+    checkpoint = assert_reads(saved(tmp_path, a=stored), {"a.weight": value})
+    assert checkpoint.layers["a"].scheme.variant == format
 
 
 @pytest.mark.parametrize("writer", [reference.musubi_block, reference.musubi_channel])
@@ -110,9 +111,9 @@ def test_each_prefix_has_its_own_legacy_marker(tmp_path):
         "text_encoders.t5xxl.transformer.a": stored,
         "text_encoders.t5xxl.transformer_2.a": stored,
     }
-    reading = read_checkpoint(saved(tmp_path, **layers))
-    assert [name for name, spec in reading.layers.items() if spec.scheme.full_precision] == [list(layers)[3]]
-    assert not reading.tensors
+    checkpoint = read_checkpoint(saved(tmp_path, **layers))
+    assert [name for name, spec in checkpoint.layers.items() if spec.scheme.full_precision] == [list(layers)[3]]
+    assert not checkpoint.tensors
 
 
 @pytest.mark.parametrize(
@@ -130,8 +131,8 @@ def test_header_names_may_carry_or_omit_the_prefix_and_outrank_the_tensor(tmp_pa
     stored, value = reference.comfy_nvfp4(randn(128, 64))
     table = {f"{in_header}a": {"format": "nvfp4", "full_precision_matrix_mult": True}}
     path = saved(tmp_path, {"_quantization_metadata": json.dumps({"layers": table})}, **{f"{in_keys}a": stored})
-    reading = assert_reads(path, {f"{in_keys}a.weight": value})
-    assert reading.layers[f"{in_keys}a"].scheme.full_precision and not reading.metadata
+    checkpoint = assert_reads(path, {f"{in_keys}a.weight": value})
+    assert checkpoint.layers[f"{in_keys}a"].scheme.full_precision and not checkpoint.metadata
 
 
 def test_a_header_copied_from_the_source_yields_to_the_tensors(tmp_path):
@@ -139,8 +140,8 @@ def test_a_header_copied_from_the_source_yields_to_the_tensors(tmp_path):
     table = dict.fromkeys(["a", "floats", "gone"], "float8_e4m3fn")
     header = {"_quantization_metadata": json.dumps({"layers": table})}
     path = saved(tmp_path, header, a=stored, floats={"weight": randn(4, 4)})
-    reading = assert_reads(path, {"a.weight": value, "floats.weight": randn(4, 4)})
-    assert any("not used" in sentence for sentence in reading.evidence)
+    checkpoint = assert_reads(path, {"a.weight": value, "floats.weight": randn(4, 4)})
+    assert any("not used" in sentence for sentence in checkpoint.evidence)
 
 
 def test_a_models_own_scales_and_byte_tensors_are_ordinary(tmp_path):
@@ -157,12 +158,12 @@ def test_a_models_own_scales_and_byte_tensors_are_ordinary(tmp_path):
     tensors |= {"spiece_model": torch.arange(9, dtype=torch.uint8), "position_ids": torch.arange(4)[None]}
     tensors |= {f"a.{suffix}": tensor for suffix, tensor in reference.comfy_fp8(randn(4, 4))[0].items()}
     save_file(tensors, tmp_path / "own.safetensors")
-    reading = read_checkpoint(tmp_path / "own.safetensors")
+    checkpoint = read_checkpoint(tmp_path / "own.safetensors")
     assert (
-        set(reading.tensors) == {key for key in tensors if not key.startswith(("a.weight", "a.comfy"))}
-        and not reading.warnings
+        set(checkpoint.tensors) == {key for key in tensors if not key.startswith(("a.weight", "a.comfy"))}
+        and not checkpoint.warnings
     )
-    assert all(torch.equal(spec.load(), tensors[key]) for key, spec in reading.tensors.items())
+    assert all(torch.equal(spec.load(), tensors[key]) for key, spec in checkpoint.tensors.items())
 
 
 @pytest.mark.parametrize("scale_shape", [(), (1,), (6,), (6, 1), (6, 1, 1, 1, 1)])
@@ -172,8 +173,8 @@ def test_fp8_convolutions_norms_and_biases_are_decoded(tmp_path, key, scale_shap
     conv = {"weight": codes, key: scale, "bias": randn(6).to(E4M3)}
     expected = {"conv.weight": codes.float() * scale.reshape(-1, 1, 1, 1, 1), "conv.bias": conv["bias"].float()}
     path = saved(tmp_path, conv=conv, norm={"weight": conv["bias"]})
-    reading = assert_reads(path, expected | {"norm.weight": conv["bias"].float()})
-    assert all(spec.decoded for spec in reading.tensors.values())
+    checkpoint = assert_reads(path, expected | {"norm.weight": conv["bias"].float()})
+    assert all(spec.decoded for spec in checkpoint.tensors.values())
 
 
 def test_codes_that_were_widened_to_bf16_keep_their_scale(tmp_path):
@@ -208,8 +209,8 @@ def test_a_layer_that_was_saved_by_itself(tmp_path, writer):
 
 def test_a_global_input_scale_of_zero_is_not_calibrated(tmp_path):
     stored, value = writers.ct_nvfp4(randn(16, 32))
-    reading = assert_reads(saved(tmp_path, a=stored | {"input_global_scale": torch.zeros(1)}), {"a.weight": value})
-    assert reading.layers["a"].load().input_scale is None
+    checkpoint = assert_reads(saved(tmp_path, a=stored | {"input_global_scale": torch.zeros(1)}), {"a.weight": value})
+    assert checkpoint.layers["a"].load().input_scale is None
 
 
 def test_a_full_checkpoints_plain_text_encoder_may_hold_large_values(tmp_path):
@@ -243,9 +244,9 @@ def test_scales_that_do_not_affect_the_weights_are_reported(tmp_path):
     stored, value = writers.fp8(randn(8, 8), k_scale=torch.ones(1), weight_zero_point=torch.zeros(1, dtype=E4M3))
     grouped, mx_value = reference.comfy_mxfp8(randn(32, 32))
     hybrid = grouped | {"comfy_quant": comfy_quant(format="hybrid_mxfp8"), "weight_scalar": torch.ones(())}
-    reading = assert_reads(saved(tmp_path, a=stored, b=hybrid), {"a.weight": value, "b.weight": mx_value})
-    assert "a.k_scale" in reading.warnings[0].message and "weight_scalar" in " ".join(reading.evidence)
-    assert not reading.tensors
+    checkpoint = assert_reads(saved(tmp_path, a=stored, b=hybrid), {"a.weight": value, "b.weight": mx_value})
+    assert "a.k_scale" in checkpoint.warnings[0].message and "weight_scalar" in " ".join(checkpoint.evidence)
+    assert not checkpoint.tensors
 
 
 @pytest.mark.parametrize("smoothed", [False, True])
@@ -260,9 +261,9 @@ def test_what_the_pack_writes_reads_back_bit_for_bit(tmp_path, format, parts, sm
     weight.scheme = replace(weight.scheme, full_precision=smoothed)
     tensors = layer_tensors("a.", weight, torch.ones(weight.scheme.shape[1]) if smoothed else None)
     save_file(tensors, tmp_path / "ours.safetensors")
-    reading = read_checkpoint(tmp_path / "ours.safetensors")
-    again = reading.layers["a"].load()
-    assert again.scheme == weight.scheme and again.input_scale == 0.5 and len(reading.tensors) == smoothed
+    checkpoint = read_checkpoint(tmp_path / "ours.safetensors")
+    again = checkpoint.layers["a"].load()
+    assert again.scheme == weight.scheme and again.input_scale == 0.5 and len(checkpoint.tensors) == smoothed
     assert torch.equal(again.qdata, weight.qdata)
     assert torch.equal(decode(again, torch.float32), decode(weight, torch.float32))
 
@@ -286,9 +287,9 @@ def test_a_bank_of_experts_goes_to_the_host(tmp_path, writer):
 def test_a_format_that_only_the_host_knows_goes_to_it_untouched(tmp_path):
     stored = {"weight": torch.ones(4, 2, dtype=torch.uint8), "weight_scale": randn(3), "wscales": randn(2)}
     path = saved(tmp_path, a=stored | {"bias": randn(4), "comfy_quant": comfy_quant(format="int3", extra=1)})
-    reading = read_checkpoint(path, host_formats=("int3", "nvfp4"))
-    layer = reading.foreign["a"]
-    assert layer.declaration == {"format": "int3", "extra": 1} and list(reading.tensors) == ["a.bias"]
+    checkpoint = read_checkpoint(path, host_formats=("int3", "nvfp4"))
+    layer = checkpoint.foreign["a"]
+    assert layer.declaration == {"format": "int3", "extra": 1} and list(checkpoint.tensors) == ["a.bias"]
     assert all(torch.equal(layer.stored()[key], tensor) for key, tensor in stored.items())
 
 
@@ -297,9 +298,9 @@ def test_canonical_codes_are_the_hosts_own_memory_and_nothing_is_written_to_it(t
     path = saved(tmp_path, **layers, c=writers.ct_nvfp4(randn(128, 64))[0])
     hosts = {key: tensor.clone() for key, tensor in load_file(path).items()}
     opened = []
-    reading = read_checkpoint(path, open_file=lambda file: opened.append(file) or hosts)
+    checkpoint = read_checkpoint(path, open_file=lambda file: opened.append(file) or hosts)
     assert not opened
-    weights = {name: spec.load() for name, spec in reading.layers.items()}
+    weights = {name: spec.load() for name, spec in checkpoint.layers.items()}
     assert opened == [path] and all(tensor._version == 0 for tensor in hosts.values())
     assert all(weights[name].qdata.data_ptr() == hosts[f"{name}.weight"].data_ptr() for name in "ab")
     assert weights["b"].scale.data_ptr() != hosts["b.weight_scale"].data_ptr()
@@ -310,6 +311,6 @@ def test_a_failure_of_the_hosts_reader_is_reported_and_the_file_still_loads(tmp_
         raise KeyError("F8_E8M0")
 
     stored, value = reference.comfy_mxfp8(randn(32, 32))
-    reading = assert_reads(saved(tmp_path, a=stored), {"a.weight": value}, open_file=host)
-    [notice] = describe(reading, Options(), torch.device("cpu")).warnings
+    checkpoint = assert_reads(saved(tmp_path, a=stored), {"a.weight": value}, open_file=host)
+    [notice] = describe(checkpoint, Options(), torch.device("cpu")).warnings
     assert "own reader failed on model.safetensors (KeyError: 'F8_E8M0')" in notice.message

@@ -55,9 +55,9 @@ def acme_file(folder, **others):
 
 
 def test_a_dialect_brings_its_own_labels_keys_and_settings(tmp_path, with_acme):
-    reading = assert_reads(*acme_file(tmp_path))
-    assert (reading.producer, reading.warnings, reading.tensors, reading.metadata) == ("Acme", [], {}, {})
-    assert "declares 1 of its layers" in reading.evidence[0]
+    checkpoint = assert_reads(*acme_file(tmp_path))
+    assert (checkpoint.producer, checkpoint.warnings, checkpoint.tensors, checkpoint.metadata) == ("Acme", [], {}, {})
+    assert "declares 1 of its layers" in checkpoint.evidence[0]
 
 
 def test_its_scales_are_guarded_like_any_other(tmp_path, with_acme):
@@ -108,5 +108,5 @@ def test_four_bits_need_not_be_nvfp4(tmp_path, monkeypatch, dialect):
         "torchao": {"_weight_qdata": codes, "_weight_scale": scales},
     }[dialect]
     beside, other_value = reference.comfy_nvfp4(randn(128, 64))
-    reading = assert_reads(saved(tmp_path, a=stored, b=beside), {"a.weight": value, "b.weight": other_value})
-    assert [spec.scheme.format for spec in reading.layers.values()].count("mxfp4") == 1 and not reading.warnings
+    checkpoint = assert_reads(saved(tmp_path, a=stored, b=beside), {"a.weight": value, "b.weight": other_value})
+    assert [spec.scheme.variant for spec in checkpoint.layers.values()].count("mxfp4") == 1 and not checkpoint.warnings

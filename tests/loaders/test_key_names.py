@@ -32,9 +32,9 @@ def assert_same(actual, expected):
 @pytest.mark.parametrize("producer", [name for name in writers.PRODUCERS if name.startswith(("modelopt", "torchao"))])
 def test_exports_stay_packed_under_the_original_names(tmp_path, producer, model):
     path, twin = writers.PRODUCERS[producer](model, tmp_path)
-    reading = assert_values(native_names(read_checkpoint(path)), twin)
-    assert set(values_of(reading)) == set(model) and set(reading.layers) == set(reference.block_layers(model))
-    assert all(spec.load().scheme == spec.scheme for spec in reading.layers.values()) and not reading.warnings
+    checkpoint = assert_values(native_names(read_checkpoint(path)), twin)
+    assert set(values_of(checkpoint)) == set(model) and set(checkpoint.layers) == set(reference.block_layers(model))
+    assert all(spec.load().scheme == spec.scheme for spec in checkpoint.layers.values()) and not checkpoint.warnings
 
 
 @pytest.mark.parametrize(("prefix", "kept"), [("model.diffusion_model.",) * 2, ("transformer.", "")])
@@ -44,8 +44,8 @@ def test_prefixes(tmp_path, prefix, kept):
 
 
 def test_original_names_are_left_alone(tmp_path):
-    reading = read_checkpoint(writers.PRODUCERS["comfyui"](models.flux(), tmp_path)[0])
-    assert native_names(reading) is reading
+    checkpoint = read_checkpoint(writers.PRODUCERS["comfyui"](models.flux(), tmp_path)[0])
+    assert native_names(checkpoint) is checkpoint
 
 
 @pytest.mark.parametrize("format", reference.WRITERS)
@@ -65,16 +65,16 @@ def unquantized(weight):
 def test_parts_that_cannot_share_a_layout_are_decoded_with_a_warning(tmp_path, other):
     model = models.flux()
     tensors, twin = reference.quantize_state(to_diffusers(model), [reference.comfy_nvfp4, other], [Q, K, V])
-    reading = assert_values(renamed(tmp_path, tensors), from_diffusers(twin, model))
-    assert set(reading.tensors) == set(model) and QKV in reading.warnings[0].message
+    checkpoint = assert_values(renamed(tmp_path, tensors), from_diffusers(twin, model))
+    assert set(checkpoint.tensors) == set(model) and QKV in checkpoint.warnings[0].message
 
 
 def test_parts_that_are_smoothed_alike_stay_packed(tmp_path):
     model = models.flux()
     tensors, twin = reference.quantize_state(to_diffusers(model), [reference.smoothed_nvfp4], [Q, K, V])
-    reading = renamed(tmp_path, tensors)
-    values = values_of(reading)
-    assert list(reading.layers) == [QKV]
+    checkpoint = renamed(tmp_path, tensors)
+    values = values_of(checkpoint)
+    assert list(checkpoint.layers) == [QKV]
     expected = from_diffusers(twin, model)[f"{QKV}.weight"]
     torch.testing.assert_close(values[f"{QKV}.weight"] * values[f"{QKV}.pre_quant_scale"], expected)
 

@@ -5,8 +5,8 @@ import torch
 from safetensors.torch import save_file
 
 from quantloader import load_state_dict
-from quantloader.loaders.hosts.lazy_weights import Delivery, Pending, unpack_leftovers
-from quantloader.ops.layouts import unwrap
+from quantloader.hosts.lazy_weights import Delivery, Pending, unpack_leftovers
+from quantloader.ops.tensor.layout import unwrap
 from support.reference import quantize_state, relative_error, smoothed_nvfp4
 
 

@@ -57,14 +57,14 @@ def one_layer(folder, writer, header=None, config=None, shape=(128, 256)):
     ],
 )
 def test_the_evidence_decides_and_is_reported(tmp_path, writer, header, config, shape, evidence):
-    reading = assert_reads(*one_layer(tmp_path, writer, header, config, shape))
-    assert evidence in " ".join(reading.evidence) and not reading.warnings
+    checkpoint = assert_reads(*one_layer(tmp_path, writer, header, config, shape))
+    assert evidence in " ".join(checkpoint.evidence) and not checkpoint.warnings
 
 
 @pytest.mark.parametrize("header", [None, NVFP4_LABEL | {"format": "pt"}])
 def test_a_modelopt_sidecar_beside_swizzled_scales_decides_with_a_warning(tmp_path, header):
-    reading = assert_reads(*one_layer(tmp_path, swizzled_modelopt, header, modelopt_config("NVFP4")))
-    assert "comfyui" in reading.warnings[0].remedy
+    checkpoint = assert_reads(*one_layer(tmp_path, swizzled_modelopt, header, modelopt_config("NVFP4")))
+    assert "comfyui" in checkpoint.warnings[0].remedy
 
 
 @pytest.mark.parametrize(
@@ -102,14 +102,14 @@ def test_copies_of_a_layer_are_no_further_evidence(tmp_path):
     for seed in range(6):
         stored, _ = reference.comfy_nvfp4(randn(128, 64))
         stored["weight"] = reference.comfy_nvfp4(randn(128, 64, seed=seed + 1))[0]["weight"]
-        reading = read_checkpoint(saved(tmp_path, **{f"l{index}": stored for index in range(90)}))
-        assert reading.producer == "ComfyUI" and not reading.warnings
+        checkpoint = read_checkpoint(saved(tmp_path, **{f"l{index}": stored for index in range(90)}))
+        assert checkpoint.producer == "ComfyUI" and not checkpoint.warnings
 
 
 def test_a_sample_never_overrules_comfy_quant(tmp_path):
     stored, _ = writers.modelopt_nvfp4(randn(128, 256))
-    reading = read_checkpoint(saved(tmp_path, a=stored | {"comfy_quant": comfy_quant(format="nvfp4")}))
-    assert reading.producer == "ComfyUI" and '"modelopt"' in reading.warnings[0].remedy
+    checkpoint = read_checkpoint(saved(tmp_path, a=stored | {"comfy_quant": comfy_quant(format="nvfp4")}))
+    assert checkpoint.producer == "ComfyUI" and '"modelopt"' in checkpoint.warnings[0].remedy
 
 
 @pytest.mark.parametrize("writer", [writers.modelopt_nvfp4, writers.modelopt_mxfp8])
@@ -208,8 +208,8 @@ def test_a_guess_that_the_codes_contradict_is_not_silent(tmp_path):
 
 def test_an_open_tile_size_is_reported(tmp_path):
     stored = {"weight": randn(192, 192).to(writers.E4M3), "weight_scale_inv": torch.ones(2, 2)}
-    reading = read_checkpoint(saved(tmp_path, a=stored))
-    assert reading.layers["a"].scheme.block == (128, 128) and "96x96" in reading.warnings[0].message
+    checkpoint = read_checkpoint(saved(tmp_path, a=stored))
+    assert checkpoint.layers["a"].scheme.block == (128, 128) and "96x96" in checkpoint.warnings[0].message
 
 
 @pytest.mark.parametrize("size", [[100, None], [100], [0, 112], "wide"])
@@ -254,8 +254,8 @@ def test_a_config_in_a_shared_folder_changes_nothing(tmp_path, key, config):
 
 @pytest.mark.parametrize("shapes", [[(288, 288)] * 3, [(288, 288), (512, 512)]])
 def test_a_config_that_the_tensors_contradict_is_not_used(tmp_path, shapes):
-    reading = assert_reads(*tiled(tmp_path, (128, 128), shapes, config=ct_config({"block_structure": [96, 96]})))
-    assert "not used" in reading.warnings[0].message
+    checkpoint = assert_reads(*tiled(tmp_path, (128, 128), shapes, config=ct_config({"block_structure": [96, 96]})))
+    assert "not used" in checkpoint.warnings[0].message
 
 
 def test_a_config_in_a_shared_folder_counts_where_a_sample_bears_it_out(tmp_path):

@@ -10,7 +10,7 @@ import torch
 import quantloader
 from quantloader.loaders.families.renaming import native_names
 from quantloader.loaders.reading.reader import read_checkpoint
-from quantloader.loaders.serialize import declaration_tensor
+from quantloader.loaders.save import declaration_tensor
 from support import dialect_writers as writers
 from support.reading import randn, values_of
 

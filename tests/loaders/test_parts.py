@@ -177,14 +177,14 @@ def two_layers(folder, seed):
 @pytest.mark.parametrize("started", [False, True])
 def test_a_file_renamed_over_the_source_changes_nothing(tmp_path, way, started):
     (path, twin), (other, _) = two_layers(tmp_path / "one", 0), two_layers(tmp_path / "two", 5)
-    reading = read_checkpoint(path, **way)
+    checkpoint = read_checkpoint(path, **way)
     if started:
-        reading.layers["a"].load()
+        checkpoint.layers["a"].load()
     os.replace(other, path)
-    assert_values(reading, twin)
-    check_unchanged(reading.stamps)
+    assert_values(checkpoint, twin)
+    check_unchanged(checkpoint.stamps)
     path.unlink()
-    assert_values(reading, twin)
+    assert_values(checkpoint, twin)
 
 
 @on_posix
@@ -223,15 +223,15 @@ def test_a_drive_that_numbers_open_files_differently_still_has_them_mapped(tmp_p
 def test_a_file_copied_over_in_place_is_noticed(tmp_path):
     (path, _), (other, _) = two_layers(tmp_path / "one", 0), two_layers(tmp_path / "two", 5)
     os.utime(path, (0, 0))  # Both were written within one tick of the clock.
-    reading, before = read_checkpoint(path, streams=True), fingerprint(path)
-    check_unchanged(reading.stamps)
+    checkpoint, before = read_checkpoint(path, streams=True), fingerprint(path)
+    check_unchanged(checkpoint.stamps)
     assert fingerprint(path) == before
     shutil.copyfile(other, path)
     assert fingerprint(path) != before
     with pytest.raises(CheckpointError, match="written over after it was loaded"):
-        check_unchanged(reading.stamps)
+        check_unchanged(checkpoint.stamps)
     with pytest.raises(CheckpointError, match="changed while it was being read"):
-        reading.layers["b"].load()
+        checkpoint.layers["b"].load()
 
 
 def test_the_fingerprint_covers_every_shard_and_needs_no_file(tmp_path):

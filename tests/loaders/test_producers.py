@@ -38,8 +38,8 @@ def test_torchaos_export(tmp_path, with_header):
     tensors, metadata = export.flatten_tensor_state_dict(state | {"layers.0.bias": randn(256)})
     save_file(tensors, tmp_path / "model.safetensors", metadata if with_header else None)
     expected = {key: tensor.dequantize(torch.float32) for key, tensor in state.items()}
-    reading = assert_reads(tmp_path / "model.safetensors", expected)
-    assert len(reading.layers) == len(state) and reading.producer == "torchao" and not reading.metadata
+    checkpoint = assert_reads(tmp_path / "model.safetensors", expected)
+    assert len(checkpoint.layers) == len(state) and checkpoint.producer == "torchao" and not checkpoint.metadata
 
 
 @pytest.mark.parametrize("swizzle", [False, True])
@@ -110,9 +110,9 @@ def svdquant(tmp_path_factory):
 
 def test_modelopts_svdquant_layers(svdquant):
     folder, outputs, _ = svdquant
-    state, reading = quantloader.load_state_dict(folder, torch.float32, matmul="exact"), read_checkpoint(folder)
-    assert reading.producer == "NVIDIA ModelOpt" and not reading.warnings and len(reading.low_rank) >= 10
-    for name, term in reading.low_rank.items():
+    state, checkpoint = quantloader.load_state_dict(folder, torch.float32, matmul="exact"), read_checkpoint(folder)
+    assert checkpoint.producer == "NVIDIA ModelOpt" and not checkpoint.warnings and len(checkpoint.low_rank) >= 10
+    for name, term in checkpoint.low_rank.items():
         x = randn(5, state[f"{name}.weight"].shape[1])
         smoothed = x * state[f"{name}.pre_quant_scale"]
         codes_only = F.linear(smoothed, state[f"{name}.weight"], state[f"{name}.bias"])
@@ -182,5 +182,5 @@ def test_sdnq(tmp_path, shape, settings):
     value = decoder(
         stored["weight"], stored["scale"], skip_quantized_matmul=decoder.use_quantized_matmul, skip_compile=True
     )
-    reading = assert_reads(tmp_path, {"a.weight": value})
-    assert list(reading.layers) == ["a"] and not reading.warnings
+    checkpoint = assert_reads(tmp_path, {"a.weight": value})
+    assert list(checkpoint.layers) == ["a"] and not checkpoint.warnings

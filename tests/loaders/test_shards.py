@@ -29,8 +29,8 @@ def rename_in_index(folder, old, new):
 def test_any_shard_the_index_or_the_folder_gives_the_whole_model(sharded):
     shard, twin = sharded
     for picked in (*shard.parent.glob("*.safetensors"), shard.with_name(INDEX), str(shard.parent)):
-        reading = assert_reads(picked, twin)
-        assert reading.file_bytes == sum(file.stat().st_size for file in shard.parent.glob("*.safetensors"))
+        checkpoint = assert_reads(picked, twin)
+        assert checkpoint.file_bytes == sum(file.stat().st_size for file in shard.parent.glob("*.safetensors"))
 
 
 def test_numbered_shards_need_no_index(sharded):

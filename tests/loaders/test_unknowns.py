@@ -7,7 +7,7 @@ import torch
 
 import quantloader
 from quantloader import CheckpointError
-from quantloader.loaders.opening import Purpose, open_checkpoint
+from quantloader.loaders.open import open_checkpoint
 from quantloader.loaders.options import Options
 from quantloader.loaders.reading.reader import read_checkpoint
 from support import dialect_writers as writers
@@ -68,8 +68,8 @@ def test_an_order_that_cannot_be_overruled_is_still_tested(tmp_path, witness):
             stored["comfy_quant"] = comfy_quant(format="nvfp4", num_experts=2)
         elif witness == "our declaration":
             stored["comfy_quant"] = comfy_quant(format="quantloader", version=1, layout="nvfp4", block=[0, 0])
-        reading = read_checkpoint(saved(tmp_path, a=stored), "comfyui" if witness == "the option" else "auto")
-        assert ["in row order" in notice.message for notice in reading.warnings] == [True] * warnings
+        checkpoint = read_checkpoint(saved(tmp_path, a=stored), "comfyui" if witness == "the option" else "auto")
+        assert ["in row order" in notice.message for notice in checkpoint.warnings] == [True] * warnings
 
 
 @pytest.mark.parametrize(
@@ -155,13 +155,11 @@ def test_a_fault_that_was_written_is_not_blamed_on_the_download_or_a_codec(tmp_p
     assert not [word for word in ("download", "codec", "decode", "column 1") if word in text]
 
 
-def test_a_caller_that_would_drop_a_low_rank_term_is_refused(tmp_path):
+def test_a_low_rank_term_and_the_codes_make_the_whole_weight(tmp_path):
     stored, value = writers.modelopt_svdquant(WEIGHT)
     path = saved(tmp_path, a=stored)
-    with pytest.raises(CheckpointError, match="SVDQuant"):
-        open_checkpoint(path, Options(), Purpose())
-    reading = open_checkpoint(path, Options(), Purpose(low_rank=True))
-    down, up = reading.low_rank["a"].load()
+    checkpoint = open_checkpoint(path, Options())
+    down, up = checkpoint.low_rank["a"].load()
     codes = quantloader.load_state_dict(path, torch.float32)["a.weight"].dequantize()
     assert reference.relative_error(codes * stored["pre_quant_scale"] + up @ down, value) < 1e-6
     assert quantloader.inspect(path, device="cpu").loaded_bytes == sum(tensor.nbytes for tensor in stored.values())

@@ -18,8 +18,8 @@ from torch.utils._pytree import tree_leaves
 from quantloader.ops import devices
 from quantloader.ops.formats import PER_CHANNEL
 from quantloader.ops.kernels import kitchen_backend
-from quantloader.ops.layouts import wrap
-from quantloader.ops.routing import routes, settings, timing, trials, verdicts
+from quantloader.ops.select import selector, settings, timing, trials, verdicts
+from quantloader.ops.tensor.layout import wrap
 from support.emulator import B200, H100, RTX_20, RTX_30, RTX_40, RTX_50, emulate
 from support.forced_routes import fp8, mxfp8, nvfp4
 from support.random_weights import random_weight
@@ -53,25 +53,25 @@ BARE = NO_KITCHEN | {"triton": False}
         ("mps", {}, "exact " * 6),
     ],
 )
-def test_each_format_gets_the_route_that_was_foretold_for_long_inputs(card, options, expected, route_calls):
-    with emulate(card, size_limits=(2, 4), **options) as vendor:
-        assert [routes.describe(scheme, CPU).route for scheme in FORMATS] == expected.split()
+def test_each_format_gets_the_route_that_was_foretold_for_long_inputs(card, options, expected, kernel_calls):
+    with emulate(card, length_limits=(2, 4), **options) as vendor:
+        assert [selector.describe(scheme, CPU).route for scheme in FORMATS] == expected.split()
         assert not vendor.calls
         for scheme, route in zip(FORMATS, expected.split(), strict=True):
             choice = run(scheme)
-            assert (choice.route, route_calls()) == (route, {route: 1})
+            assert (choice.route, kernel_calls()) == (route, {route: 1})
             assert choice.reason
             assert "switched off" not in choice.reason
             assert choice.fallback == ("CUDA kernels are off" in choice.reason)
 
 
 @pytest.mark.parametrize("mode", [torch.inference_mode, torch.no_grad, torch.enable_grad])
-def test_f_linear_reaches_a_gpu_route_under_autocast(mode, route_calls):
+def test_f_linear_reaches_a_gpu_route_under_autocast(mode, kernel_calls):
     weight, value = random_weight(fp8(PER_CHANNEL))
     x, bias = torch.randn(2, 3, 192, requires_grad=True), torch.nn.Parameter(torch.zeros(144))
     with plain_card(windows=True), mode(), torch.autocast("cpu", torch.bfloat16):
         y = F.linear(x, wrap(weight, torch.bfloat16), bias)
-    assert route_calls() == {"fp8-scaled": 1}
+    assert kernel_calls() == {"fp8-scaled": 1}
     assert relative_error(y, x.double() @ value.t()) < 0.04
 
 
@@ -110,16 +110,16 @@ def test_what_only_fast_allows_is_a_tip_and_no_fallback():
 
 
 @pytest.mark.parametrize(("card", "without_int8"), [(RTX_30, "exact"), (RTX_40, "fp8-scaled")])
-def test_a_layer_on_int8_says_that_it_may_lose_detail_and_its_remedy_works(card, without_int8, route_calls):
-    with emulate(card, windows=True, size_limits=(2, 4)):
-        foretold = routes.describe(fp8(), CPU)
+def test_a_layer_on_int8_says_that_it_may_lose_detail_and_its_remedy_works(card, without_int8, kernel_calls):
+    with emulate(card, windows=True, length_limits=(2, 4)):
+        foretold = selector.describe(fp8(), CPU)
         for choice in (foretold, run(fp8())):
             assert (choice.route, choice.fallback) == ("int8", False)
             assert "lose more detail" in choice.reason and "activations set to per-tensor" in choice.remedy
-        assert route_calls() == {"int8": 1}
+        assert kernel_calls() == {"int8": 1}
 
         assert "lose more detail" not in run(fp8(activations="per-tensor")).reason
-        assert route_calls() == {without_int8: 1}
+        assert kernel_calls() == {without_int8: 1}
 
 
 def test_with_kitchens_kernels_a_missing_triton_is_only_a_tip():
@@ -134,22 +134,22 @@ def test_the_remedy_names_the_triton_that_this_torch_was_built_for():
     if not pinned or devices.release(torch.__version__) > (2, 14):
         pytest.skip("this build of torch names no Triton, or is newer than any that we know")
     with plain_card(torch_version=torch.__version__):
-        assert f'"triton-windows=={pinned[0]}.*"' in routes.describe(SMALL, CPU).remedy
+        assert f'"triton-windows=={pinned[0]}.*"' in selector.describe(SMALL, CPU).remedy
 
 
-def test_a_user_can_switch_a_route_off(route_calls):
-    with emulate(RTX_40, triton=False, windows=True, size_limits=(2, 4)) as vendor:
+def test_a_user_can_switch_a_route_off(kernel_calls):
+    with emulate(RTX_40, triton=False, windows=True, length_limits=(2, 4)) as vendor:
         settings.store_switched_off({"int8"})
         choice = run()
-    assert (route_calls(), choice.fallback) == ({"fp8-scaled": 1}, False)
+    assert (kernel_calls(), choice.fallback) == ({"fp8-scaled": 1}, False)
     assert "int8" not in vendor.calls and "doctor --enable int8" in choice.remedy
 
 
-def test_precise_steps_spare_only_4_bit_inputs(route_calls):
-    with emulate(RTX_50, triton=False, size_limits=(2, 4)):
-        with routes.precise_inputs():
+def test_precise_steps_spare_only_4_bit_inputs(kernel_calls):
+    with emulate(RTX_50, triton=False, length_limits=(2, 4)):
+        with selector.precise_inputs():
             run(nvfp4()), run(mxfp8())
-        assert route_calls() == {"int8": 1, "mxfp8": 1}
+        assert kernel_calls() == {"int8": 1, "mxfp8": 1}
         choice = run(nvfp4())
     assert choice.route == "nvfp4" and "in precise steps take rotated INT8" in choice.reason
 
@@ -157,8 +157,8 @@ def test_precise_steps_spare_only_4_bit_inputs(route_calls):
 def test_devices_without_gpu_kernels():
     assert run(replace(SMALL, full_precision=True)).route == "cpu"
     assert run(replace(SMALL, matmul="exact")).route == "exact"
-    assert "no such GPU" in routes.describe(SMALL, torch.device("cuda", 99)).reason
-    assert routes.describe(SMALL, torch.device("meta")).route == "exact"
+    assert "no such GPU" in selector.describe(SMALL, torch.device("cuda", 99)).reason
+    assert selector.describe(SMALL, torch.device("meta")).route == "exact"
 
 
 def test_a_float64_input_is_reported():
@@ -171,16 +171,16 @@ def test_a_float64_input_is_reported():
         assert "float64 inputs of under 128 tokens take dequantize" in choice.reason
 
 
-def test_each_size_class_gets_its_fastest_route_from_one_timing(route_calls):
+def test_each_size_class_gets_its_fastest_route_from_one_timing(kernel_calls):
     speedups = {"fp8-mx": (0.7, 1.92, 2.6), "fp8-scaled": (1.05, 1.9, 2.5)}
     with emulate(RTX_50, **BARE, speedups=speedups):
         assert "clearly faster" in run(tokens=127).reason
-        assert route_calls() == {"exact": 1}
+        assert kernel_calls() == {"exact": 1}
         with mock.patch.object(trials, "linear_fault", side_effect=AssertionError) as check:
             run(tokens=128)
-            assert route_calls() == {"fp8-scaled": 1}
+            assert kernel_calls() == {"fp8-scaled": 1}
             choice = run(tokens=2048)
-            assert route_calls() == {"fp8-mx": 1}
+            assert kernel_calls() == {"fp8-mx": 1}
     assert not check.called
     assert choice.route == "fp8-mx"
     assert "under 128 tokens take dequantize" in choice.reason
@@ -206,13 +206,13 @@ def test_all_routes_are_timed_against_one_baseline():
     assert found == {"fixed cost": (0.118, 1.0, 1.939), "slower": (0.25, 0.25, 0.25)}
 
 
-def test_a_full_card_is_not_timed_and_keeps_its_route(tmp_path, route_calls):
+def test_a_full_card_is_not_timed_and_keeps_its_route(tmp_path, kernel_calls):
     options = {"triton": False, "windows": True, "store": tmp_path, "speedups": {"int8": (1, 1, 1)}}
     with emulate(RTX_40, **options):
         with mock.patch.object(devices, "free_bytes", lambda _: 1e5):
             choice = run(tokens=2048)
         run(tokens=2048), run(tokens=8)
-    assert route_calls() == {"int8": 2, "fp8-scaled": 1}
+    assert kernel_calls() == {"int8": 2, "fp8-scaled": 1}
     assert "too little free memory" in choice.reason and not choice.fallback
     with emulate(RTX_40, **options):  # Nothing was kept of it.
         assert run(tokens=2048).route == "fp8-scaled"
@@ -238,7 +238,7 @@ def test_torch_compile_never_traces_a_check_or_a_kernel(name):
     """When Dynamo gives up on a frame, it still compiles the functions that the frame calls."""
     graphs, weight = [], random_weight(SMALL)[0]
     arguments = (torch.ones(4, 64), weight, None) if name == "linear" else (weight, torch.float32)
-    skipped = torch.compiler.disable(lambda: getattr(routes, name)(*arguments), recursive=False)
+    skipped = torch.compiler.disable(lambda: getattr(selector, name)(*arguments), recursive=False)
     with plain_card():
         torch.compile(lambda: skipped(), backend=lambda graph, _: graphs.append(graph) or graph)()
     assert not graphs
@@ -249,7 +249,7 @@ def test_verdicts_outlive_the_process_but_not_the_libraries(tmp_path):
     with plain_card(store=tmp_path, speedups=slower):
         assert run(dtype=torch.float16).route == "exact"
     with plain_card(store=tmp_path) as vendor:
-        assert "clearly faster" in routes.describe(SMALL, CPU).reason
+        assert "clearly faster" in selector.describe(SMALL, CPU).reason
         assert run(dtype=torch.float16).route == "exact"
         assert not vendor.calls
     with plain_card(store=tmp_path, torch_version="2.15.0"):
@@ -260,7 +260,7 @@ def test_verdicts_outlive_the_process_but_not_the_libraries(tmp_path):
 def test_the_check_leaves_the_rng_alone():
     state = torch.get_rng_state()
     with plain_card(speedups="timed") as vendor:
-        routes.prepare(random_weight(SMALL)[0], torch.float32)
+        selector.prepare(random_weight(SMALL)[0], torch.float32)
     assert len(vendor.calls) > 10
     assert torch.equal(state, torch.get_rng_state())
 
@@ -269,23 +269,23 @@ def test_nothing_is_checked_while_a_cuda_graph_is_recorded():
     with plain_card() as vendor:
         with mock.patch.object(devices, "is_capturing", return_value=True):
             choice = run()
-            routes.dequantize(random_weight(SMALL)[0], torch.float16)
+            selector.dequantize(random_weight(SMALL)[0], torch.float16)
         assert (choice.route, choice.fallback, vendor.calls) == ("exact", True, [])
         assert not list(verdicts.folder().iterdir())
         assert "CUDA graph" in run().reason  # Or the steps after the recording would take another route.
-        routes.forget()
+        selector.forget()
         assert run().route == "fp8-scaled"
         with mock.patch.object(devices, "is_capturing", return_value=True):
             assert run().route == "fp8-scaled"
 
 
-def test_threads_share_one_check(route_calls):
+def test_threads_share_one_check(kernel_calls):
     weight, _ = random_weight(SMALL)
     barrier = threading.Barrier(6)
 
     def work():
         barrier.wait()
-        routes.linear(torch.ones(2, 64), weight, None)
+        selector.linear(torch.ones(2, 64), weight, None)
 
     with plain_card(), mock.patch.object(trials, "linear_fault", wraps=trials.linear_fault) as check:
         threads = [threading.Thread(target=work) for _ in range(barrier.parties)]
@@ -293,7 +293,7 @@ def test_threads_share_one_check(route_calls):
             thread.start()
         for thread in threads:
             thread.join()
-    assert (check.call_count, route_calls()) == (2, {"fp8-scaled": 6})  # INT8 is the other.
+    assert (check.call_count, kernel_calls()) == (2, {"fp8-scaled": 6})  # INT8 is the other.
 
 
 def test_every_kernel_runs_with_its_tensors_device_current():
@@ -338,7 +338,7 @@ def _is_fp8(value):
 
 
 @pytest.mark.parametrize("kind", ["mps", "privateuseone"])
-def test_apple_and_directml_never_see_an_fp8_tensor(kind, route_calls):
+def test_apple_and_directml_never_see_an_fp8_tensor(kind, kernel_calls):
     class NoFP8(TorchDispatchMode):
         def __torch_dispatch__(self, op, types, args=(), kwargs=None):
             result = op(*args, **(kwargs or {}))
@@ -348,14 +348,14 @@ def test_apple_and_directml_never_see_an_fp8_tensor(kind, route_calls):
     with emulate(kind):
         for scheme in [*FORMATS, fp8(codes="e5m2", shape=SHAPE)]:
             weight, value = random_weight(scheme)
-            routes.dequantize(weight, torch.float32)  # The tables are made once, on the CPU, and then moved.
+            selector.dequantize(weight, torch.float32)  # The tables are made once, on the CPU, and then moved.
             with NoFP8():
-                y = routes.linear(torch.eye(128), weight, None)
+                y = selector.linear(torch.eye(128), weight, None)
             assert relative_error(y, value.t()) < 1e-6
-    assert route_calls() == {"exact": 7}
+    assert kernel_calls() == {"exact": 7}
 
 
-def test_the_graph_that_ampere_compiles_holds_no_fp8(route_calls):
+def test_the_graph_that_ampere_compiles_holds_no_fp8(kernel_calls):
     from torch._dynamo.backends.common import aot_autograd
 
     values = []
@@ -370,7 +370,7 @@ def test_the_graph_that_ampere_compiles_holds_no_fp8(route_calls):
     )
     with emulate(RTX_30, triton=False), torch.no_grad():
         compiled(x, weight)
-    assert route_calls() == {"int8": 1}
+    assert kernel_calls() == {"int8": 1}
     assert any(getattr(value, "dtype", None) == torch.uint8 for value in values)
     assert not any(map(_is_fp8, values))
 

@@ -8,13 +8,13 @@ from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from quantloader.cli.bench.measure import peak_bytes
+from quantloader.ops import cpu, cpu_decode
 from quantloader.ops.decode import decode
 from quantloader.ops.formats import FP8_DTYPES, PER_CHANNEL, PER_TENSOR
-from quantloader.ops.kernels import cpu, cpu_decode
-from quantloader.ops.layouts import wrap
 from quantloader.ops.packed import PackedWeight
-from quantloader.ops.routing import routes
 from quantloader.ops.scheme import Scheme
+from quantloader.ops.select import selector
+from quantloader.ops.tensor.layout import wrap
 from support.random_weights import random_weight
 from support.reference import relative_error
 
@@ -96,7 +96,7 @@ def test_dequantize_equals_the_plain_decoder(kind):
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
-def test_exact_keeps_the_rounded_weight_but_avoids_an_emulated_matmul(dtype, monkeypatch, route_calls):
+def test_exact_keeps_the_rounded_weight_but_avoids_an_emulated_matmul(dtype, monkeypatch, kernel_calls):
     class NoHalfMatmul(TorchDispatchMode):
         def __torch_dispatch__(self, op, types, args=(), kwargs=None):
             assert not ("mm" in op.name() or "linear" in op.name()) or args[0].dtype == torch.float32
@@ -105,8 +105,8 @@ def test_exact_keeps_the_rounded_weight_but_avoids_an_emulated_matmul(dtype, mon
     monkeypatch.setattr(cpu, "has_bf16_matmul", lambda: False)
     (weight, value), x = make("block"), randn(40, 330, dtype=dtype)
     with NoHalfMatmul():
-        y = routes.linear(x, weight.with_policy("exact", "auto"), None)
-    assert route_calls() == {"exact": 1}
+        y = selector.linear(x, weight.with_policy("exact", "auto"), None)
+    assert kernel_calls() == {"exact": 1}
     expected = (x.double() @ value.float().to(dtype).double().t()).to(dtype)
     assert (y != expected).float().mean() < 0.01  # Only the order of the sums differs.
 
@@ -226,10 +226,10 @@ def test_add_low_rank(monkeypatch, dtype, tokens):
 
 @pytest.mark.parametrize("mode", [torch.inference_mode, torch.no_grad])
 @pytest.mark.parametrize("tokens", [1, 40])
-def test_f_linear_under_autocast(route_calls, mode, tokens):
+def test_f_linear_under_autocast(kernel_calls, mode, tokens):
     (weight, value), x = make("block"), randn(tokens, 330)
     with mode(), torch.autocast("cpu", torch.bfloat16):
         y = torch.nn.functional.linear(x, wrap(weight, torch.float32))
-    assert route_calls() == {"cpu": 1}
+    assert kernel_calls() == {"cpu": 1}
     assert y.dtype == torch.bfloat16
     assert relative_error(y, x.double() @ value.t()) < TOLERANCE[torch.bfloat16]

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from quantloader.ops.quantizers.cpu_retry import on_cpu_if_full
+from quantloader.ops.devices import on_cpu_if_full
 
 GPU = torch.device("cuda", 1)
 

@@ -16,11 +16,11 @@ from comfy_kitchen.registry import registry
 
 from quantloader.ops.formats import FORMATS, PER_CHANNEL
 from quantloader.ops.kernels import fp8_rowwise, fp8_scaled, int8, mxfp8, nvfp4
-from quantloader.ops.routing.bound import Bound, dequantizer
-from quantloader.ops.routing.plans import Case
-from quantloader.ops.routing.samples import applied
-from quantloader.ops.routing.table import FLOATS, ROUTES
 from quantloader.ops.scheme import ACTIVATION_MODES, Scheme
+from quantloader.ops.select.bound import Bound, dequantizer
+from quantloader.ops.select.plans import Case
+from quantloader.ops.select.samples import applied
+from quantloader.ops.select.table import FLOATS, ROUTES
 from support.fake_cuda import HAS_TRITON, fake_card, skip_on_a_real_card
 from support.fake_layers import card_of, empty, fake_branch, fake_weight, identified_as
 from support.fake_tensors import CUDA

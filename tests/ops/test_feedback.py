@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from quantloader.ops.decode import decode
-from quantloader.ops.quantizers import feedback, quantize
+from quantloader.ops.quantize import feedback, quantize
 from support import reference
 from support.conversion import decibels
 

@@ -6,7 +6,7 @@ import torch
 
 from quantloader.loaders.reading.reader import read_checkpoint
 from quantloader.ops.decode import decode
-from quantloader.ops.fuse import concat_rows, swap_halves
+from quantloader.ops.rows import concat_rows, swap_halves
 from support import dialect_writers, reference
 from support.reading import randn, saved
 

@@ -9,12 +9,12 @@ import torch
 from comfy_kitchen.backends.eager import quantization as kitchen_eager
 from comfy_kitchen.float_utils import from_blocked, to_blocked
 
+from quantloader.ops import cpu
 from quantloader.ops.decode import decode
 from quantloader.ops.formats import FP8, MXFP8, NVFP4, PER_CHANNEL
-from quantloader.ops.kernels import cpu
 from quantloader.ops.kernels.backend import Quantizing, Scaling, load_backend
 from quantloader.ops.packed import PackedWeight
-from quantloader.ops.routing import routes
+from quantloader.ops.select import selector
 from support.emulator import RTX_40, emulate
 from support.forced_routes import fp8, mxfp8, nvfp4
 from support.random_weights import random_weight
@@ -65,7 +65,7 @@ def heavy_tailed(*shape):
 
 
 def name(scheme):
-    return f"{scheme.format}-{scheme.codes}-{scheme.shape}-{scheme.block}"
+    return f"{scheme.variant}-{scheme.codes}-{scheme.shape}-{scheme.block}"
 
 
 @pytest.mark.parametrize("scheme", SCHEMES, ids=name)
@@ -102,7 +102,7 @@ def test_expansion_loses_nothing_of_mxfp8_and_little_of_the_rest(backend, scheme
     codes, scale = backend.expand(weight)
     peaks = codes.view(E4M3).float().abs().amax(1)
     assert ((peaks >= 224) & (peaks <= 448)).all()
-    limit = {"mxfp8": 1e-4, "nvfp4": 0.02, "fp8": 0.03}[scheme.layout]  # MXFP8 drops only what underflows.
+    limit = {"mxfp8": 1e-4, "nvfp4": 0.02, "fp8": 0.03}[scheme.format_name]  # MXFP8 drops only what underflows.
     assert relative_error(codes.view(E4M3).double() * scale, value) < limit
 
 
@@ -214,7 +214,7 @@ def test_offsets_pass_2_to_the_31(triton_backend):
 def test_without_triton_a_weight_is_dequantized_in_one_launch_of_kitchens(scheme, kernel):
     weight, value = random_weight(scheme)
     with emulate(RTX_40, triton=False) as vendor:
-        assert torch.equal(routes.dequantize(weight, torch.float16), value.float().half())
+        assert torch.equal(selector.dequantize(weight, torch.float16), value.float().half())
     assert vendor.conversions == [kernel] * 2  # The first is its check.
 
 

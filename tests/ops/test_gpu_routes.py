@@ -9,8 +9,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from quantloader.ops.kernels import operands
 from quantloader.ops.packed import PackedWeight
-from quantloader.ops.routing import routes
-from quantloader.ops.routing.table import ROUTES
+from quantloader.ops.select import selector
+from quantloader.ops.select.table import ROUTES
 from support.emulator import RTX_40, RTX_50, emulate
 from support.forced_routes import BY_ID, PAIRS, SERVED, fp8, nvfp4, on_emulated_card, on_real_card, only
 from support.random_weights import random_weight
@@ -35,8 +35,8 @@ def grid_values(*shape):
 
 
 class Subject:
-    def __init__(self, route, backend, device, route_calls):
-        self.route, self.backend, self.device, self.route_calls = route, backend, device, route_calls
+    def __init__(self, route, backend, device, kernel_calls):
+        self.route, self.backend, self.device, self.kernel_calls = route, backend, device, kernel_calls
         self.schemes = SERVED[route.id][1]
         self.noise = 0.12 if route.id == "nvfp4" else 0.045  # Of 4- and 8-bit activations, with some room.
 
@@ -45,9 +45,9 @@ class Subject:
         bias = None if bias is None else bias.to(self.device, x.dtype)
         inputs = [tensor for tensor in (x, bias, weight.qdata, weight.scale) if tensor is not None]
         before = [tensor.clone() for tensor in inputs]
-        y = routes.linear(x, weight, bias)
-        choice = routes.describe(weight.scheme, self.device)
-        assert self.route_calls() == {self.route.id: 1}, choice.reason
+        y = selector.linear(x, weight, bias)
+        choice = selector.describe(weight.scheme, self.device)
+        assert self.kernel_calls() == {self.route.id: 1}, choice.reason
         assert "switched off" not in choice.reason
         assert (y.shape, y.dtype, y.is_contiguous()) == ((len(x), weight.scheme.shape[0]), x.dtype, True)
         torch.testing.assert_close(inputs, before, rtol=0, atol=0, equal_nan=True)
@@ -55,10 +55,10 @@ class Subject:
 
 
 @pytest.fixture(params=VARIANTS)
-def subject(request, route_calls):
+def subject(request, kernel_calls):
     place, route_id, backend = request.param
     with place(route_id, backend) as device:
-        yield Subject(BY_ID[route_id], backend, device, route_calls)
+        yield Subject(BY_ID[route_id], backend, device, kernel_calls)
 
 
 def test_every_route_is_covered():
@@ -112,7 +112,7 @@ def test_extreme_inputs(subject):
     doublings = math.floor(math.log2(60_000 / (large.double() @ value.t()).abs().max()))  # To the end of float16.
     gain = 2.0**doublings
     louder = replace(weight, scale=weight.scale * gain)
-    if not scheme.traits.stores_float_scale:
+    if not scheme.format.stores_float_scale:
         louder = replace(weight, block_scale=(weight.block_scale.int() + doublings).clamp(min=0).byte())
     assert relative_error(subject.run(large, louder), large.double() @ value.t() * gain) < subject.noise
 
@@ -150,7 +150,7 @@ def test_activation_modes(subject):
     assert not shared[0].any()
     assert relative_error(shared, x.double() @ value.t()) < subject.noise
 
-    largest = 448 * 6 if stored.scheme.layout == "nvfp4" else 448
+    largest = 448 * 6 if stored.scheme.format_name == "nvfp4" else 448
     for input_scale, limit in (
         (torch.tensor(0.5), largest / 2),
         (None, largest if subject.route.id == "nvfp4" else 448),
@@ -161,13 +161,13 @@ def test_activation_modes(subject):
 
 @pytest.mark.parametrize("torch_version", ["2.8.0", "2.14.0"])
 @pytest.mark.parametrize("triton", [True, False])
-def test_nvfp4_through_kitchens_eager_backend(torch_version, triton, route_calls):
+def test_nvfp4_through_kitchens_eager_backend(torch_version, triton, kernel_calls):
     """ComfyUI switches the CUDA backend off below cu130. The eager one ignores `alpha`, and used to scale too late."""
     weight, value = random_weight(nvfp4())
     x = (randn(20, 192) * 1000).half()
     with emulate(RTX_50, triton=triton, kitchen_cuda=False, torch_version=torch_version, cuda="12.8"), only("nvfp4"):
-        assert relative_error(routes.linear(x, weight, None), x.double() @ value.t()) < 0.12
-    assert route_calls() == {"nvfp4": 1}
+        assert relative_error(selector.linear(x, weight, None), x.double() @ value.t()) < 0.12
+    assert kernel_calls() == {"nvfp4": 1}
 
 
 def test_per_tensor_fp8_is_one_gemm_that_waits_for_nothing():
@@ -179,10 +179,10 @@ def test_per_tensor_fp8_is_one_gemm_that_waits_for_nothing():
     weight, _ = random_weight(fp8())
     x, bias = randn(8, 192).bfloat16(), randn(144).bfloat16()
     with emulate(RTX_40, triton=False, windows=True) as vendor:
-        routes.linear(x, weight, bias)
+        selector.linear(x, weight, bias)
         vendor.calls.clear()
         with NoReadBack():
-            routes.linear(x, weight, bias)
+            selector.linear(x, weight, bias)
     assert vendor.calls == ["tensor"]
 
 
@@ -190,8 +190,8 @@ def test_kernels_of_others_get_long_inputs_in_slices(monkeypatch):
     weight, value = random_weight(nvfp4())
     x = grid_values(700, 192).bfloat16()
     with emulate(RTX_50, triton=False) as vendor, only("nvfp4"):
-        routes.prepare(weight, x.dtype)
+        selector.prepare(weight, x.dtype)
         vendor.calls.clear()
         monkeypatch.setattr(operands, "MOST_ELEMENTS", 256 * 512)
-        assert relative_error(routes.linear(x, weight, None), x.double() @ value.t()) < 0.008
+        assert relative_error(selector.linear(x, weight, None), x.double() @ value.t()) < 0.008
     assert len(vendor.calls) == 6

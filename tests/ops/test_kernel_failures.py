@@ -10,7 +10,7 @@ import torch
 from quantloader.ops import devices
 from quantloader.ops.formats import PER_CHANNEL
 from quantloader.ops.kernels import torch_backend
-from quantloader.ops.routing import routes, timing, verdicts
+from quantloader.ops.select import selector, timing, verdicts
 from support.emulator import RTX_40, emulate
 from support.forced_routes import fp8
 from support.random_weights import random_weight
@@ -27,13 +27,13 @@ def _last_row_lost(y):
 
 
 @pytest.mark.parametrize("damage", [lambda y: y * 1.06, lambda y: y * torch.nan, _last_row_lost, lambda y: y.float()])
-def test_a_wrong_kernel_is_switched_off_for_good(damage, tmp_path, caplog, route_calls):
+def test_a_wrong_kernel_is_switched_off_for_good(damage, tmp_path, caplog, kernel_calls):
     with plain_card(store=tmp_path) as vendor, gemm(lambda *a, **k: damage(vendor.scaled_mm(*a, **k))):
         run()
     assert len(warnings(caplog)) == 1
     with plain_card(store=tmp_path):
         choice = run()
-    assert route_calls() == {"exact": 2}
+    assert kernel_calls() == {"exact": 2}
     assert choice.fallback
     assert "failed its check" in choice.reason
     assert "doctor --reset" in choice.remedy
@@ -69,7 +69,7 @@ def test_a_card_that_claims_fp8_and_then_raises_falls_back(tmp_path, caplog):
     assert all(choice.route == "exact" and "HIPBLAS_STATUS_NOT_SUPPORTED" in choice.reason for choice in choices)
     assert len(warnings(caplog)) == 1
     with emulate("gfx1201", triton=False, store=tmp_path):
-        assert "HIPBLAS" in routes.describe(SMALL, CPU).reason
+        assert "HIPBLAS" in selector.describe(SMALL, CPU).reason
         assert run().route == "fp8-scaled"  # The cause has gone, and nobody had to reset anything.
 
 
@@ -85,22 +85,22 @@ def _refuse(_):
     raise RuntimeError("CUBLAS_STATUS_NOT_SUPPORTED")
 
 
-def test_a_kernel_that_raises_on_its_first_real_call_falls_back_with_one_warning(caplog, route_calls):
+def test_a_kernel_that_raises_on_its_first_real_call_falls_back_with_one_warning(caplog, kernel_calls):
     with plain_card() as vendor, gemm(_short_only(vendor, _refuse)):
         choice = [run(tokens=300) for _ in range(2)][-1]
-    assert route_calls() == {"exact": 2}
+    assert kernel_calls() == {"exact": 2}
     assert (choice.route, choice.fallback) == ("exact", True)
     assert "CUBLAS_STATUS_NOT_SUPPORTED" in choice.reason
     assert len(warnings(caplog)) == 1
 
 
-def test_a_kernel_that_raises_in_mid_run_stops_that_run_and_not_the_next(route_calls):
+def test_a_kernel_that_raises_in_mid_run_stops_that_run_and_not_the_next(kernel_calls):
     with plain_card() as vendor, gemm(_short_only(vendor, _refuse)):
         run()
         with pytest.raises(RuntimeError, match=r"FP8 GEMM raised .*NOT_SUPPORTED.*Run the workflow again"):
             run(tokens=300)
         run(), run(tokens=300)
-    assert route_calls() == {"fp8-scaled": 1, "exact": 2}
+    assert kernel_calls() == {"fp8-scaled": 1, "exact": 2}
 
 
 def test_a_kernel_that_is_wrong_only_at_full_size_fails_its_check():
@@ -117,7 +117,7 @@ def test_a_callers_mistake_is_not_the_kernels():
     weight, _ = random_weight(SMALL)
     with plain_card():
         with pytest.raises(RuntimeError):
-            routes.linear(torch.ones(2, 64).bfloat16(), weight, torch.ones(32, device="meta").bfloat16())
+            selector.linear(torch.ones(2, 64).bfloat16(), weight, torch.ones(32, device="meta").bfloat16())
         assert run().route == "fp8-scaled"
 
 
@@ -166,10 +166,10 @@ def test_an_interruption_or_a_full_card_is_no_verdict(error, tmp_path):
         assert run().route == "fp8-scaled"
 
 
-def test_a_timing_that_runs_out_of_memory_changes_no_route(route_calls):
+def test_a_timing_that_runs_out_of_memory_changes_no_route(kernel_calls):
     with plain_card(), mock.patch.object(timing, "contest", side_effect=OUT_OF_MEMORY[0]) as contest:
         choice = [run() for _ in range(9)][-1]
-    assert (contest.call_count, route_calls()) == (1, {"fp8-scaled": 9})
+    assert (contest.call_count, kernel_calls()) == (1, {"fp8-scaled": 9})
     assert "too little free memory" in choice.reason
 
 
@@ -186,7 +186,7 @@ def test_a_kernel_that_takes_the_device_down_stays_off(tmp_path):
 
 CHILD = """
 import os, sys, threading, torch
-from quantloader.ops.routing import routes
+from quantloader.ops.select import routes
 from support.emulator import emulate
 from support.forced_routes import fp8
 from support.random_weights import random_weight
@@ -212,7 +212,7 @@ def test_a_process_that_ends_during_a_check(ending, route, tmp_path, run_python)
     result = run_python("-c", CHILD, tmp_path, ending)
     assert result.returncode == 7 if ending == "killed" else result.stderr.rstrip().endswith("KeyboardInterrupt")
     with plain_card(store=tmp_path):
-        assert ("crashed" in routes.describe(SMALL, CPU).reason) == (ending == "killed")
+        assert ("crashed" in selector.describe(SMALL, CPU).reason) == (ending == "killed")
         choice = run()
         assert choice.route == route
         assert ("the process ended during its check" in choice.reason) == (ending == "killed")

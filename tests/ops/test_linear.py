@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from safetensors.torch import save_file
 
 from quantloader import load_state_dict
-from quantloader.ops.layouts import as_parameter, is_packed, unwrap, wrap
+from quantloader.ops.tensor.layout import as_parameter, is_packed, unwrap, wrap
 from support.reference import WRITERS, relative_error
 
 N, K = 256, 192
@@ -32,7 +32,7 @@ def layer(request, tmp_path):
 
 
 @pytest.mark.parametrize("mode", [torch.inference_mode, torch.no_grad, torch.enable_grad])
-def test_every_input_reaches_the_kernel(layer, route_calls, mode):
+def test_every_input_reaches_the_kernel(layer, kernel_calls, mode):
     weight, value = layer
     for name, make in INPUTS.items():
         for bias in (None, torch.randn(N)):
@@ -40,7 +40,7 @@ def test_every_input_reaches_the_kernel(layer, route_calls, mode):
             before = x.clone()
             with mode():
                 y = F.linear(x, weight, bias)
-            assert route_calls() == {"cpu": 1}, name
+            assert kernel_calls() == {"cpu": 1}, name
             assert relative_error(y, x.double() @ value.double().t() + (0 if bias is None else bias)) < 1e-5, name
             assert torch.equal(x, before)
 
@@ -56,13 +56,13 @@ def test_zero_and_empty_inputs(layer, mode):
 
 
 @pytest.mark.parametrize("mode", [torch.inference_mode, torch.no_grad])
-def test_matmul_with_the_transpose_reaches_the_kernel(layer, route_calls, mode):
+def test_matmul_with_the_transpose_reaches_the_kernel(layer, kernel_calls, mode):
     weight, value = layer
     x = torch.randn(2, 5, K)
     with mode():
         for transposed in (weight.t(), weight.T, weight.mT, weight.transpose(0, 1)):
             assert relative_error(x @ transposed, x @ value.t()) < 1e-5
-            assert route_calls() == {"cpu": 1}
+            assert kernel_calls() == {"cpu": 1}
 
 
 def test_the_output_has_the_inputs_dtype(layer):
@@ -152,7 +152,7 @@ def test_a_parameter_made_from_a_slice_follows_its_module(layer):
     assert relative_error(module.double()(x), x @ value[:8].double().t()) < 1e-5
 
 
-def test_fullgraph_compile_keeps_the_kernel_with_a_bias_and_two_lengths(layer, route_calls):
+def test_fullgraph_compile_keeps_the_kernel_with_a_bias_and_two_lengths(layer, kernel_calls):
     weight, value = layer
     module = torch.nn.Linear(K, N).requires_grad_(False)
     module.weight = as_parameter(weight)
@@ -161,7 +161,7 @@ def test_fullgraph_compile_keeps_the_kernel_with_a_bias_and_two_lengths(layer, r
     for tokens in (5, 9, 12):
         x = torch.randn(2, tokens, K)
         assert relative_error(compiled(x), F.linear(x, value, module.bias)) < 1e-5
-        assert route_calls() == {"cpu": 1}
+        assert kernel_calls() == {"cpu": 1}
 
 
 def test_two_copies_of_the_pack_share_a_process(run_python):

@@ -7,14 +7,14 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from quantloader.ops.adapters.branch_call import BranchCall
-from quantloader.ops.adapters.side_branch import LowRank, SideBranch
 from quantloader.ops.decode import decode
 from quantloader.ops.formats import PER_CHANNEL
-from quantloader.ops.layer_call import layer_linear
-from quantloader.ops.layouts import wrap
-from quantloader.ops.quantizers import quantize
-from quantloader.ops.routing import routes
+from quantloader.ops.linear import linear
+from quantloader.ops.lora.branch_call import BranchCall
+from quantloader.ops.lora.side_branch import LowRank, SideBranch
+from quantloader.ops.quantize import quantize
+from quantloader.ops.select import selector
+from quantloader.ops.tensor.layout import wrap
 from support.emulator import H100, RTX_30, RTX_50, emulate
 from support.forced_routes import PAIRS, SERVED, fp8, on_emulated_card, only
 from support.random_weights import random_weight
@@ -40,19 +40,19 @@ def lora(value, share, rank=64, dtype=torch.bfloat16, strengths=(1.0,)):
 @pytest.fixture
 def ways():
     """A function that gives the ways in which branches arrived since it was last called."""
-    routes.lora_calls.clear()
+    selector.lora_calls.clear()
 
     def since_last():
-        found = dict(routes.lora_calls)
-        routes.lora_calls.clear()
+        found = dict(selector.lora_calls)
+        selector.lora_calls.clear()
         return found
 
     return since_last
 
 
 @pytest.mark.parametrize(("route_id", "backend"), PAIRS)
-def test_every_route_takes_a_lora_in(route_id, backend, route_calls, ways):
-    with on_emulated_card(route_id, backend, size_limits=TINY_LIMITS):
+def test_every_route_takes_a_lora_in(route_id, backend, kernel_calls, ways):
+    with on_emulated_card(route_id, backend, length_limits=TINY_LIMITS):
         for scheme, rank in zip(SERVED[route_id][1], (64, 5, 130), strict=False):
             if rank != 64 and route_id != "fp8-tiles":
                 scheme = replace(scheme, shape=(37, 141))
@@ -60,8 +60,8 @@ def test_every_route_takes_a_lora_in(route_id, backend, route_calls, ways):
             stored = weight.qdata.clone()
             branch, change = lora(value, 0.23, rank)
             x = randn(40, scheme.shape[1], seed=1).bfloat16()
-            y = layer_linear(x, wrap(weight, x.dtype), None, branch=branch)
-            assert (route_calls(), ways()) == ({route_id: 1}, {"folded" if route_id == "int8" else "appended": 1})
+            y = linear(x, wrap(weight, x.dtype), None, branch=branch)
+            assert (kernel_calls(), ways()) == ({route_id: 1}, {"folded" if route_id == "int8" else "appended": 1})
             assert relative_error(y, x.double() @ (value + change).t()) < (0.13 if route_id == "nvfp4" else 0.05)
             assert torch.equal(weight.qdata, stored)
 
@@ -85,13 +85,13 @@ def test_the_whole_effect_arrives_and_costs_no_accuracy(route_id, format, dtype,
     def decibels(y, truth):
         return -20 * math.log10(relative_error(y, truth))
 
-    with on_emulated_card(route_id, "kitchen", size_limits=TINY_LIMITS):
-        bare = layer_linear(x, weight, None)
+    with on_emulated_card(route_id, "kitchen", length_limits=TINY_LIMITS):
+        bare = linear(x, weight, None)
         for share in (0.001, 0.05):
             branch, change = lora(original, share, dtype=dtype)
             opposite, _ = lora(original, share, dtype=dtype, strengths=(-1.0,))
-            y = layer_linear(x, weight, None, branch=branch).float()
-            effect, wanted = (y - layer_linear(x, weight, None, branch=opposite)) / 2, x.float() @ change.float().t()
+            y = linear(x, weight, None, branch=branch).float()
+            effect, wanted = (y - linear(x, weight, None, branch=opposite)) / 2, x.float() @ change.float().t()
             assert (effect * wanted).sum() / wanted.square().sum() == pytest.approx(1, abs=0.01), share
             truth = x.float() @ original.t() + wanted
             assert decibels(y, truth) > decibels(branch.add_to(bare.clone(), x), truth) - 0.3, share
@@ -110,8 +110,8 @@ def test_nothing_touches_the_output_after_the_gemm(route_id):
     branch, _ = lora(value, 0.05)
     for tokens, expected in ((40, 0), (4, 1)):
         passes, x, call = [], randn(40, 192, seed=1).bfloat16(), BranchCall(branch.down, branch.up, branch.gains)
-        with on_emulated_card(route_id, "kitchen", size_limits=TINY_LIMITS), Ops():
-            routes.linear(x, weight, None, sample_tokens=tokens, branch=call)
+        with on_emulated_card(route_id, "kitchen", length_limits=TINY_LIMITS), Ops():
+            selector.linear(x, weight, None, sample_tokens=tokens, branch=call)
         assert len(passes) == expected
 
 
@@ -123,11 +123,11 @@ def test_schedules_new_strengths_and_smoothing(route_id, ways):
     smoothing = torch.rand(192, generator=torch.Generator().manual_seed(0)) + 1
 
     def error(strength, step=None, smoothing=None):
-        y = layer_linear(x, weight, None, branch=branch, step=step, smoothing=smoothing)
+        y = linear(x, weight, None, branch=branch, step=step, smoothing=smoothing)
         base = value if smoothing is None else value * smoothing
         return relative_error(y, x.double() @ (base + strength * change).t())
 
-    with on_emulated_card(route_id, "kitchen", size_limits=TINY_LIMITS):
+    with on_emulated_card(route_id, "kitchen", length_limits=TINY_LIMITS):
         for step, strength in enumerate((1.0, 0.0, -0.5, -0.5)):
             assert error(strength, torch.tensor(step)) < 0.13
         branch.set_strengths([[-1.0]])
@@ -145,8 +145,8 @@ def test_a_lora_on_rows_that_are_zero_arrives(route_id, way, ways):
     branch, change = lora(original, 1e-3)
     original[: 144 if route_id == "int8" else 9] = 0
     packed, x = quantize(original, "fp8-channel"), randn(40, 256, seed=1).bfloat16()
-    with on_emulated_card(route_id, "kitchen", size_limits=TINY_LIMITS):
-        y = layer_linear(x, wrap(packed, x.dtype), None, branch=branch)
+    with on_emulated_card(route_id, "kitchen", length_limits=TINY_LIMITS):
+        y = linear(x, wrap(packed, x.dtype), None, branch=branch)
     assert ways() == {way: 1}
     assert relative_error(y[:, :9], x.double() @ change[:9].t()) < 0.03
 
@@ -159,14 +159,14 @@ def test_a_lora_on_rows_that_are_zero_arrives(route_id, way, ways):
         ({"full_precision": True}, torch.float16, "folded"),
     ],
 )
-def test_exact_layers_stay_exact(policy, dtype, way, route_calls, ways):
+def test_exact_layers_stay_exact(policy, dtype, way, kernel_calls, ways):
     packed = quantize(randn(512, 512, seed=0) * 0.02, "fp8-tensor")
     packed, x = replace(packed, scheme=replace(packed.scheme, **policy)), randn(256, 512, seed=1).to(dtype)
     value = decode(packed, dtype).double()
     branch, change = lora(value.float(), 1e-3, dtype=dtype)
-    with emulate(RTX_30, triton=False, size_limits=TINY_LIMITS):
-        y = layer_linear(x, wrap(packed, dtype), None, branch=branch).double()
-    assert (route_calls(), ways()) == ({"exact": 1}, {way: 1})
+    with emulate(RTX_30, triton=False, length_limits=TINY_LIMITS):
+        y = linear(x, wrap(packed, dtype), None, branch=branch).double()
+    assert (kernel_calls(), ways()) == ({"exact": 1}, {way: 1})
     assert relative_error(y, x.double() @ (value + change).t()) < torch.finfo(dtype).eps
     if way == "folded":
         wanted = x.double() @ change.t()
@@ -176,9 +176,9 @@ def test_exact_layers_stay_exact(policy, dtype, way, route_calls, ways):
 def test_a_large_branch_is_not_rounded_to_four_bits_and_the_report_says_so(ways):
     packed = quantize(randn(256, 256, seed=0) * 0.02, "nvfp4")
     (branch, _), x = lora(decode(packed, torch.float32), 1.0, rank=32), randn(40, 256, seed=1).bfloat16()
-    with on_emulated_card("nvfp4", "kitchen", size_limits=TINY_LIMITS):
-        layer_linear(x, wrap(packed, x.dtype), None, branch=branch)
-        choice = routes.describe(packed.scheme, CPU)
+    with on_emulated_card("nvfp4", "kitchen", length_limits=TINY_LIMITS):
+        linear(x, wrap(packed, x.dtype), None, branch=branch)
+        choice = selector.describe(packed.scheme, CPU)
     assert (ways(), choice.fallback) == ({"beside": 1}, False)
     assert "run beside it" in choice.reason
 
@@ -188,8 +188,8 @@ def test_a_lora_whose_ranks_fall_off_steeply_arrives_whole(ways):
     weight, (branch, _) = wrap(packed, x.dtype), lora(decode(packed, torch.float32), 0.2)
     branch.up *= (torch.arange(1, 65)[:, None] ** -1.5 * 4).bfloat16()
     wanted = x.float() @ branch.down.float() @ branch.up.float()
-    with on_emulated_card("nvfp4", "kitchen", size_limits=TINY_LIMITS):
-        effect = layer_linear(x, weight, None, branch=branch).float() - layer_linear(x, weight, None)
+    with on_emulated_card("nvfp4", "kitchen", length_limits=TINY_LIMITS):
+        effect = linear(x, weight, None, branch=branch).float() - linear(x, weight, None)
     assert ways() == {"appended": 1}
     assert (effect * wanted).sum() / wanted.square().sum() == pytest.approx(1, abs=0.01)
 
@@ -197,28 +197,28 @@ def test_a_lora_whose_ranks_fall_off_steeply_arrives_whole(ways):
 def test_a_branch_that_is_told_of_a_new_weight_keeps_its_size():
     packed, value = random_weight(SERVED["nvfp4"][1][0])
     (branch, change), x = lora(value, 0.23), randn(40, 192, seed=1).bfloat16()
-    with on_emulated_card("nvfp4", "kitchen", size_limits=TINY_LIMITS):
+    with on_emulated_card("nvfp4", "kitchen", length_limits=TINY_LIMITS):
         for gain in (4, 1):
             branch.forget_weight()
-            y = layer_linear(x, wrap(replace(packed, scale=packed.scale * gain), x.dtype), None, branch=branch)
+            y = linear(x, wrap(replace(packed, scale=packed.scale * gain), x.dtype), None, branch=branch)
             assert relative_error(y, x.double() @ (value * gain + change).t()) < 0.13
 
 
-def test_a_kernel_that_loses_the_lora_fails_its_check(monkeypatch, route_calls):
-    from quantloader.ops.adapters import appending
+def test_a_kernel_that_loses_the_lora_fails_its_check(monkeypatch, kernel_calls):
+    from quantloader.ops.lora import appending
 
     join = appending._joined
     monkeypatch.setattr(appending, "_joined", lambda weight, tail: join(weight, replace(tail, qdata=tail.qdata * 0)))
     weight, value = random_weight(fp8(PER_CHANNEL))
     (branch, change), x = lora(value, 0.23), randn(40, 192, seed=1).bfloat16()
-    with emulate(H100, triton=False, size_limits=TINY_LIMITS), only("fp8-rowwise"):
-        y = layer_linear(x, wrap(weight, x.dtype), None, branch=branch)
-        assert "failed its check" in routes.describe(weight.scheme, CPU).reason
-    assert route_calls() == {"exact": 1}
+    with emulate(H100, triton=False, length_limits=TINY_LIMITS), only("fp8-rowwise"):
+        y = linear(x, wrap(weight, x.dtype), None, branch=branch)
+        assert "failed its check" in selector.describe(weight.scheme, CPU).reason
+    assert kernel_calls() == {"exact": 1}
     assert relative_error(y, x.double() @ (value + change).t()) < 0.01
 
 
-def test_a_compiled_layer_takes_its_lora_in_at_any_step_and_precision(route_calls, ways):
+def test_a_compiled_layer_takes_its_lora_in_at_any_step_and_precision(kernel_calls, ways):
     packed, value = random_weight(SERVED["nvfp4"][1][0])
     weight, x = wrap(packed, torch.bfloat16), randn(2, 40, 192, seed=1).bfloat16()
     branch, change = lora(value, 0.23, strengths=(1.0, -1.0))
@@ -229,14 +229,14 @@ def test_a_compiled_layer_takes_its_lora_in_at_any_step_and_precision(route_call
         return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
 
     compiled = torch.compile(
-        lambda x, step: layer_linear(x, weight, None, branch=branch, step=step), backend=backend, fullgraph=True
+        lambda x, step: linear(x, weight, None, branch=branch, step=step), backend=backend, fullgraph=True
     )
-    with emulate(RTX_50, triton=False, size_limits=TINY_LIMITS), torch.no_grad():
+    with emulate(RTX_50, triton=False, length_limits=TINY_LIMITS), torch.no_grad():
         for step, strength in enumerate((1, -1)):
-            with routes.precise_inputs(step == 0):
+            with selector.precise_inputs(step == 0):
                 y = compiled(x, torch.tensor(step))
             assert relative_error(y, x.double() @ (value + strength * change).t()) < (0.13 if step else 0.02)
-    assert (len(graphs), route_calls(), ways()) == (1, {"int8": 1, "nvfp4": 1}, {"folded": 1, "appended": 1})
+    assert (len(graphs), kernel_calls(), ways()) == (1, {"int8": 1, "nvfp4": 1}, {"folded": 1, "appended": 1})
 
 
 @pytest.mark.parametrize("needs_gradient", [False, True])
@@ -245,7 +245,7 @@ def test_a_branch_under_autocast_with_a_float32_input(needs_gradient):
     branch, change = lora(value, 0.23, rank=5, dtype=torch.float32)
     x = randn(4, 192, seed=1).requires_grad_(needs_gradient)
     with torch.autocast("cpu", torch.bfloat16):
-        y = layer_linear(x, wrap(packed, torch.float32), None, branch=branch)
+        y = linear(x, wrap(packed, torch.float32), None, branch=branch)
     assert (y.dtype, len(branch.up)) == (torch.bfloat16, 8)
     assert relative_error(y.detach(), x.detach().double() @ (value + change).t()) < 0.01
     if needs_gradient:

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from quantloader.ops.decode import decode
 from quantloader.ops.formats import FP8_DTYPES, PER_CHANNEL
 from quantloader.ops.packed import PackedWeight
-from quantloader.ops.quantizers import NotFiniteError, quantize, requantize, scheme_for
-from quantloader.ops.quantizers.codes import encode_, round_
+from quantloader.ops.quantize import NotFiniteError, quantize, requantize, scheme_for
+from quantloader.ops.quantize.rounding import encode_, round_
 from quantloader.ops.scheme import Scheme
 from support import reference
 from support.conversion import decibels
@@ -111,7 +111,7 @@ def test_zeros_stay_zeros_and_nan_is_refused(format):
 def test_chunks_and_threads_do_not_change_the_bytes(format, monkeypatch):
     weight, threads = normal(300, 1100), torch.get_num_threads()
     expected = tensors(quantize(weight, format))
-    monkeypatch.setattr("quantloader.ops.quantizers.blocks._ELEMENTS_AT_ONCE", {"cpu": 1 << 22})
+    monkeypatch.setattr("quantloader.ops.quantize.rounding._ELEMENTS_AT_ONCE", {"cpu": 1 << 22})
     torch.set_num_threads(threads + 1)
     try:
         assert tensors(quantize(weight, format)) == expected

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from quantloader.ops.layer_call import layer_linear
-from quantloader.ops.layouts import wrap
+from quantloader.ops.linear import linear
+from quantloader.ops.tensor.layout import wrap
 from support.emulator import RTX_40, emulate
 from support.forced_routes import PAIRS, SERVED, fp8, on_emulated_card
 from support.random_weights import random_weight
@@ -26,17 +26,17 @@ def layer(route_id, input_scale=None, activations="auto"):
 def assert_alone_as_in_a_batch(weight, tokens=20):
     batch = randn(2, tokens, weight.shape[1]) * torch.tensor([1, 37.3]).view(2, 1, 1)
     batch[1, 3, 5] = torch.inf
-    together = layer_linear(batch.bfloat16(), weight, None)
-    assert relative_error(together[0], layer_linear(batch[:1].bfloat16(), weight, None)[0]) < 1e-3
+    together = linear(batch.bfloat16(), weight, None)
+    assert relative_error(together[0], linear(batch[:1].bfloat16(), weight, None)[0]) < 1e-3
     others = torch.arange(tokens) != 3
-    assert relative_error(together[1, others], layer_linear(batch[1:, others].bfloat16(), weight, None)[0]) < 1e-3
+    assert relative_error(together[1, others], linear(batch[1:, others].bfloat16(), weight, None)[0]) < 1e-3
 
 
 @pytest.mark.parametrize(("route_id", "backend"), PAIRS)
-def test_a_louder_sample_with_an_infinity_changes_no_other_token(route_id, backend, route_calls):
+def test_a_louder_sample_with_an_infinity_changes_no_other_token(route_id, backend, kernel_calls):
     with on_emulated_card(route_id, backend):
         assert_alone_as_in_a_batch(layer(route_id)[0])
-    assert route_calls() == {route_id: 3}
+    assert kernel_calls() == {route_id: 3}
 
 
 @pytest.mark.parametrize(("route_id", "backend"), SHARED_SCALES)
@@ -46,12 +46,12 @@ def test_nor_does_it_through_a_scale_that_they_share(route_id, backend):
         assert_alone_as_in_a_batch(layer(route_id, input_scale=0.03)[0], tokens=1100 if backend == "kitchen" else 20)
 
 
-def test_a_batch_takes_the_route_of_one_sample(route_calls):
+def test_a_batch_takes_the_route_of_one_sample(kernel_calls):
     weight = wrap(random_weight(fp8())[0], torch.bfloat16)
-    with emulate(RTX_40, triton=False, windows=True, size_limits=(8, 32)), torch.no_grad():
+    with emulate(RTX_40, triton=False, windows=True, length_limits=(8, 32)), torch.no_grad():
         for shape, route in (((1, 20), "fp8-scaled"), ((4, 20), "fp8-scaled"), ((1, 32), "int8"), ((100, 2), "int8")):
-            layer_linear(randn(*shape, 192).bfloat16(), weight, None)
-            assert route_calls() == {route: 1}, shape
+            linear(randn(*shape, 192).bfloat16(), weight, None)
+            assert kernel_calls() == {route: 1}, shape
 
 
 @pytest.mark.parametrize(("route_id", "backend"), SHARED_SCALES)
@@ -61,7 +61,7 @@ def test_an_input_scale_from_other_data_clips_nothing(route_id, backend):
     if backend != "kitchen":  # Which only samples the tokens.
         x[1] *= 300
     with on_emulated_card(route_id, backend):
-        y = layer_linear(x, weight, None)
+        y = linear(x, weight, None)
     errors = (y - x.double() @ value.t()).norm(dim=1) / (x.double() @ value.t()).norm(dim=1)
     assert errors.max() < (0.2 if route_id == "nvfp4" else 0.06)
 
@@ -71,7 +71,7 @@ def test_an_input_scale_that_is_far_too_large_loses_nothing_with_triton(route_id
     weight, value = layer(route_id, input_scale=500.0)
     x = randn(40, 192).bfloat16()
     with on_emulated_card(route_id, "triton"):
-        assert relative_error(layer_linear(x, weight, None), x.double() @ value.t()) < 0.12
+        assert relative_error(linear(x, weight, None), x.double() @ value.t()) < 0.12
 
 
 @pytest.mark.parametrize("route_id", ["nvfp4", "fp8-scaled"])
@@ -80,4 +80,4 @@ def test_without_triton_a_lone_outlier_fares_alike_whether_or_not_it_is_sampled(
     batch = randn(2, 2100, 192).bfloat16()
     batch[0, 9, 0] = batch[0, 17, 0] = 1000  # One is in the sample of a batch, and one in that of a sample alone.
     with on_emulated_card(route_id, "kitchen"):
-        assert relative_error(layer_linear(batch, weight, None)[0], layer_linear(batch[:1], weight, None)[0]) < 1e-3
+        assert relative_error(linear(batch, weight, None)[0], linear(batch[:1], weight, None)[0]) < 1e-3

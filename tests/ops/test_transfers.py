@@ -5,10 +5,10 @@ import torch
 import torch.nn.functional as F
 from comfy_kitchen.tensor import QuantizedTensor
 
-from quantloader.ops.layouts import wrap
+from quantloader.cli.doctor.transfer_check import check
 from quantloader.ops.scheme import Scheme
+from quantloader.ops.tensor.layout import wrap
 from quantloader.ops.transfers import CopyStream, PinnedWeight, PinningFailed, Transfer, parts_of
-from quantloader.ops.transfers_check import check
 from support import strict_streams as stand_in
 from support.random_weights import random_weight
 from support.strict_streams import CARD, Race, strict_streams

@@ -8,13 +8,14 @@ import math
 import re
 
 import torch
+from comfy_kitchen.backends._activations import apply_input_act
 from comfy_kitchen.backends.eager import quantization as kitchen_eager
 from comfy_kitchen.float_utils import from_blocked
 
 E4M3, E5M2, E8M0, FP4 = torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e8m0fnu, torch.float4_e2m1fn_x2
 HALVES = (torch.float16, torch.bfloat16)
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
-KITCHEN_CONVERSIONS = ("quantize_per_tensor_fp8", "dequantize_per_tensor_fp8", "dequantize_nvfp4", "quantize_mxfp8")
+KITCHEN_CONVERSIONS = ("quantize_per_tensor_fp8", "dequantize_per_tensor_fp8", "dequantize_nvfp4")
 
 
 class CudaRuleError(RuntimeError):
@@ -57,7 +58,8 @@ class Vendor:
     """One card. `calls` names the recipe of each GEMM that was accepted, and `conversions` kitchen's other kernels."""
 
     def __init__(self, card):
-        self.card, self.calls, self.conversions = card, [], []
+        self.card, self.calls, self.conversions, self.triton_launches = card, [], [], []
+        self.fused_activations = []  # The `input_act` of each INT8 GEMM that had one.
 
     def _check_operands(self, a, b, bias, out_dtype, *scales):
         card = self.card
@@ -170,19 +172,34 @@ class Vendor:
         self._check_operands(a, b, bias, out_dtype, block_scale_a, block_scale_b)
         return self._nvfp4(a, b, block_scale_a, block_scale_b, bias, out_dtype, alpha)
 
-    def kitchen_int8(self, x, weight, weight_scale, bias=None, out_dtype=None, convrot=False, convrot_groupsize=256):
+    def kitchen_int8(
+        self,
+        x,
+        weight,
+        weight_scale,
+        bias=None,
+        out_dtype=None,
+        convrot=False,
+        convrot_groupsize=256,
+        input_act=None,
+        **newer,
+    ):
         """`int8_linear` of kitchen's CUDA backend, which rotates in float32 and then divides in the input's dtype."""
         require(self.card.kitchen_cuda and self.card.capability >= (7, 5), "kitchen's INT8 kernels are not available")
         require(weight.dtype == torch.int8 and weight_scale.dtype == torch.float32, "INT8 needs float32 scales")
-        require(x.shape[1] == weight.shape[1] and x.shape[1] % convrot_groupsize == 0, "K must fit the rotation")
+        require(not any(map(torch.is_tensor, newer.values())), "the emulator lacks these arguments")
+        shape, dtype, x = x.shape[:-1], x.dtype, apply_input_act(x.reshape(-1, x.shape[-1]).float(), input_act)
+        require(x.shape[1] == weight.shape[1], "K must agree")
+        require(not convrot or x.shape[1] % convrot_groupsize == 0, "K must fit the rotation")
+        self.fused_activations += [input_act] if input_act else []
         require(len(weight) % 8 == 0, "cuBLAS's INT8 GEMM needs N in multiples of 8")
         self.calls.append("int8")
-        rotated = kitchen_eager.rotate_int8_convrot_weight(x.float(), convrot_groupsize)
-        peaks = rotated.nan_to_num(0, torch.inf).abs().amax(1, keepdim=True).clamp(max=torch.finfo(x.dtype).max)
+        rotated = kitchen_eager.rotate_int8_convrot_weight(x, convrot_groupsize) if convrot else x
+        peaks = rotated.nan_to_num(0, torch.inf).abs().amax(1, keepdim=True).clamp(max=torch.finfo(dtype).max)
         x_scale = (peaks / 127).clamp(min=1e-30)
-        codes = (rotated.to(x.dtype).float() / x_scale.to(x.dtype).float()).to(x.dtype).float().round()
+        codes = (rotated.to(dtype).float() / x_scale.to(dtype).float()).to(dtype).float().round()
         y = codes.nan_to_num(-128).clamp(-128, 127) @ weight.float().t() * x_scale * weight_scale.view(1, -1)
-        return (y if bias is None else y + bias.float()).to(out_dtype)
+        return (y if bias is None else y + bias.float()).to(out_dtype).view(*shape, -1)
 
     def _conversion(self, name, data, scale=None):
         require(data.is_contiguous() and data.data_ptr() % 16 == 0, "kitchen's kernels load 16 aligned bytes at a time")
@@ -205,9 +222,3 @@ class Vendor:
         require(len(qx) % 16 == 0 and output_type in HALVES, "kitchen's NVFP4 dequantizer needs 16 rows and 16 bits")
         high_first = (qx << 4 | qx >> 4).view(FP4)
         return (_with_groups(high_first, block_scales, 16, E4M3) * per_tensor_scale).to(output_type)
-
-    def quantize_mxfp8(self, x, pad_32x=False):
-        self._conversion("quantize_mxfp8", x)
-        require(x.dtype in HALVES, "kitchen's MXFP8 quantizer takes 16-bit inputs")
-        require(pad_32x or (len(x) % 32 == 0 and x.shape[1] % 32 == 0), "unpadded axes must be multiples of 32")
-        return kitchen_eager.quantize_mxfp8(x, pad_32x)

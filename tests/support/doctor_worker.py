@@ -25,10 +25,10 @@ paths.import_checkout()
 
 from quantloader.cli import main  # noqa: E402
 from quantloader.cli.doctor import route_check, tile_check  # noqa: E402
-from quantloader.ops import transfers_check  # noqa: E402
+from quantloader.cli.doctor import transfer_check as transfers_check  # noqa: E402
 from quantloader.ops.kernels import tiles  # noqa: E402
 from quantloader.ops.kernels.backend import load_backend  # noqa: E402
-from quantloader.ops.routing import table  # noqa: E402
+from quantloader.ops.select import table  # noqa: E402
 from support.emulator import emulate  # noqa: E402
 from support.strict_streams import CARD, strict_streams  # noqa: E402
 
@@ -76,7 +76,7 @@ class PlantedRoute(table.Route):
         def kernel(x, weight, bias, backend):
             y = torch.nn.functional.linear(x.float(), backend.dequantize(weight, torch.float32))
             y = (y if bias is None else y + bias).to(x.dtype)
-            if weight.scheme.format == "fp8-tensor":
+            if weight.scheme.variant == "fp8-tensor":
                 FAULTS[self.id](y, x)
             return y
 
@@ -118,7 +118,7 @@ def planted_card(capability, planted, **options):
             stack.enter_context(mock.patch.object(owner, name, value))
 
         if "routes" in planted:
-            fits = lambda scheme, card: scheme.format in ("fp8-tensor", "fp8-channel")  # noqa: E731
+            fits = lambda scheme, card: scheme.variant in ("fp8-tensor", "fp8-channel")  # noqa: E731
             patch(table, "ROUTES", tuple(PlantedRoute(fault, fault, "", fits) for fault in planted["routes"]))
         if "tiles" in planted:
             candidates = {name: tuple(tiles.Tile(*tile) for tile in each) for name, each in planted["tiles"].items()}

@@ -1,9 +1,9 @@
-"""Routes CPU tensors as if they were on a GPU.
+"""Runs CPU tensors as if they were on a GPU.
 
-    with emulate((8, 9)) as card:
+    with emulate((8, 9)) as gpu:
         F.linear(x, weight)  # Chooses, checks and runs the kernels that an RTX 40 would.
 
-Vendor GEMMs go through `cuda_rules`, and Triton kernels through Triton's interpreter. Only the timing is made up.
+Vendor GEMMs go through `cuda_rules`, and Triton kernels through Triton's interpreter.
 The interpreter needs TRITON_INTERPRET=1 in the environment, which conftest.py sets on a machine without a GPU.
 """
 
@@ -24,15 +24,15 @@ from .cuda_rules import KITCHEN_CONVERSIONS, Vendor
 RTX_20, RTX_30, RTX_40, H100, B200, RTX_50 = (7, 5), (8, 6), (8, 9), (9, 0), (10, 0), (12, 0)
 
 
-def _card(devices, capability, triton, windows, kitchen_cuda, torch_version, cuda):
+def _device_info(devices, capability, triton, windows, kitchen_cuda, torch_version, cuda):
     software = {"torch": torch_version, "triton": "3.8.0" if triton is True else triton or "", "windows": windows}
     if isinstance(capability, tuple):
         name = "sm_{}{}".format(*capability)
         nvidia = {"runtime": cuda, "kitchen_cuda": kitchen_cuda}
-        return devices.Card("nvidia", f"emulated {name}", capability, name, **nvidia, **software)
+        return devices.DeviceInfo("nvidia", f"emulated {name}", capability, name, **nvidia, **software)
     if capability.startswith("gfx"):
-        return devices.Card("amd", f"emulated {capability}", architecture=capability, runtime="7.0", **software)
-    return devices.Card(capability, f"emulated {capability}", **software)
+        return devices.DeviceInfo("amd", f"emulated {capability}", architecture=capability, runtime="7.0", **software)
+    return devices.DeviceInfo(capability, f"emulated {capability}", **software)
 
 
 def _interpreter():
@@ -66,37 +66,27 @@ def _mend(interpreter, stack):
     stack.enter_context(np.errstate(all="ignore"))
 
 
-def _noted_in(calls, function):
-    def noted(*args, **kwargs):
-        calls.append(function)
-        return function(*args, **kwargs)
+def _noting_launches(interpreter, launches):
+    launch = interpreter.GridExecutor.__call__
+
+    def noted(executor, *args, **kwargs):
+        launches.append(executor.fn.__name__)
+        return launch(executor, *args, **kwargs)
 
     return noted
 
 
-def _insisting_on_a_gemm(routes, vendor, triton_dots):
-    """The router counts the route that it chose. This fails a call in which that route's GEMM did not run."""
-    attempt = routes._attempt
+def _insisting_on_a_gemm(run, vendor, triton_launches):
+    """The selector counts the kernel that it chose. This fails a call in which that kernel's GEMM did not run."""
 
-    def checked_attempt(case, size, x, weight, *rest):
-        step = routes._plan(case, weight).steps[size]  # First, since the first-use checks run GEMMs too.
-        before = len(vendor.calls) + len(triton_dots)
-        y = attempt(case, size, x, weight, *rest)
-        if y is not None and step.route != "exact":
-            assert len(vendor.calls) + len(triton_dots) > before, f"{step.route} was counted, but ran no GEMM"
+    def checked_run(plan, call):
+        before = len(vendor.calls), triton_launches.count("gemm")
+        y = run(plan, call)
+        if plan.kernel is not None:
+            assert (len(vendor.calls), triton_launches.count("gemm")) > before, f"{plan.id} was chosen, but ran no GEMM"
         return y
 
-    return checked_attempt
-
-
-def made_up_contest(speedups):
-    """Takes the place of the timing. A route that `speedups` does not name is twice as fast as `exact`."""
-
-    def contest(candidates, *_):
-        found = {key: speedups.get(bound.route.id, (2, 2, 2)) for key, bound in candidates.items()}
-        return {key: tuple(map(float, each)) for key, each in found.items()}
-
-    return contest
+    return checked_run
 
 
 @contextmanager
@@ -108,56 +98,54 @@ def emulate(
     kitchen_cuda=True,
     torch_version="2.14.0",
     cuda="13.0",
-    speedups=None,
     store=None,
     real_tiles=False,
-    size_limits=None,
+    length_limits=None,
     package="quantloader",
 ):
-    """Yields the card's `Vendor`, whose `calls` lists the vendor GEMMs that ran, those of the checks included.
+    """Yields the GPU's `Vendor`. Its `calls` list the vendor GEMMs that ran, and its `triton_launches` our kernels.
+
+    Both include those of the first-use checks.
 
     capability: NVIDIA's as a pair, an AMD architecture such as "gfx1201", or a device type such as "mps".
     triton: False, True or a version. With Triton wanted and unavailable, the test is skipped.
-    speedups: by route id, the speed over `exact` for short, medium and long inputs. Other routes get 2 for each, so
-        the table's order decides. "timed" runs the real timing, on the CPU.
-    store: a folder for the verdicts. By default each emulation starts with none.
-    real_tiles: launch Triton's kernels as a card would. By default their tiles are taller, which interprets faster.
-    size_limits: the token counts at which medium and long inputs begin, so that a tiny model has long ones.
+    store: a folder for the doctor's settings. By default each emulation starts with none.
+    real_tiles: launch Triton's kernels as a GPU would. By default their tiles are taller, which interprets faster.
+    length_limits: the token counts at which medium and long inputs begin, so that a tiny model has long ones.
     package: the pack's module name, which is another inside a ComfyUI server.
     """
-    modules = ("devices", "kernels.tiles", "routing", "routing.timing", "routing.trials")
-    devices, tiles, routing, timing, trials = (importlib.import_module(f"{package}.ops.{name}") for name in modules)
-    routes = routing.routes
-    card = _card(devices, capability, triton, windows, kitchen_cuda, torch_version, cuda)
-    vendor, identify, triton_dots = Vendor(card), devices.identify, []
+
+    def module(name):
+        return importlib.import_module(f"{package}.ops.{name}")
+
+    devices, selector, plan = module("devices"), module("select").selector, module("select.plan").Plan
+    gpu = _device_info(devices, capability, triton, windows, kitchen_cuda, torch_version, cuda)
+    vendor, identify = Vendor(gpu), devices.identify
 
     with ExitStack() as stack:
 
         def patch(owner, name, value):
             stack.enter_context(mock.patch.object(owner, name, value))
 
-        if triton and card.is_gpu:
-            _mend(_interpreter(), stack)
-            builder = _interpreter().InterpreterBuilder
-            for name in ("create_dot", "create_dot_scaled"):
-                patch(builder, name, _noted_in(triton_dots, getattr(builder, name)))
+        if triton and gpu.is_gpu:
+            interpreter = _interpreter()
+            _mend(interpreter, stack)
+            patch(interpreter.GridExecutor, "__call__", _noting_launches(interpreter, vendor.triton_launches))
             if not real_tiles:
-                tall = {name: (tiles.Tile(128, 256, 4),) for name in tiles.CANDIDATES if name != "gemm"}
-                patch(tiles, "CANDIDATES", tiles.CANDIDATES | tall)
+                backend = module("kernels.triton_backend")
+                patch(backend, "TILES", dict.fromkeys(backend.TILES, backend.Tile(128, 256, 4)))
         folder = store or stack.enter_context(tempfile.TemporaryDirectory())
         stack.enter_context(mock.patch.dict(os.environ, QUANTLOADER_CACHE=str(folder)))
-        patch(devices, "identify", lambda device: card if device.type == "cpu" else identify(device))
-        if card.is_gpu:
-            patch(routes, "_attempt", _insisting_on_a_gemm(routes, vendor, triton_dots))
-        if speedups != "timed":
-            patch(timing, "contest", made_up_contest(speedups or {}))
-            patch(trials, "full_size_fault", lambda *_: "")
-        if size_limits:
-            patch(timing, "SIZE_LIMITS", size_limits)
+        patch(devices, "identify", lambda device: gpu if device.type == "cpu" else identify(device))
+        patch(plan, "run", _insisting_on_a_gemm(plan.run, vendor, vendor.triton_launches))
+        if length_limits:
+            patch(module("select.case"), "LENGTH_LIMITS", length_limits)
         patch(torch, "_scaled_mm", vendor.scaled_mm)
         patch(F, "scaled_mm", vendor.scaled_mm_v2)
-        patch(comfy_kitchen, "int8_linear", vendor.kitchen_int8)
         if kitchen_cuda:  # Otherwise kitchen's real eager backend runs, down to torch's scaled matmul.
+            patch(comfy_kitchen, "int8_linear", vendor.kitchen_int8)
+            # A layout's handler goes through an op, which asks the registry for its backend on each call.
+            patch(comfy_kitchen.backends.eager, "int8_linear", vendor.kitchen_int8)
             patch(comfy_kitchen, "scaled_mm_nvfp4", vendor.kitchen_nvfp4)
             for name in KITCHEN_CONVERSIONS:
                 patch(comfy_kitchen, name, getattr(vendor, name))
@@ -165,6 +153,6 @@ def emulate(
             del F.scaled_mm
             stack.callback(setattr, F, "scaled_mm", None)
             patch(importlib.import_module("comfy_kitchen.scaled_mm_v2"), "_HAS_SCALED_MM_V2", False)
-        routes.forget()
-        stack.callback(routes.forget)
+        selector.forget()
+        stack.callback(selector.forget)
         yield vendor

@@ -1,11 +1,11 @@
-"""Our own code's view of a fake card: its `Card`, and weights and LoRAs on it."""
+"""Our own code's view of a fake card: its `DeviceInfo`, and weights and LoRAs on it."""
 
 from unittest import mock
 
 import torch
 
 from quantloader.ops import devices
-from quantloader.ops.adapters.branch_call import BranchCall
+from quantloader.ops.lora.side_branch import SideBranch
 from quantloader.ops.packed import PackedWeight
 
 from .fake_tensors import CUDA
@@ -14,7 +14,7 @@ from .fake_tensors import CUDA
 def card_of(capability, triton=True, windows=False, kitchen_cuda=True):
     name = "sm_{}{}".format(*capability)
     software = {"runtime": "13.0" if kitchen_cuda else "12.8", "torch": "2.14.0", "triton": "3.8.0" if triton else ""}
-    return devices.Card("nvidia", name, capability, name, kitchen_cuda=kitchen_cuda, windows=windows, **software)
+    return devices.DeviceInfo("nvidia", name, capability, name, kitchen_cuda=kitchen_cuda, windows=windows, **software)
 
 
 def identified_as(card):
@@ -27,7 +27,7 @@ def empty(*shape, dtype=torch.bfloat16):
 
 
 def fake_weight(scheme, has_input_scale=False):
-    record = scheme.traits
+    record = scheme.format
     codes = empty(*record.code_shape(scheme.shape), dtype=torch.uint8)
     block_scale = codes.new_empty(record.block_scale_shape(scheme.shape)) if record.is_grouped else None
     scale = empty(*scheme.grid, dtype=torch.float32)
@@ -37,4 +37,4 @@ def fake_weight(scheme, has_input_scale=False):
 def fake_branch(shape, dtype, rank=64):
     outputs, inputs = shape
     down, up = empty(inputs, rank, dtype=dtype), empty(rank, outputs, dtype=dtype)
-    return BranchCall(down, up, empty(1, rank, dtype=torch.float32))
+    return SideBranch(down, up, empty(1, rank, dtype=torch.float32))

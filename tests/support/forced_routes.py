@@ -8,10 +8,10 @@ import torch
 
 from quantloader.ops import devices
 from quantloader.ops.formats import PER_CHANNEL, PER_TENSOR
-from quantloader.ops.routing import choosing, routes, timing
-from quantloader.ops.routing.plans import Case
-from quantloader.ops.routing.table import ROUTES
 from quantloader.ops.scheme import Scheme
+from quantloader.ops.select import choosing, selector, timing
+from quantloader.ops.select.plans import Case
+from quantloader.ops.select.table import ROUTES
 
 from .emulator import B200, H100, RTX_30, RTX_40, RTX_50, emulate, made_up_contest
 
@@ -62,11 +62,11 @@ def only(route_id):
         mock.patch.object(choosing, "ROUTES", (BY_ID[route_id],)),
         mock.patch.object(timing, "contest", made_up_contest({})),
     ):
-        routes.forget()
+        selector.forget()
         try:
             yield
         finally:
-            routes.forget()
+            selector.forget()
 
 
 @contextmanager

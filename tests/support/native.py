@@ -5,7 +5,7 @@ import nodes
 import torch
 from safetensors.torch import save_file
 
-from quantloader.loaders.hosts.comfyui.loading import load_diffusion_model
+from quantloader.hosts.comfyui.loading import load_diffusion_model
 from quantloader.loaders.options import Options
 
 from . import models

@@ -23,8 +23,8 @@ from triton.runtime import JITFunction, driver
 from quantloader.ops import devices
 from quantloader.ops.formats import PER_CHANNEL
 from quantloader.ops.kernels.triton_backend import BACKEND
-from quantloader.ops.routing.samples import sample_branch, sample_weight
-from quantloader.ops.routing.table import ROUTES
+from quantloader.ops.select.samples import sample_branch, sample_weight
+from quantloader.ops.select.table import ROUTES
 
 from .emulator import emulate
 from .forced_routes import fp8, mxfp8, nvfp4

@@ -17,7 +17,7 @@ def random_weight(scheme, seed=0):
         return torch.randint(low, high, shape, dtype=torch.uint8, generator=generator)
 
     outputs, inputs = scheme.shape
-    group = scheme.traits.group
+    group = scheme.format.group
     rows, columns = (-(-length // group) * group for length in scheme.shape)
     if scheme.codes == "e2m1":
         qdata = random_bytes(0, 256, rows, columns // 2)
@@ -28,15 +28,15 @@ def random_weight(scheme, seed=0):
         value = qdata.view(FP8_DTYPES[scheme.codes]).double()
 
     block_scale = None
-    if scheme.layout != "fp8":
-        is_mx = scheme.layout == "mxfp8"
+    if scheme.format_name != "fp8":
+        is_mx = scheme.format_name == "mxfp8"
         groups = random_bytes(*((105, 115) if is_mx else (0, 0x7F)), rows, columns // group)
         factors = 2 ** (groups.double() - 127) if is_mx else groups.view(torch.float8_e4m3fn).double()
         value = value * factors.repeat_interleave(group, dim=1)
         block_scale = to_blocked(groups, flatten=False).contiguous()
 
     scale = (torch.rand(scheme.grid, generator=generator) + 0.5) / (float(value.abs().max()) + 1) / inputs**0.5
-    if not scheme.traits.stores_float_scale:
+    if not scheme.format.stores_float_scale:
         scale = torch.ones(scheme.grid)
     block_rows, block_columns = scheme.block_shape
     spread = scale[torch.arange(outputs) // block_rows][:, torch.arange(inputs) // block_columns]

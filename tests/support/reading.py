@@ -18,23 +18,23 @@ def saved(folder, metadata=None, /, **layers):
     return folder / "model.safetensors"
 
 
-def values_of(reading):
+def values_of(checkpoint):
     """Every tensor, with packed weights decoded."""
-    values = {f"{name}.weight": decode(spec.load(), torch.float32) for name, spec in reading.layers.items()}
-    values |= {f"{name}.weight": spec.load(torch.float32) for name, spec in reading.foreign.items()}
-    return values | {key: spec.load() for key, spec in reading.tensors.items()}
+    values = {f"{name}.weight": decode(spec.load(), torch.float32) for name, spec in checkpoint.layers.items()}
+    values |= {f"{name}.weight": spec.load(torch.float32) for name, spec in checkpoint.foreign.items()}
+    return values | {key: spec.load() for key, spec in checkpoint.tensors.items()}
 
 
-def assert_values(reading, expected):
+def assert_values(checkpoint, expected):
     """A weight may be padded, with zeros."""
-    values = values_of(reading)
+    values = values_of(checkpoint)
     for key, wanted in expected.items():
         inside = tuple(map(slice, wanted.shape))
         torch.testing.assert_close(
             values[key][inside], wanted, rtol=1e-5, atol=1e-9, msg=lambda text, key=key: key + text
         )
         assert values[key].count_nonzero() == values[key][inside].count_nonzero(), key
-    return reading
+    return checkpoint
 
 
 def assert_reads(path, expected, *arguments, **options):

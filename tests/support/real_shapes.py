@@ -7,7 +7,7 @@ import torch
 
 from quantloader.convert.plan import FilePlan
 from quantloader.convert.recipe import Recipe
-from quantloader.loaders.spec import Reading, TensorSpec
+from quantloader.loaders.checkpoint import Checkpoint, TensorSpec
 
 _WAN = {"image_model": "wan2.1", "dim": 5120, "ffn_dim": 13824, "num_heads": 40, "num_layers": 40, "out_dim": 16}
 _FLUX = {
@@ -34,7 +34,7 @@ CONFIGS = {
 }
 
 
-def reading(name):
+def checkpoint(name):
     """The model as a BF16 checkpoint that has no values."""
     config = comfy.model_detection.model_config_from_unet_config(dict(CONFIGS[name]))
     config.set_inference_dtype(torch.bfloat16, None)
@@ -42,7 +42,7 @@ def reading(name):
     tensors = {
         key: TensorSpec(tuple(each.shape), torch.bfloat16, 2 * each.numel(), None) for key, each in state.items()
     }
-    return Reading(Path(name), sum(spec.nbytes for spec in tensors.values()), {}, "unquantized", {}, {}, tensors)
+    return Checkpoint(Path(name), sum(spec.nbytes for spec in tensors.values()), {}, "unquantized", {}, {}, tensors)
 
 
 def plan(source, format, **options):

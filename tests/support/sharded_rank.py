@@ -12,9 +12,9 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
 
 from quantloader import CheckpointError, checkpoint_tensors, load_model
-from quantloader.loaders.hosts.model_reports import model_bytes
-from quantloader.ops.layouts.shards import WeightShard
-from quantloader.ops.routing import routes
+from quantloader.hosts.model_reports import model_bytes
+from quantloader.ops.select import selector
+from quantloader.ops.tensor.shards import WeightShard
 from support.every_format import MIXES, Stack, inputs
 from support.integer_layers import kitchen_kernel_calls
 
@@ -25,10 +25,10 @@ def shard(model, **options):
 
 
 def outcome(model, mode=torch.no_grad):
-    before = routes.call_totals().total()
+    before = selector.call_totals().total()
     with mode(), kitchen_kernel_calls(pytest.MonkeyPatch()) as calls:
         output = model(inputs())
-    return output.tolist(), routes.call_totals().total() - before + calls.total()
+    return output.tolist(), selector.call_totals().total() - before + calls.total()
 
 
 def gradient(model):

@@ -5,7 +5,7 @@ from unittest import mock
 import torch
 
 from quantloader.ops.kernels.backend import load_backend
-from quantloader.ops.routing import routes
+from quantloader.ops.select import selector
 
 from .emulator import RTX_40, emulate
 from .forced_routes import fp8
@@ -20,8 +20,8 @@ def run(scheme=SMALL, tokens=8, dtype=torch.bfloat16):
     """One call, whose result must be right whatever route it took, and the report after it."""
     weight, value = random_weight(scheme)
     x = torch.randn((tokens, scheme.shape[1]), generator=torch.Generator().manual_seed(0)).to(dtype)
-    assert relative_error(routes.linear(x, weight, None), x.double() @ value.t()) < 0.12
-    return routes.describe(scheme, CPU)
+    assert relative_error(selector.linear(x, weight, None), x.double() @ value.t()) < 0.12
+    return selector.describe(scheme, CPU)
 
 
 def plain_card(**options):

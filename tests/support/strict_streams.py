@@ -84,7 +84,7 @@ class _Watch(TorchDispatchMode):
         return self.card.run(func, args, kwargs or {})
 
 
-class Card:
+class DeviceInfo:
     """Takes the place of `torch.cuda`. `log` has what was queued, in the host's order: (kind, stream, detail)."""
 
     def __init__(self, pinnable_bytes, watch_ops):
@@ -210,4 +210,4 @@ class Card:
 
 
 def strict_streams(pinnable_bytes=2**40, watch_ops=True):
-    return Card(pinnable_bytes, watch_ops).installed()
+    return DeviceInfo(pinnable_bytes, watch_ops).installed()

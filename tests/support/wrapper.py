@@ -58,7 +58,7 @@ def stand_in_card(**settings):
 
 
 def emulated(capability, by_layer=False, **settings):
-    settings = {"capability": capability, "triton": False, "size_limits": (4, 16)} | settings  # All inputs are long.
+    settings = {"capability": capability, "triton": False, "length_limits": (4, 16)} | settings  # All inputs are long.
     return node("ProbeWanEmulate", settings=json.dumps(settings), by_layer=by_layer)
 
 

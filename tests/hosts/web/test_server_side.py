@@ -61,7 +61,7 @@ def test_a_preview_leaves_the_file_unmapped_and_closed(stocked, monkeypatch, qua
     """Windows would not let the user replace or delete it."""
     import comfy.utils
 
-    from quantloader.loaders.files import checkpoint
+    from quantloader.loaders.files import model_files as checkpoint
     from quantloader.loaders.options import Options
     from quantloader.nodes.previews import file_report
 

@@ -47,8 +47,8 @@ class ProbeResult:
         path = os.path.join(folder_paths.get_output_directory(), f"{uuid.uuid4().hex}.safetensors")
         os.makedirs(os.path.dirname(path), exist_ok=True)
         save_file({"samples": latent["samples"].contiguous()}, path)
-        routes = [module for name, module in list(sys.modules.items()) if name.endswith("quantloader.ops.routing")]
-        totals = routes[0].routes.call_totals() if routes else Counter()
+        selector = [module for name, module in list(sys.modules.items()) if name.endswith("quantloader.ops.select")]
+        totals = selector[0].selector.call_totals() if selector else Counter()
         calls, ProbeResult.seen = totals - self.seen, totals
         return {"ui": {"path": [path], "calls": [dict(calls)]}}
 

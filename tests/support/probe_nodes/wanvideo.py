@@ -94,7 +94,7 @@ def pack_module(name):
 
 
 def report_of(transformer):
-    reports = pack_module("loaders.hosts.model_reports")
+    reports = pack_module("hosts.model_reports")
     loaded, options = reports._loaded[transformer]
     return reports.latest_report(loaded.path, options).to_dict()
 
@@ -189,7 +189,7 @@ class ProbeWanState(_EveryTime):
         for tensor in model.model["sd"].values():
             for part in _parts(tensor) if hasattr(tensor, "_qdata") else [tensor]:
                 digest.update(part.reshape(-1).view(torch.uint8).numpy().tobytes())
-        branches = {name: layer.side_branch for name, layer in layers.items() if layer.side_branch is not None}
+        branches = {name: layer.side_branch.up for name, layer in layers.items() if layer.side_branch is not None}
         for branch in branches.values():
             branch.runs_seen = getattr(branch, "runs_seen", 0) + 1
         for layer in layers.values():

@@ -13,12 +13,12 @@ from .wanvideo import OnModel, TorchWithCuda, pack_module, packed_layers, report
 
 
 def _pack_name():
-    return pack_module("loaders.hosts.model_reports").__name__.removesuffix(".loaders.hosts.model_reports")
+    return pack_module("hosts.model_reports").__name__.removesuffix(".hosts.model_reports")
 
 
 def _support(name):
     """A module of the tests' own package, which a server does not have on its path."""
-    sys.path.append(str(Path(pack_module("loaders.hosts.model_reports").__file__).parents[2] / "tests"))
+    sys.path.append(str(Path(pack_module("hosts.model_reports").__file__).parents[1] / "tests"))
     try:
         return importlib.import_module(f"support.{name}")
     finally:
@@ -47,13 +47,13 @@ class ProbeWanEmulate(OnModel):
     def _emulating(current):
         settings, layers = current.transformer.emulated
         settings = {name: tuple(each) if isinstance(each, list) else each for name, each in settings.items()}
-        routes, calls = pack_module(f"{_pack_name()}.ops.routing").routes, {name: Counter() for name in layers}
+        selector, calls = pack_module(f"{_pack_name()}.ops.select").selector, {name: Counter() for name in layers}
 
         def before(name, *_):
-            calls[name].subtract(routes.call_totals() + routes.lora_calls)
+            calls[name].subtract(selector.call_totals() + selector.lora_calls)
 
         def after(name, *_):
-            calls[name].update(routes.call_totals() + routes.lora_calls)
+            calls[name].update(selector.call_totals() + selector.lora_calls)
 
         with contextlib.ExitStack() as stack:
             stack.enter_context(_support("emulator").emulate(**settings, package=_pack_name()))
@@ -81,7 +81,7 @@ class ProbeWanStreams(OnModel):
     def arrange(self, model, settings):
         transformer, stand_in = model.model.diffusion_model, _support("strict_streams")
         if not hasattr(transformer, "card"):
-            transformer.card, transformer.passes = stand_in.Card(0, True), []
+            transformer.card, transformer.passes = stand_in.DeviceInfo(0, True), []
             transformer.main_device = stand_in.CARD
             _around_passes(model, self._on_the_card)
         plenty = dict.fromkeys(("driver", "host", "ram"), 2**40)

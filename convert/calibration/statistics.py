@@ -1,0 +1,129 @@
+"""Finding a model's linear layers, and what goes into them.
+
+A calibration's contents, and how they grow: by one call of a layer, or by a whole other calibration.
+
+A layer's matrix of second moments would take 50 GB for all of Wan 14B. Only its strongest directions are kept, and
+whatever they leave of each channel's energy is taken to be independent of the other channels.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import nn
+
+from ...loaders.quantize.layer import LayerStatistics
+from .fingerprint import Fingerprint, are_different_models
+
+
+def own_name(name: str) -> str:
+    """Without what torch.compile puts into it."""
+    return name.replace("_orig_mod.", "")
+
+
+def linear_layers(model: nn.Module) -> dict[str, Any]:
+    """ComfyUI's quantized layers do not derive from `nn.Linear`."""
+    return {
+        own_name(name): module
+        for name, module in model.named_modules()
+        if hasattr(module, "in_features") and hasattr(module, "out_features") and hasattr(module, "weight")
+    }
+
+
+def input_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> torch.Tensor:
+    x = args[0] if args else next(iter(kwargs.values()))
+    return x.detach().dequantize() if hasattr(x, "_qdata") else x.detach()
+
+
+RANK = 320  # The most that keeps the file of a Wan 14B for image to video under 2 GB.
+_SAMPLED_TOKENS = 2048  # Of each call, for the directions. Energies and peaks come from every token.
+_ELEMENTS_AT_ONCE = 1 << 24
+
+
+class Calibration(dict[str, LayerStatistics]):
+    """Each layer's statistics by name, and where they came from."""
+
+    def __init__(
+        self,
+        layers: Mapping[str, LayerStatistics] | None = None,
+        runs: int = 0,
+        fingerprint: Fingerprint | None = None,
+    ) -> None:
+        super().__init__(layers or {})
+        self.runs = runs  # Finished sampling runs.
+        self.fingerprint = dict(fingerprint or {})
+
+    def merged(self, other: Calibration) -> Calibration:
+        """As if both had been recorded in one."""
+        shared = self.keys() & other.keys()
+        same_widths = all(self[name].mean_square.shape == other[name].mean_square.shape for name in shared)
+        if not same_widths or are_different_models(self.fingerprint, other.fingerprint):
+            raise ValueError("These calibrations were recorded on different models, so they cannot be merged.")
+        layers = {**self, **other} | {name: combined(self[name], other[name]) for name in shared}
+        return Calibration(layers, self.runs + other.runs, self.fingerprint or other.fingerprint)
+
+
+def observed(x: torch.Tensor, generator: torch.Generator) -> LayerStatistics:
+    """Of one call's input, [tokens, channels], on its device. `combined` brings it down to a size worth keeping."""
+    squares = torch.zeros(x.shape[1], dtype=torch.float32, device=x.device)
+    for part in x.split(max(1, _ELEMENTS_AT_ONCE // x.shape[1])):
+        squares += part.to(torch.float32, copy=True).square_().sum(0)
+    low, high = torch.aminmax(x)
+    chosen = torch.randperm(len(x), generator=generator, device="cpu")[:_SAMPLED_TOKENS]
+    sample = x[chosen.to(x.device)].float()
+    mean_square = squares / len(x)
+    # A few tokens may hold nearly all of a channel's energy. If the sample misses them, that energy must not be taken
+    # to move with the other channels, or error feedback would bend every weight to make up for this one column.
+    sample *= _reciprocal(torch.maximum(sample.norm(dim=0), (mean_square * len(sample)).sqrt()))
+    return LayerStatistics(mean_square, torch.maximum(-low, high).item(), directions=sample, tokens=len(x))
+
+
+def _reciprocal(values: torch.Tensor) -> torch.Tensor:
+    return torch.where(values > torch.finfo(values.dtype).tiny, values.reciprocal(), 0.0)
+
+
+def _strongest(rows: torch.Tensor) -> torch.Tensor:
+    """At most `RANK` rows with nearly the same `rows.T @ rows`, and never more along any direction.
+
+    This is one step of subspace iteration, started from the first rows: the directions found so far.
+    """
+    rank = min(RANK, rows.shape[1])
+    if len(rows) <= rank:
+        return rows
+    overlaps = rows @ rows[:rank].T
+    basis = torch.linalg.qr(overlaps if overlaps.is_cuda else overlaps.cpu()).Q  # Other accelerators lack QR.
+    return basis.T.to(rows.device) @ rows
+
+
+def _shares(first: int, second: int) -> tuple[float, float]:
+    return (first / (first + second), second / (first + second)) if first or second else (0.5, 0.5)
+
+
+def combined(first: LayerStatistics | None, second: LayerStatistics) -> LayerStatistics:
+    """Both, weighted by their tokens. The work is done on the device of `second`, and the result is on the CPU."""
+    device = second.mean_square.device
+    if first is None:
+        first = LayerStatistics(second.mean_square, 0.0)
+    # A file of version 1 has no count of tokens and no directions, so anything newer outweighs it.
+    parts = list(zip((first, second), _shares(first.tokens, second.tokens), strict=True))
+    energies = [part.mean_square.to(device) * share for part, share in parts]
+    mean_square = energies[0] + energies[1]
+    rows = [
+        part.directions.to(device) * (energy * _reciprocal(mean_square)).sqrt()
+        for (part, _), energy in zip(parts, energies, strict=True)
+        if part.directions is not None
+    ]
+    directions = _strongest(torch.cat(rows)).half().cpu() if rows else None
+    total = replace(first, peak=max(first.peak, second.peak), tokens=first.tokens + second.tokens)
+    return ranked(
+        replace(total, mean_square=mean_square.cpu(), directions=directions), second.sensitivity, second.rankings
+    )
+
+
+def ranked(layer: LayerStatistics, sensitivity: float, rankings: int = 1) -> LayerStatistics:
+    """With further measurements of its sensitivity, whose mean is given."""
+    old, new = _shares(layer.rankings, rankings)
+    return replace(layer, sensitivity=old * layer.sensitivity + new * sensitivity, rankings=layer.rankings + rankings)

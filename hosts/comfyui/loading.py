@@ -1,0 +1,217 @@
+"""Models, text encoders and full checkpoints for native graphs. ComfyUI detects and builds them; we supply layers."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import comfy.model_detection
+import comfy.model_management
+import comfy.sd
+import folder_paths
+import torch
+
+from ...loaders.checkpoint import Notice
+from ...loaders.errors import CheckpointError, list_briefly, shortened
+from ...loaders.options import Options
+from ...loaders.report import Report, describe
+from ...loaders.save import declaration_tensor
+from ...ops.tensor.layout import unwrap
+from .. import bypass, model_reports
+from ..lazy_weights import Delivery, Pending, unpack_leftovers
+from . import encoder_files, internals
+from .files import load_tensors, read_file
+from .missing_blocks import missing_block_weights
+from .operations import marker, operations
+from .patcher import adopt
+from .precise_steps import spare_first_steps
+from .progress import progress_bar
+
+
+class _File:
+    """A checkpoint as the state dict that ComfyUI's loading functions take."""
+
+    def __init__(self, path: str, options: Options, is_encoder: bool = False) -> None:
+        internals.check_host()
+        self.path, self.options = path, options
+        self.checkpoint = read_file(path, options)
+        if is_encoder:
+            self.checkpoint = encoder_files.encoder_part(self.checkpoint)
+        self.state = load_tensors(self.checkpoint, options, torch.float32, foreign=False)
+        # ComfyUI would apply the header's declarations a second time.
+        self.metadata = {
+            key: value for key, value in self.checkpoint.metadata.items() if key != "_quantization_metadata"
+        }
+        self.deliveries = []
+        for name in self.checkpoint.layers:
+            smoothing = self.state.pop(f"{name}.pre_quant_scale", None)
+            low_rank = self.checkpoint.low_rank[name].load() if name in self.checkpoint.low_rank else None
+            self.deliveries.append(Delivery(path, name, unwrap(self.state[f"{name}.weight"]), smoothing, low_rank))
+            self.state |= {f"{name}.weight": Pending(self.deliveries[-1]), f"{name}.comfy_quant": marker()}
+        self._add_host_layers()
+        if is_encoder:
+            self.state = encoder_files.as_comfyui_names(path, self.state)
+        self.keys = set(self.state)  # ComfyUI takes tensors out of the state dict.
+
+    def _add_host_layers(self) -> None:
+        """Layers in ComfyUI's own formats go to it as the file has them."""
+        progress = progress_bar()
+        for done, (name, layer) in enumerate(self.checkpoint.foreign.items(), 1):
+            if layer.format not in internals.host_formats():
+                cause = f'Its format, "{shortened(layer.format)}", is newer than this ComfyUI.'
+                raise CheckpointError(self.path, cause, "Update ComfyUI, then restart it.", name)
+            self.state |= {f"{name}.{suffix}": tensor for suffix, tensor in layer.stored().items()}
+            self.state[f"{name}.comfy_quant"] = declaration_tensor(layer.declaration)
+            progress(done, len(self.checkpoint.foreign))
+
+    @property
+    def is_quantized(self) -> bool:
+        return bool(self.checkpoint.layers or self.checkpoint.foreign)
+
+    @property
+    def has_4_bit_layers(self) -> bool:
+        return any(layer.scheme.code_type.bits < 8 for layer in self.checkpoint.layers.values())
+
+    def report(self, device: torch.device) -> Report:
+        report = describe(self.checkpoint, self.options, device)
+        if unpacked := [delivery.name for delivery in self.deliveries if delivery.unpacked]:
+            message = (
+                f"{len(unpacked)} quantized layers, such as {unpacked[0]}, were expanded to 16 or 32 bits, because "
+                "ComfyUI rearranges them as it loads or does not run them as ordinary linear layers. The result is "
+                "right, but they take more memory and get no fast kernel."
+            )
+            report.warnings.append(Notice(message, "If they are many, look for a file made for ComfyUI."))
+        return report
+
+
+def _model_options(files: Sequence[_File], options: Options, device: torch.device | None = None) -> dict[str, Any]:
+    if not any(file.is_quantized for file in files):
+        return {}
+    return {"custom_operations": operations(options, device or comfy.model_management.get_torch_device())}
+
+
+def _check_whole(files: Sequence[_File], model: torch.nn.Module) -> list[Notice]:
+    """Raises for blocks that would run on empty memory. A diffusion model's layers that we made zero get a warning."""
+    is_encoder = not hasattr(model, "diffusion_model")
+    zero = [] if is_encoder else [name for name, layer in model.named_modules() if getattr(layer, "is_missing", False)]
+    absent = missing_block_weights(model, {key for file in files for key in file.keys}, last_is_optional=is_encoder)
+    if missing := [key for key in absent if key.removesuffix(".weight") not in zero]:
+        cause = f"It is only a part of a model. Weights that were not found: {list_briefly(missing)}."
+        remedy = "Check that you have all its parts in one folder, under their own names"
+        remedy += ", and that the node's type suits it." if is_encoder else "."
+        raise CheckpointError(" and ".join(file.path for file in files), cause, remedy)
+    if not zero:
+        return []
+    message = f"The file lacks the weights of {len(zero)} layers, such as {zero[0]}, so they are zero."
+    return [Notice(message, "If the result is poor, check that the file is a whole model.")]
+
+
+def _take_over(patcher: Any, files: Sequence[_File]) -> None:
+    adopt(patcher, [stamp for file in files for stamp in file.checkpoint.stamps])
+    if hasattr(patcher.model, "diffusion_model") and any(file.has_4_bit_layers for file in files):
+        spare_first_steps(patcher, files[0].options)
+    # The parts that ComfyUI calls: a diffusion model, or each encoder of a CLIP.
+    for part in patcher.model.children():
+        bypass.watch(part)
+
+
+def _finish(files: Sequence[_File], patchers: Sequence[Any], vae: Any = None) -> None:
+    """Takes over the patchers, and logs the one summary. A VAE's patcher stays ComfyUI's."""
+    parts = [*patchers] if vae is None else [*patchers, vae]
+    for patcher in parts:
+        unpack_leftovers(patcher.model)
+    notices = [(patcher.model, notice) for patcher in patchers for notice in _check_whole(files, patcher.model)]
+    report, *rest = (file.report(patchers[0].load_device) for file in files)
+    for other in rest:
+        report = report.joined(other)
+    # ComfyUI casts and leaves out tensors as it likes, so the size is counted in the models.
+    models = [getattr(patcher.model, "diffusion_model", patcher.model) for patcher in parts]
+    report.loaded_bytes = sum(map(model_reports.model_bytes, models))
+    for patcher in patchers:
+        if any(file.is_quantized for file in files):
+            _take_over(patcher, files)
+        model_reports.remember(getattr(patcher.model, "diffusion_model", patcher.model), report, files[0].options)
+    logging.info("quantloader: %s", model_reports.latest_report(report.path, files[0].options))
+    for model, notice in notices:
+        model_reports.warn(model, notice)
+
+
+def load_diffusion_model(path: str, options: Options, disable_dynamic: bool = False) -> Any:
+    file = _File(path, options)
+    patcher = comfy.sd.load_diffusion_model_state_dict(
+        file.state, _model_options([file], options), metadata=file.metadata, disable_dynamic=disable_dynamic
+    )
+    if patcher is None:
+        remedy = "Pick a diffusion model, not a text encoder, VAE or add-on module. For a new model, update ComfyUI."
+        raise CheckpointError(path, "ComfyUI does not recognise a diffusion model in it.", remedy)
+    _finish([file], [patcher])
+    patcher.cached_patcher_init = (load_diffusion_model, (path, options))
+    return patcher
+
+
+def load_text_encoder(
+    paths: Sequence[str], family: str, on_cpu: bool, options: Options, disable_dynamic: bool = False
+) -> Any:
+    files = [_File(path, options, is_encoder=True) for path in paths]
+    device = torch.device("cpu") if on_cpu else comfy.model_management.text_encoder_device()
+    model_options = _model_options(files, options, device)
+    if on_cpu:
+        model_options["load_device"] = model_options["offload_device"] = device
+    states = [dict(file.state) for file in files]  # ComfyUI changes these.
+    clip = comfy.sd.load_text_encoder_state_dicts(
+        states,
+        embedding_directory=folder_paths.get_folder_paths("embeddings"),
+        clip_type=getattr(comfy.sd.CLIPType, family.upper(), comfy.sd.CLIPType.STABLE_DIFFUSION),
+        model_options=model_options,
+        disable_dynamic=disable_dynamic,
+    )
+    for file, renamed in zip(files, states, strict=True):
+        file.keys |= renamed.keys()  # Or a renamed CLIP-G would seem to have only the blocks of the CLIP-L beside it.
+        arrived = any(delivery.arrived for delivery in file.deliveries)
+        if not arrived and not encoder_files.reached(file.state, clip.cond_stage_model):
+            remedy = "Check the node's type, and pick a text encoder made for ComfyUI. For a new one, update ComfyUI."
+            raise CheckpointError(file.path, f"ComfyUI does not recognise it as a {family} text encoder.", remedy)
+    _finish(files, [clip.patcher])
+    clip.patcher.cached_patcher_init = (_reload_text_encoder, (paths, family, on_cpu, options))
+    return clip
+
+
+def _reload_text_encoder(*arguments: Any, disable_dynamic: bool = False) -> Any:
+    return load_text_encoder(*arguments, disable_dynamic=disable_dynamic).patcher  # type: ignore[misc]
+
+
+def load_checkpoint(
+    path: str, options: Options, parts: Sequence[str] = ("model", "clip", "vae"), disable_dynamic: bool = False
+) -> tuple[Any, Any, Any]:
+    file = _File(path, options)
+    prefix = comfy.model_detection.unet_prefix_from_state_dict(file.state)
+    if comfy.model_detection.model_config_from_unet(file.state, prefix, metadata=file.metadata) is None:
+        remedy = "If it holds a diffusion model alone, put it in diffusion_models and use Load FP8/NVFP4 Model."
+        raise CheckpointError(path, "ComfyUI does not recognise an all-in-one checkpoint in it.", remedy)
+    model, clip, vae, _ = comfy.sd.load_state_dict_guess_config(
+        file.state,
+        output_model="model" in parts,
+        output_clip="clip" in parts,
+        output_vae="vae" in parts,
+        embedding_directory=folder_paths.get_folder_paths("embeddings"),
+        model_options=_model_options([file], options),
+        te_model_options=_model_options([file], replace(options, matmul="exact")),
+        metadata=file.metadata,
+        disable_dynamic=disable_dynamic,
+    )
+    patchers = {"model": model, "clip": getattr(clip, "patcher", None), "vae": getattr(vae, "patcher", None)}
+    for part, patcher in patchers.items():
+        if patcher is not None:
+            patcher.cached_patcher_init = (_reload_part, (path, options, part))
+    if packed := [patchers[part] for part in ("model", "clip") if patchers[part] is not None]:
+        _finish([file], packed, patchers["vae"])
+    elif patchers["vae"] is not None:
+        unpack_leftovers(patchers["vae"].model)
+    return model, clip, vae
+
+
+def _reload_part(path: str, options: Options, part: str, disable_dynamic: bool = False) -> Any:
+    model, clip, vae = load_checkpoint(path, options, [part], disable_dynamic)
+    return model or (clip or vae).patcher

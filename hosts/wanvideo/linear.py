@@ -1,0 +1,87 @@
+"""The linear layer that takes the place of every plain one in the wrapper's model, quantized or not."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from comfy_kitchen.tensor import QuantizedTensor
+
+from ...ops.tensor.layout import as_parameter, is_packed
+from ..bypass import Watched
+from ..layer import PackedLayer
+from .internals.model import is_offloading, vacancy
+
+# `QuantizedTensor` cannot be called as a parameter's class is, and `nn.Parameter` would copy every scale.
+_VACANCY = vacancy(as_parameter)
+
+
+class WanLinear(Watched, PackedLayer, torch.nn.Linear):  # type: ignore[override]
+    """`source` is the weight where it was loaded, usually still mapped from the file. `weight` is where it runs."""
+
+    def __init__(
+        self, source: torch.Tensor, has_bias: bool, pre_quant_scale: torch.Tensor | None, step: torch.Tensor
+    ) -> None:
+        super().__init__(source.shape[1], source.shape[0], has_bias, device="meta")
+        self.requires_grad_(False)
+        self.pre_quant_scale = pre_quant_scale
+        self.step = step
+        self.forget_weight()
+        self._needs_cast = not is_packed(source)  # Our kernels follow the input's dtype.
+        # In a list, or nn.Module would register it as a second parameter.
+        self._source = [source]
+        quantized = isinstance(source, QuantizedTensor)
+        self._parameters["weight"] = as_parameter(source) if quantized else torch.nn.Parameter(source, False)
+
+    @property
+    def own_weight(self) -> Any:
+        """To compute with `weight` instead is to bypass the layer, and is reported."""
+        return self._parameters["weight"]
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.out_features, self.in_features
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        weight, bias = self.own_weight, self.bias
+        # Two calls, since kitchen's own layouts dequantize when given a device and a dtype at once.
+        if weight.device != x.device:
+            weight = weight.to(x.device)
+        if self._needs_cast and weight.dtype != x.dtype:
+            weight = weight.to(x.dtype)
+        return self.run(x, weight, None if bias is None else bias.to(x), self.step)
+
+    def make_way_for(self, source: QuantizedTensor) -> QuantizedTensor:
+        """Returns what the wrapper should assign next: `source`, or the copy of it that is on the GPU already."""
+        current = self.own_weight
+        is_loaded = source is self._source[0] and isinstance(current, QuantizedTensor) and not current.is_meta
+        if source is not self._source[0]:
+            self.forget_weight()
+        self._source = [source]
+        self._parameters["weight"] = _VACANCY
+        return current if is_loaded else source
+
+    def register_parameter(self, name: str, param: torch.nn.Parameter | None) -> None:
+        super().register_parameter(name, param)
+        if name == "weight" and is_offloading(param):
+            self.free_lora()
+
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> WanLinear:
+        """Moves a quantized weight by replacing it. Torch would swap it in place, and with it the file's own tensor."""
+        weight, source = self.own_weight, self._source[0]
+        if not isinstance(weight, QuantizedTensor):
+            return super()._apply(fn, recurse)
+        target = fn(torch.empty(0, dtype=weight.dtype, device=weight.device))
+        # Block swap: the weight never changes, so there is nothing to copy back from the GPU.
+        going_home = target.device == source.device != weight.device
+        moved = as_parameter(source.to(target.dtype) if going_home else fn(weight))
+        self._parameters["weight"] = None
+        try:
+            return super()._apply(fn, recurse)
+        finally:
+            self._parameters["weight"] = moved
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        # LoRA nodes call `state_dict` for its keys, and detaching a quantized weight copies its scales.
+        super()._save_to_state_dict(destination, prefix, True)

@@ -1,0 +1,93 @@
+"""What a dialect makes of a file. Nothing past these types knows who wrote it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ..ops.packed import PackedWeight
+from ..ops.scheme import Scheme
+from .files.stamps import FileStamp
+
+
+@dataclass(frozen=True)
+class Notice:
+    message: str
+    remedy: str = ""
+
+
+@dataclass(frozen=True)
+class LayerSpec:
+    """A quantized 2-D `<name>.weight`. `load` checks the scales' values and translates to the canonical layout."""
+
+    scheme: Scheme
+    nbytes: int
+    load: Callable[[], PackedWeight]
+
+
+@dataclass(frozen=True)
+class KitchenLayerSpec:
+    """A layer in one of ComfyUI's own formats that this pack has no kernel for. It keeps the host's layout."""
+
+    format: str
+    shape: tuple[int, ...]
+    nbytes: int
+    declaration: dict[str, Any]  # Its `comfy_quant` JSON.
+    stored: Callable[[], dict[str, torch.Tensor]]  # Its tensors as ComfyUI expects them, by suffix: "weight", ...
+    load: Callable[[torch.dtype], torch.Tensor]  # As a QuantizedTensor in kitchen's own layout.
+
+    def is_exact(self, matmul: str) -> bool:
+        """Whether its activations stay unquantized under this option."""
+        return matmul == "exact" or (matmul == "auto" and bool(self.declaration.get("full_precision_matrix_mult")))
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    """Any other tensor: a bias, a norm, a `pre_quant_scale`, an unquantized weight.
+
+    FP8 that is not a 2-D weight, such as a convolution, is decoded with its scale. It is marked `decoded`, and
+    loads as float32.
+    """
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    nbytes: int
+    load: Callable[[], torch.Tensor]
+    decoded: bool = False
+
+
+@dataclass(frozen=True)
+class LowRankSpec:
+    """The part of a layer's weight that SVDQuant keeps out of the codes. It is no option: without it, all is noise.
+
+    `load` gives float32 `down` [rank, inputs] and `up` [outputs, rank]. They act on the layer's own input, as a LoRA
+    does, so the whole weight is `codes * pre_quant_scale + up @ down`.
+    """
+
+    rank: int
+    nbytes: int
+    load: Callable[[], tuple[torch.Tensor, torch.Tensor]]
+    stored: dict[str, TensorSpec] = field(default_factory=dict)  # The file's own factors, by suffix.
+
+
+@dataclass
+class Checkpoint:
+    """A checkpoint, understood. Each of its tensors is a marker, or belongs to exactly one entry below."""
+
+    path: Path
+    file_bytes: int
+    metadata: dict[str, str]
+    producer: str  # For people: "NVIDIA ModelOpt", "unquantized".
+    layers: dict[str, LayerSpec]  # By layer name: the file's own key, without ".weight".
+    foreign: dict[str, KitchenLayerSpec]  # Likewise.
+    tensors: dict[str, TensorSpec]  # By whole key.
+    evidence: list[str] = field(default_factory=list)  # Why it is read this way, one sentence each.
+    warnings: list[Notice] = field(default_factory=list)
+    low_rank: dict[str, LowRankSpec] = field(default_factory=dict)  # By the name of the layer that each belongs to.
+    load_warnings: list[Notice] = field(default_factory=list)  # It fills as tensors load, so pass it on uncopied.
+    stamps: tuple[FileStamp, ...] = ()  # For `check_unchanged`. They keep no file open.
+    stored_names: dict[str, tuple[str, ...]] = field(default_factory=dict)  # The file's own names for a renamed layer.

@@ -1,0 +1,132 @@
+"""Our comfy-kitchen layout, of which each format gets a subclass. `ops/packed.py` describes the tensors."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from comfy_kitchen.tensor import BaseLayoutParams, QuantizedLayout, QuantizedTensor, register_layout_class
+
+from ..formats import CODE_TYPES, FORMATS, Format
+from ..packed import PackedWeight
+from ..scheme import Scheme
+from .custom_ops import NAMESPACE, dequantize_op
+from .handlers import register_handlers
+
+
+@dataclass(frozen=True)
+class PackedParams(BaseLayoutParams):
+    """All that a layer's behaviour depends on, since ComfyUI rebuilds weights from their params alone."""
+
+    scale: torch.Tensor
+    orig_dtype: torch.dtype
+    orig_shape: tuple[int, ...]  # Of this view: see `swapped`. Leading axes are broadcast.
+    scheme: Scheme
+    block_scale: torch.Tensor | None = None
+    input_scale: torch.Tensor | None = None
+    swapped: bool = False  # Not named `transposed`, which makes kitchen assume two axes.
+
+    def _tensor_fields(self) -> list[str]:
+        return [name for name in ("scale", "block_scale", "input_scale") if getattr(self, name) is not None]
+
+    @classmethod
+    def of(cls, weight: PackedWeight, dtype: torch.dtype) -> PackedParams:
+        return cls(weight.scale, dtype, weight.scheme.shape, weight.scheme, weight.block_scale, weight.input_scale)
+
+    def packed(self, qdata: torch.Tensor) -> PackedWeight:
+        scheme = self.scheme
+        if qdata.shape != scheme.format.code_shape(scheme.shape):
+            raise RuntimeError(
+                f"A {scheme.shape[0]}x{scheme.shape[1]} {scheme.variant} weight has been given codes of shape "
+                f"{tuple(qdata.shape)}, which its scales do not cover. ComfyUI or another node pack has joined or cut "
+                "quantized weights as if they were plain ones. Update quantloader, and report this if it remains."
+            )
+        return PackedWeight(self.scheme, qdata, self.scale, self.block_scale, self.input_scale)
+
+
+class PackedLayout(QuantizedLayout):
+    Params = PackedParams
+    FORMAT: Format
+
+    @classmethod
+    def quantize(
+        cls, tensor: torch.Tensor, like: PackedWeight | None = None, stochastic_rounding: int | None = None, **_: Any
+    ) -> tuple[torch.Tensor, PackedParams]:
+        from ..quantize import quantize, requantize
+
+        if like is None:
+            weight = quantize(tensor, next(iter(cls.FORMAT.variants)))
+        else:
+            weight = requantize(tensor, like, seed=stochastic_rounding or 0)
+        return weight.qdata, PackedParams.of(weight, tensor.dtype)
+
+    @classmethod
+    def requantize_kwargs(cls, qtensor: QuantizedTensor) -> dict[str, Any]:
+        return {"like": qtensor._params.packed(qtensor._qdata)}
+
+    @classmethod
+    def dequantize(cls, qdata: torch.Tensor, params: PackedParams) -> torch.Tensor:
+        weight = params.packed(qdata)
+        values = dequantize_op(params.orig_dtype, weight.scheme.text, weight.qdata, weight.scale, weight.block_scale)
+        if params.swapped:
+            values = values.t()
+        return values if len(params.orig_shape) == 2 else values.expand(params.orig_shape)
+
+    @classmethod
+    def get_plain_tensors(cls, qtensor: QuantizedTensor) -> tuple[torch.Tensor, ...]:
+        params = qtensor._params
+        return qtensor._qdata, *(getattr(params, name) for name in params._tensor_fields())
+
+    @classmethod
+    def get_logical_shape_from_storage(cls, storage_shape: tuple[int, ...]) -> tuple[int, ...]:
+        return storage_shape[0], storage_shape[1] * CODE_TYPES[cls.FORMAT.codes].per_byte
+
+    @classmethod
+    def state_dict_tensors(cls, qdata: torch.Tensor, params: PackedParams) -> dict[str, torch.Tensor]:
+        """By the suffixes that ComfyUI gives them. e8m0 stays bytes: its dynamic VRAM reader knows no such dtype."""
+        scales = []
+        if params.block_scale is not None:
+            scales.append(cls._typed(params.block_scale, CODE_TYPES[cls.FORMAT.scale_codes].dtype))
+        if cls.FORMAT.stores_float_scale:
+            scales.append(cls._scalar_if_single(params.scale))
+        codes = cls._typed(qdata, params.scheme.code_type.dtype)
+        return dict(zip(("", "_scale", "_scale_2"), (codes, *scales), strict=False))
+
+    @staticmethod
+    def _typed(data: torch.Tensor, dtype: torch.dtype | None) -> torch.Tensor:
+        """ComfyUI measures a layer by its state dict, also on devices that reject FP8. It saves from the CPU."""
+        return data.view(dtype) if dtype is not None and data.device.type in ("cpu", "cuda", "meta") else data
+
+    @staticmethod
+    def _scalar_if_single(scale: torch.Tensor) -> torch.Tensor:
+        return scale.reshape(()) if scale.numel() == 1 else scale
+
+
+for _format in FORMATS.values():
+    _layout = type(f"{_format.name.upper()}Layout", (PackedLayout,), {"FORMAT": _format})
+    register_layout_class(f"{NAMESPACE}.{_format.name}", _layout)
+register_handlers(PackedLayout)
+
+
+def wrap(weight: PackedWeight, dtype: torch.dtype) -> QuantizedTensor:
+    return QuantizedTensor(weight.qdata, f"{NAMESPACE}.{weight.scheme.format_name}", PackedParams.of(weight, dtype))
+
+
+def unwrap(tensor: QuantizedTensor) -> PackedWeight:
+    return tensor._params.packed(tensor._qdata)
+
+
+def is_packed(tensor: object) -> bool:
+    """Whether this is a `QuantizedTensor` in one of our layouts."""
+    return isinstance(getattr(tensor, "_params", None), PackedParams)
+
+
+def as_parameter(tensor: QuantizedTensor) -> QuantizedTensor:
+    """Marks the tensor itself as a parameter.
+
+    `nn.Parameter(tensor)` detaches it, which copies every scale, and raises if it was made on the other side of
+    `inference_mode`.
+    """
+    tensor._is_param = True
+    return tensor
