@@ -31,7 +31,7 @@ def factor(text: str) -> tuple[str, float]:
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
-    for flag, choices in {"--cards": GPUS, "--files": FILES, "--blocks": BLOCKS, "--dtypes": DTYPES}.items():
+    for flag, choices in {"--gpus": GPUS, "--files": FILES, "--blocks": BLOCKS, "--dtypes": DTYPES}.items():
         parser.add_argument(flag, nargs="+", choices=choices, default=list(choices))
     parser.add_argument("--cu128", action="store_true", help="without comfy-kitchen's CUDA kernels, on both sides")
     parser.add_argument("--scale", nargs="+", type=factor, default=[], help="other assumptions, as attention=0.5")
@@ -65,7 +65,7 @@ def print_shares(found: list[Comparison], blocks: list[str]) -> None:
 
 def main() -> None:
     arguments = parse_arguments()
-    gpus = [GPUS[name].scaled(dict(arguments.scale)) for name in arguments.cards]
+    gpus = [GPUS[name].scaled(dict(arguments.scale)) for name in arguments.gpus]
     print("An ESTIMATE from traced calls and published rates. Nothing here ran on a GPU.")
     found = comparisons(arguments, gpus) if {"shares", "breakdown"} & set(arguments.parts) else []
     if "shares" in arguments.parts:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from support.fake_cuda import fake_card
+from support.fake_cuda import fake_gpu
 from support.fake_tensors import Call
 
 from . import ours
@@ -47,7 +47,7 @@ class Comparison:
 @cache
 def _stock_launches(gpu: Gpu, kitchen_cuda: bool, block: str, file: str, dtype: str) -> list[Launch]:
     """For a file that stock cannot read, those of the 16-bit model."""
-    with fake_card(gpu.capability, kitchen_cuda) as calls:
+    with fake_gpu(gpu.capability, kitchen_cuda) as calls:
         module = stock_block(BLOCKS[block], READ_BY_STOCK.get(file), DTYPES[dtype])
         return _second_call(module, BLOCKS[block].inputs(DTYPES[dtype]), calls)
 
@@ -69,6 +69,6 @@ def compare(machine: Machine, file: str, cases: list[Case]) -> list[Comparison]:
             module = ours.our_block(block, FILES[file], dtype, case.lora)
             before = ours.kernel_calls()
             launches = _second_call(module, block.inputs(dtype), calls)
-            selector = Counter({route: total // 2 for route, total in (ours.kernel_calls() - before).items()})
+            selector = Counter({kernel: total // 2 for kernel, total in (ours.kernel_calls() - before).items()})
             comparisons.append(Comparison(machine, file, case, launches, stock_launches, selector))
     return comparisons

@@ -14,7 +14,7 @@ class Launch(NamedTuple):
     name: str
     nbytes: int
     flops: int = 0
-    unit: str = ""  # Which of a card's rates the FLOPs run at.
+    unit: str = ""  # Which of a GPU's rates the FLOPs run at.
     reread_bytes: int = 0  # Read a second time, from the L2 cache if the rows in flight fit there.
     bytes_a_warp: int = 0  # Its share of those rows.
 

@@ -23,9 +23,9 @@ from quantloader.ops.packed import PackedWeight
 from quantloader.ops.select import examiner, selector, settings, timing, trials
 from quantloader.ops.select.plans import EXACT, Linear, Step
 from quantloader.ops.select.samples import applied
-from quantloader.ops.select.table import ROUTES
-from support.fake_cuda import fake_card
-from support.fake_layers import card_of, empty, fake_branch, identified_as
+from quantloader.ops.select.table import TABLE
+from support.fake_cuda import fake_gpu
+from support.fake_layers import gpu_of, empty, fake_branch, identified_as
 from support.fake_tensors import CUDA, Call
 
 from .blocks import Block, linear_layers
@@ -34,10 +34,10 @@ from .files import File
 from .rates import Machine
 
 RANK = 64
-ROUTE_IDS = [route.id for route in ROUTES]
+ROUTE_IDS = [kernel.id for kernel in TABLE]
 BACKENDS = ("triton", "kitchen", "torch")
 
-_timings: dict[tuple, float] = {}  # Machines with one card share most of their candidates.
+_timings: dict[tuple, float] = {}  # Machines with one GPU share most of their candidates.
 
 
 class _Verdicts(dict):
@@ -46,13 +46,13 @@ class _Verdicts(dict):
     path = None
     put = dict.__setitem__
 
-    def __init__(self, card: devices.DeviceInfo) -> None:
+    def __init__(self, gpu: devices.DeviceInfo) -> None:
         super().__init__()
 
     def exclusive(self) -> nullcontext:
         return nullcontext()
 
-    def marked(self, route: str) -> nullcontext:
+    def marked(self, kernel: str) -> nullcontext:
         return nullcontext()
 
 
@@ -93,18 +93,18 @@ def _no_fault(*_: object) -> str:
 
 
 def _raise(_examiner: object, _key: str, error: Exception) -> None:
-    raise error  # Routing would go on with another route, and the estimate would be of that one.
+    raise error  # Routing would go on with another kernel, and the estimate would be of that one.
 
 
 @contextmanager
 def running_on(machine: Machine) -> Iterator[list[Call]]:
-    """A first use of the card. The checks need values, so they pass; the timing is the estimate's."""
-    card = card_of(machine.gpu.capability, machine.triton, machine.windows, machine.kitchen_cuda)
+    """A first use of the GPU. The checks need values, so they pass; the timing is the estimate's."""
+    gpu = gpu_of(machine.gpu.capability, machine.triton, machine.windows, machine.kitchen_cuda)
     with (
         tempfile.TemporaryDirectory() as no_settings,
         mock.patch.dict(os.environ, QUANTLOADER_CACHE=no_settings),
-        fake_card(machine.gpu.capability, machine.kitchen_cuda) as calls,
-        identified_as(card),
+        fake_gpu(machine.gpu.capability, machine.kitchen_cuda) as calls,
+        identified_as(gpu),
         mock.patch.object(devices, "free_bytes", lambda _: math.inf),
         mock.patch.multiple(trials, dequantizer_fault=_no_fault, linear_fault=_no_fault, full_size_fault=_no_fault),
         mock.patch.object(timing, "contest", partial(_contest, machine, calls)),
@@ -140,9 +140,9 @@ def kernel_calls() -> Counter[str]:
 
 
 class Winner(NamedTuple):
-    route: str
+    kernel: str
     backend: str
-    lead: float  # Its speed over that of the route which would run if it were switched off.
+    lead: float  # Its speed over that of the kernel which would run if it were switched off.
 
 
 def winners(weight: PackedWeight, dtype: torch.dtype, with_lora: bool) -> list[Winner]:
@@ -156,10 +156,10 @@ def winners(weight: PackedWeight, dtype: torch.dtype, with_lora: bool) -> list[W
 
     found = []
     for size, step in enumerate(steps_without()):
-        if step.route == EXACT:
+        if step.kernel == EXACT:
             found.append(Winner(EXACT, "", 1.0))
         else:
             found.append(
-                Winner(step.route, step.linear.backend, step.speedup / steps_without(step.route)[size].speedup)
+                Winner(step.kernel, step.linear.backend, step.speedup / steps_without(step.kernel)[size].speedup)
             )
     return found

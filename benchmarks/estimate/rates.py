@@ -1,4 +1,4 @@
-"""Each card's rates, and the time that they give a launch. docs/speed.md says where each comes from."""
+"""Each GPU's rates, and the time that they give a launch. docs/speed.md says where each comes from."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace

@@ -15,7 +15,7 @@ from .files import File
 
 
 def _operations(dtype: torch.dtype, is_quantized: bool) -> type:
-    """ComfyUI's own choice, which asks the card what it can multiply."""
+    """ComfyUI's own choice, which asks the GPU what it can multiply."""
     config = SimpleNamespace(quant_config={"mixed_ops": True} if is_quantized else None)
     with mock.patch.object(comfy.model_management, "cpu_state", comfy.model_management.CPUState.GPU):
         return comfy.ops.pick_operations(dtype, dtype, CUDA, model_config=config)

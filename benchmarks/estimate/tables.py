@@ -10,7 +10,7 @@ from .counting import Launch
 from .files import FILES, READ_BY_STOCK
 from .rates import Gpu
 
-# Without a LoRA, where a card should gain by the INT8 route. Elsewhere the target is stock's own time.
+# Without a LoRA, where a GPU should gain by the INT8 kernel. Elsewhere the target is stock's own time.
 _GAINS = {("RTX 3090", "fp8-tensor"): 0.70, ("RTX 4090", "fp8-tensor"): 0.90}
 _GAINS |= {("RTX 3090", "nvfp4"): 0.70, ("RTX 4090", "nvfp4"): 0.70}
 _VIDEO_WITH_LORA, _IMAGE_WITH_LORA = 1.02, 1.06
@@ -29,7 +29,7 @@ def target(comparison: Comparison) -> float | None:
     if case.lora:
         return _VIDEO_WITH_LORA if BLOCKS[case.block].is_video else _IMAGE_WITH_LORA
     file = FILES[comparison.file]
-    if file.full_precision or not machine.kitchen_cuda:  # No INT8 route for these.
+    if file.full_precision or not machine.kitchen_cuda:  # No INT8 kernel for these.
         return 1.0
     return _GAINS.get((machine.gpu.name, file.format), 1.0)
 
@@ -54,9 +54,9 @@ def shares(comparisons: list[Comparison]) -> str:
     for (gpu, file), cells in rows.items():
         plain = cells[True, False][0]
         ratios = [_cell(cells[column]) for column in product((True, False), (False, True))]
-        route = plain.selector.most_common(1)[0][0]
-        lines.append([gpu, file, f"{plain.stock_seconds * 1e3:.1f}", *ratios, route])
-    return markdown(["Card", "File", "Stock, ms", "Triton", "and a LoRA", "No Triton", "and a LoRA", "Route"], lines)
+        kernel = plain.selector.most_common(1)[0][0]
+        lines.append([gpu, file, f"{plain.stock_seconds * 1e3:.1f}", *ratios, kernel])
+    return markdown(["GPU", "File", "Stock, ms", "Triton", "and a LoRA", "No Triton", "and a LoRA", "Kernel"], lines)
 
 
 def _totals(launches: list[Launch], gpu: Gpu) -> list[str]:
@@ -87,6 +87,6 @@ def breakdown(comparison: Comparison) -> str:
 def title(comparison: Comparison) -> str:
     case = comparison.case
     lora = "with a LoRA" if case.lora else "no LoRA"
-    selector = ", ".join(f"{calls} on {route}" for route, calls in comparison.selector.most_common())
+    selector = ", ".join(f"{calls} on {kernel}" for kernel, calls in comparison.selector.most_common())
     model = f"{case.block}, {comparison.file}, {case.dtype}, {lora}"
     return f"{comparison.machine}; {model}: {comparison.share:.3f} ({selector})"

@@ -78,14 +78,14 @@ def wide_dtype(dtype: torch.dtype) -> torch.dtype:
 
 
 def in_slices(
-    multiply: Callable[[torch.Tensor], torch.Tensor], x: torch.Tensor, outputs: int, most_values: int = MOST_ELEMENTS
+    multiply: Callable[[torch.Tensor], torch.Tensor], x: torch.Tensor, outputs: int, most_values: int | None = None
 ) -> torch.Tensor:
     """`multiply(x)`, [M, outputs], by slices of tokens if the input or the result has more than `most_values`."""
-    width = roundup(max(x.shape[1], outputs), 256)
+    width, most_values = roundup(max(x.shape[1], outputs), 256), most_values or MOST_ELEMENTS
     if len(x) * width <= most_values:
         return multiply(x)
     y = x.new_empty((len(x), outputs))
-    step = roundup(min(most_values, MOST_ELEMENTS // 8) // width + 1, 128)  # Each product is held beside the result.
+    step = roundup(max(1, min(most_values, MOST_ELEMENTS // 8) // width), 128)  # Each product is held beside the result.
     for start in range(0, len(x), step):
         y[start : start + step] = multiply(x[start : start + step])
     return y

@@ -147,7 +147,7 @@ def check_kernel(
     for sample, length, has_bias in ((usual, longest, True), (uneven, _DISTINCT_TOKENS, False), (usual, 1, True)):
         error = _worst_error(run, case, sample, length, has_bias)
         if not error <= tolerance:
-            return f"its result for {length} tokens was off by {error:.0%}"
+            return f"its result for {length} token{'s' if length > 1 else ''} was off by {error:.0%}"
     return ""
 
 

@@ -13,6 +13,7 @@ from quantloader.ops.decode import decode
 from quantloader.ops.formats import FP8_DTYPES, PER_CHANNEL, PER_TENSOR
 from quantloader.ops.packed import PackedWeight
 from quantloader.ops.scheme import Scheme
+from quantloader.ops.dispatch import packed_linear
 from quantloader.ops.select import selector
 from quantloader.ops.tensor.layout import wrap
 from support.random_weights import random_weight
@@ -105,7 +106,7 @@ def test_exact_keeps_the_rounded_weight_but_avoids_an_emulated_matmul(dtype, mon
     monkeypatch.setattr(cpu, "has_bf16_matmul", lambda: False)
     (weight, value), x = make("block"), randn(40, 330, dtype=dtype)
     with NoHalfMatmul():
-        y = selector.linear(x, weight.with_policy("exact", "auto"), None)
+        y = packed_linear(x, weight.with_policy("exact", "auto"), None)
     assert kernel_calls() == {"exact": 1}
     expected = (x.double() @ value.float().to(dtype).double().t()).to(dtype)
     assert (y != expected).float().mean() < 0.01  # Only the order of the sums differs.

@@ -1,4 +1,4 @@
-"""The emulator is only worth something if it refuses what a card refuses."""
+"""The emulator is only worth something if it refuses what a GPU refuses."""
 
 import pytest
 import torch
@@ -34,7 +34,7 @@ def test_a_good_call_gives_torchs_own_numbers(scales):
 
 
 @pytest.mark.parametrize(
-    ("card", "options", "changes", "rule"),
+    ("gpu", "options", "changes", "rule"),
     [
         (RTX_30, {}, {}, "capability 8.9"),
         ("gfx1100", {}, {}, "capability 8.9"),
@@ -54,6 +54,6 @@ def test_a_good_call_gives_torchs_own_numbers(scales):
         (RTX_50, {}, GROUPS | {"scale_a": e8m0(5, 2)}, "padded to 128 x 4"),
     ],
 )
-def test_a_bad_call_is_refused(card, options, changes, rule):
-    with emulate(card, triton=False, **options), pytest.raises(CudaRuleError, match=rule):
+def test_a_bad_call_is_refused(gpu, options, changes, rule):
+    with emulate(gpu, triton=False, **options), pytest.raises(CudaRuleError, match=rule):
         call(**changes)

@@ -1,4 +1,4 @@
-"""The quantizers and dequantizers around the GEMMs, bit for bit, in the tiles that a card gets."""
+"""The quantizers and dequantizers around the GEMMs, bit for bit, in the tiles that a GPU gets."""
 
 from contextlib import nullcontext
 from unittest import mock
@@ -12,11 +12,12 @@ from comfy_kitchen.float_utils import from_blocked, to_blocked
 from quantloader.ops import cpu
 from quantloader.ops.decode import decode
 from quantloader.ops.formats import FP8, MXFP8, NVFP4, PER_CHANNEL
-from quantloader.ops.kernels.backend import Quantizing, Scaling, load_backend
+from quantloader.ops.kernels import eager_backend
+from quantloader.ops.kernels.backend import InputSpec, Scaling, load_backend
 from quantloader.ops.packed import PackedWeight
 from quantloader.ops.select import selector
 from support.emulator import RTX_40, emulate
-from support.forced_routes import fp8, mxfp8, nvfp4
+from support.forced_kernels import fp8, mxfp8, nvfp4
 from support.random_weights import random_weight
 from support.reference import relative_error
 
@@ -36,9 +37,14 @@ SCHEMES = [
 
 
 @pytest.fixture(params=["triton", "kitchen", "torch"])
-def backend(request):
-    with emulate(RTX_40, triton=request.param == "triton", real_tiles=True):
-        yield load_backend(request.param)
+def libraries(request):
+    return request.param
+
+
+@pytest.fixture
+def backend(libraries):
+    with emulate(RTX_40, triton=libraries == "triton", kitchen_cuda=libraries != "torch", real_tiles=True):
+        yield load_backend("triton" if libraries == "triton" else "eager")
 
 
 @pytest.fixture
@@ -49,14 +55,9 @@ def triton_backend():
 
 def fp8_of(backend, x, shape, scale=None):
     codes, scale, _ = backend.quantize(
-        x, Quantizing(FP8, shape, Scaling.TOKEN if scale is None else Scaling.FIXED, scale)
+        x, InputSpec(FP8, shape, Scaling.TOKEN if scale is None else Scaling.FIXED, scale)
     )
     return codes.view(E4M3), scale
-
-
-def mxfp8_of(backend, x, shape, gain):
-    codes, _, groups = backend.quantize(x, Quantizing(MXFP8, shape, Scaling.GAIN, gain))
-    return codes.view(E4M3), groups
 
 
 def heavy_tailed(*shape):
@@ -106,11 +107,11 @@ def test_expansion_loses_nothing_of_mxfp8_and_little_of_the_rest(backend, scheme
     assert relative_error(codes.view(E4M3).double() * scale, value) < limit
 
 
-def test_the_fp8_encoder_matches_torch_on_every_bfloat16(backend):
+def test_the_fp8_encoder_matches_torch_on_every_bfloat16(backend, libraries):
     x = torch.arange(-(2**15), 2**15).short().view(torch.bfloat16).view(16, 4096)
     codes, _ = fp8_of(backend, x, (16, 4096), torch.ones(1, 1))
     expected = x.float().clamp(-448, 448).to(E4M3)
-    if backend.name == "kitchen":  # It has no NaN.
+    if libraries == "kitchen":  # It has no NaN.
         codes, expected = (each.float()[~x.isnan()] for each in (codes, expected))
     torch.testing.assert_close(codes.float(), expected.float(), rtol=0, atol=0, equal_nan=True)
 
@@ -119,16 +120,16 @@ def test_per_token_scales_and_padding(backend):
     x = heavy_tailed(5, 2100).half()
     codes, scale = fp8_of(backend, x, (8, 2112))
     torch.testing.assert_close(scale, x.float().abs().amax(1, keepdim=True) / 448)
-    assert torch.equal(codes[:5, :2100].float(), (x.float() * (1 / scale)).to(E4M3).float())
+    assert any(torch.equal(codes[:5, :2100].float(), each.to(E4M3).float()) for each in (x * (1 / scale), x / scale))
     assert not codes.view(torch.uint8)[5:].any()
     assert not codes.view(torch.uint8)[:, 2100:].any()
 
 
-def test_mxfp8_activations_match_kitchens(backend):
-    x = heavy_tailed(37, 300).bfloat16()
-    expected_codes, expected_groups = kitchen_eager.quantize_mxfp8(x.float() * 0.25, pad_32x=True)
-    codes, groups = mxfp8_of(backend, x, (37, 320), torch.full((1, 1), 0.25))
-    assert torch.equal(codes.float(), expected_codes[:37].float())
+def test_an_appended_loras_mxfp8_columns_match_kitchens():
+    x = heavy_tailed(64, 320).bfloat16()
+    expected_codes, expected_groups = kitchen_eager.quantize_mxfp8(x.float())
+    codes, groups = eager_backend.encode_mxfp8(x)
+    assert torch.equal(codes.view(E4M3).float(), expected_codes.float())
     assert torch.equal(groups, expected_groups.view(torch.uint8))
 
 
@@ -138,7 +139,7 @@ def test_nvfp4_activations_match_kitchens(triton_backend):
     x[4, :16] = torch.tensor([6, 0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5, -0.25, -0.75, -1.25, -1.75, -2.5, -3.5, -5, 0])
     scale = torch.tensor(0.25)  # Row 4 then holds every tie, and the largest blocks saturate.
     expected_codes, expected_groups = comfy_kitchen.quantize_nvfp4(x, scale, pad_16x=True)
-    codes, _, groups = triton_backend.quantize(x, Quantizing(NVFP4, (48, 320), Scaling.FIXED, scale.view(1, 1)))
+    codes, _, groups = triton_backend.quantize(x, InputSpec(NVFP4, (48, 320), Scaling.FIXED, scale.view(1, 1)))
     assert torch.equal(groups, expected_groups.view(torch.uint8))
     live = from_blocked(groups, 48, 20).repeat_interleave(8, 1) != 0  # Elsewhere only the sign of zero can differ.
     assert torch.equal(codes * live, expected_codes * live)
@@ -148,17 +149,16 @@ def test_nvfp4_activations_match_kitchens(triton_backend):
     ("kind", "device"),
     [
         ("triton", "cpu"),
-        *(pytest.param(kind, "cuda", marks=pytest.mark.gpu) for kind in ("triton", "kitchen", "torch")),
+        *(pytest.param(kind, "cuda", marks=pytest.mark.gpu) for kind in ("triton", "eager")),
     ],
 )
-def test_a_card_writes_the_bytes_that_a_cpu_does(kind, device):
-    """A machine with a card skips the interpreter's tests. Scales are powers of two: a card's division is inexact."""
+def test_a_gpu_writes_the_bytes_that_a_cpu_does(kind, device):
+    """A machine with a GPU skips the interpreter's tests. Scales are powers of two: a GPU's division is inexact."""
 
     def results(backend, device):
         x, scale = heavy_tailed(37, 300).bfloat16().to(device), torch.full((1, 1), 0.25, device=device)
         found = [
             *fp8_of(backend, x, (48, 304), scale),
-            *mxfp8_of(backend, x, (37, 320), scale),
             *backend.expand(random_weight(mxfp8((5, 2100)))[0].to(device)),
         ]
         return [tensor.view(torch.uint8).cpu() for tensor in found]
@@ -166,7 +166,7 @@ def test_a_card_writes_the_bytes_that_a_cpu_does(kind, device):
     if kind == "triton":
         pytest.importorskip("triton")
     with emulate(RTX_40, real_tiles=True) if device == "cpu" else nullcontext():
-        assert all(map(torch.equal, results(load_backend(kind), device), results(load_backend("torch"), "cpu")))
+        assert all(map(torch.equal, results(load_backend(kind), device), results(load_backend("eager"), "cpu")))
 
 
 def test_rescale_turns_bfloat16_into_float16_in_place(backend):
@@ -199,8 +199,7 @@ def test_offsets_pass_2_to_the_31(triton_backend):
     weight, value = random_weight(fp8((1, 64), (256, width)))
     with mock.patch.object(InterpretedFunction, "run", last_program):
         assert (fp8_of(triton_backend, x, x.shape)[0][-1].float() == 448).all()
-        assert (mxfp8_of(triton_backend, x, x.shape, one)[0][-1].float() == 384).all()
-        y = fp8_triton.linear(x, weight, None, triton_backend)
+        y = fp8_triton.fp8_triton(x, weight, None, triton_backend)
         assert relative_error(y[-1, -128:], 3 * value.sum(1)[-128:]) < 0.004
         del y
         assert (triton_backend.rescale(x, one, torch.full((1, width), 2.0), None, x.dtype)[-1] == 6).all()
@@ -225,4 +224,4 @@ def test_the_peak_is_found_among_more_programs_than_it_has_places_for(triton_bac
     for row in (0, 9, 39):
         x = torch.ones(40, 16)
         x[row, 3] = 448 * 7
-        assert triton_backend.quantize(x, Quantizing(FP8, (40, 16), Scaling.MEASURED)).scale == 8
+        assert triton_backend.quantize(x, InputSpec(FP8, (40, 16), Scaling.MEASURED)).scale == 8

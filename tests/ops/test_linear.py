@@ -176,7 +176,7 @@ for count, (layouts, quantizers, _) in enumerate(packs, 1):
     weight = layouts.wrap(quantizers.quantize(torch.eye(16), "fp8-tensor"), torch.float32)
     for _ in range(count):
         torch.nn.functional.linear(torch.ones(16), weight)
-print([routing.routes.call_totals().total() for *_, routing in packs])
+print([routing.kernels.call_totals().total() for *_, routing in packs])
 """
     result = run_python("-c", script)
     assert result.stdout.strip() == "[1, 2]", result.stderr

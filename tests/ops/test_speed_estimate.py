@@ -8,9 +8,9 @@ import torch
 import torch.nn.functional as F
 
 from quantloader.ops.formats import FP8
-from quantloader.ops.kernels.backend import Quantizing, Scaling, load_backend
-from support.fake_cuda import fake_card, skip_on_a_real_card
-from support.fake_layers import card_of, empty, identified_as
+from quantloader.ops.kernels.backend import InputSpec, Scaling, load_backend
+from support.fake_cuda import fake_gpu, skip_on_a_real_gpu
+from support.fake_layers import gpu_of, empty, identified_as
 from support.fake_tensors import CUDA
 from support.paths import ROOT
 
@@ -25,8 +25,8 @@ E4M3 = torch.float8_e4m3fn
 
 @pytest.fixture(autouse=True)
 def calls():
-    skip_on_a_real_card()
-    with fake_card((12, 0)) as recorded:
+    skip_on_a_real_gpu()
+    with fake_gpu((12, 0)) as recorded:
         yield recorded
 
 
@@ -118,15 +118,15 @@ def test_a_triton_launch_moves_each_tensor_once(calls):
 def test_our_triton_quantizers_launches(calls, scaling, nbytes, reread):
     pytest.importorskip("triton")
     given = empty(1, 1, dtype=torch.float32) if scaling in (Scaling.FIXED, Scaling.EXPECTED) else None
-    with identified_as(card_of((12, 0))):
-        load_backend("triton").quantize(empty(M, K), Quantizing(FP8, (M, K), scaling, given))
+    with identified_as(gpu_of((12, 0))):
+        load_backend("triton").quantize(empty(M, K), InputSpec(FP8, (M, K), scaling, given))
     launches = count(calls)
     assert [launch.nbytes for launch in launches] == pytest.approx(nbytes, abs=5000)  # Scales and peaks.
     assert sum(launch.reread_bytes for launch in launches) == reread
 
 
 def test_a_second_reading_is_free_while_its_rows_fit_the_cache():
-    gpu = Gpu("card", (8, 9), 1e12, {}, multiprocessors=100, cache_bytes=100 * RESIDENT_WARPS * 1000)
+    gpu = Gpu("gpu", (8, 9), 1e12, {}, multiprocessors=100, cache_bytes=100 * RESIDENT_WARPS * 1000)
     moved = [gpu.bytes_moved(Launch("", 3 << 30, reread_bytes=2 << 30, bytes_a_warp=each)) for each in (1000, 1001)]
     assert moved == [3 << 30, 5 << 30]
 
@@ -138,7 +138,7 @@ def test_a_product_with_no_formula_is_refused(calls):
 
 
 def test_time_is_the_slower_of_memory_and_arithmetic():
-    gpu = Gpu("card", (8, 9), 1e12, {"fp8": 100}, multiprocessors=1, cache_bytes=0, launch_seconds=1e-3)
+    gpu = Gpu("gpu", (8, 9), 1e12, {"fp8": 100}, multiprocessors=1, cache_bytes=0, launch_seconds=1e-3)
     launches = [Launch("waits for memory", 5 * 10**9, 10**11, "fp8"), Launch("multiplies", 10**9, 10**12, "fp8")]
     assert gpu.seconds(launches) == pytest.approx((5 + 10 + 2) * 1e-3)
     assert gpu.scaled({"fp8": 0.5, "launch": 0}).seconds(launches) == pytest.approx((5 + 20) * 1e-3)

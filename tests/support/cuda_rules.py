@@ -1,6 +1,6 @@
 """The vendor GEMMs on a CPU, as strict as CUDA's.
 
-Torch's CPU kernels and fake tensors accept much that a card refuses. The rules here are those of PyTorch's
+Torch's CPU kernels and fake tensors accept much that a GPU refuses. The rules here are those of PyTorch's
 `ScaledBlas.cpp`, of cuBLASLt and of comfy-kitchen's CUDA backend. Nothing is shared with the code under test.
 """
 
@@ -19,7 +19,7 @@ KITCHEN_CONVERSIONS = ("quantize_per_tensor_fp8", "dequantize_per_tensor_fp8", "
 
 
 class CudaRuleError(RuntimeError):
-    """A call that a real card would refuse, or get wrong."""
+    """A call that a real GPU would refuse, or get wrong."""
 
 
 def require(condition, rule):
@@ -55,15 +55,15 @@ def _with_groups(codes, scale, group, dtype):
 
 
 class Vendor:
-    """One card. `calls` names the recipe of each GEMM that was accepted, and `conversions` kitchen's other kernels."""
+    """One GPU. `calls` names the recipe of each GEMM that was accepted, and `conversions` kitchen's other kernels."""
 
-    def __init__(self, card):
-        self.card, self.calls, self.conversions, self.triton_launches = card, [], [], []
+    def __init__(self, gpu):
+        self.gpu, self.calls, self.conversions, self.triton_launches = gpu, [], [], []
         self.fused_activations = []  # The `input_act` of each INT8 GEMM that had one.
 
     def _check_operands(self, a, b, bias, out_dtype, *scales):
-        card = self.card
-        has_fp8 = card.capability >= (8, 9) or card.architecture in ("gfx950", "gfx1200", "gfx1201")
+        gpu = self.gpu
+        has_fp8 = gpu.capability >= (8, 9) or gpu.architecture in ("gfx950", "gfx1200", "gfx1201")
         require(has_fp8, "the scaled matmul needs compute capability 8.9")
         require(a.dim() == b.dim() == 2 and a.shape[1] == b.shape[0], "the shapes cannot be multiplied")
         require({a.dtype, b.dtype} <= {E4M3, E5M2} or a.dtype == b.dtype == FP4, "operands must be FP8 or FP4")
@@ -84,13 +84,13 @@ class Vendor:
         return (y if bias is None else y + bias.float()).to(out_dtype)
 
     def _require_blackwell(self):
-        require(self.card.capability >= (10, 0), "block-scaled GEMMs need Blackwell")
-        require(release(self.card.torch) >= (2, 8), "block-scaled GEMMs need torch 2.8")
+        require(self.gpu.capability >= (10, 0), "block-scaled GEMMs need Blackwell")
+        require(release(self.gpu.torch) >= (2, 8), "block-scaled GEMMs need torch 2.8")
 
     def scaled_mm(self, a, b, scale_a, scale_b, bias=None, scale_result=None, out_dtype=None, use_fast_accum=False):
         """`torch._scaled_mm`, which tells the recipe from the scales."""
         self._check_operands(a, b, bias, out_dtype, scale_a, scale_b)
-        require(release(self.card.torch) >= (2, 5), "this signature needs torch 2.5")
+        require(release(self.gpu.torch) >= (2, 5), "this signature needs torch 2.5")
         if scale_a.dtype == E8M0:
             self._require_blackwell()
             require(a.dtype != FP4 and a.shape[1] % 32 == 0, "MXFP8 needs FP8 codes and K in multiples of 32")
@@ -105,13 +105,13 @@ class Vendor:
             return self._product("tensor", a.float(), b.t().float(), bias, out_dtype, alpha)
         require(scale_a.shape == (len(a), 1) and scale_b.shape == (1, b.shape[1]), "invalid scaling configuration")
         require(scale_a.is_contiguous() and scale_b.stride(1) == 1, "row-wise scales must be contiguous")
-        require(not self.card.windows, "the row-wise kernel is not built on Windows")
-        require(self.card.capability in ((8, 9), (9, 0)), "the row-wise kernel is not dependable on this card")
-        on_stream = self.card.capability != (8, 9) or release(self.card.torch) >= (2, 12)
+        require(not self.gpu.windows, "the row-wise kernel is not built on Windows")
+        require(self.gpu.capability in ((8, 9), (9, 0)), "the row-wise kernel is not dependable on this GPU")
+        on_stream = self.gpu.capability != (8, 9) or release(self.gpu.torch) >= (2, 12)
         require(on_stream, "the row-wise kernel ignores the current stream")
         require(b.dtype == E4M3, "row-wise needs e4m3 weights")
         if out_dtype != torch.bfloat16:
-            require(release(self.card.torch) >= (2, 14), "row-wise is known to have other outputs only from torch 2.14")
+            require(release(self.gpu.torch) >= (2, 14), "row-wise is known to have other outputs only from torch 2.14")
             require(bias is not None, "row-wise takes its output's type from the bias")
         return self._product("row", a.float(), b.t().float(), bias, out_dtype, scale_a * scale_b)
 
@@ -135,7 +135,7 @@ class Vendor:
         use_fast_accum=False,
     ):
         """`F.scaled_mm`, for the recipes that we or kitchen's eager backend ask of it."""
-        require(release(self.card.torch) >= (2, 10), "F.scaled_mm needs torch 2.10")
+        require(release(self.gpu.torch) >= (2, 10), "F.scaled_mm needs torch 2.10")
         if isinstance(scale_a, list):
             self._check_operands(a, b, bias, output_dtype, *scale_a, *scale_b)
             for outer in (scale_a[1], scale_b[1]):
@@ -144,8 +144,8 @@ class Vendor:
         if (scale_recipe_a.name, scale_recipe_b.name) != ("BlockWise1x128", "BlockWise128x128"):
             return self.scaled_mm(a, b, scale_a, scale_b, bias, None, output_dtype, use_fast_accum)
         self._check_operands(a, b, bias, output_dtype, scale_a, scale_b)
-        require(self.card.capability[0] == 9, "128x128 scaling needs Hopper")
-        require(release(self.card.runtime) >= (12, 9), "128x128 scaling needs cuBLASLt 12.9")
+        require(self.gpu.capability[0] == 9, "128x128 scaling needs Hopper")
+        require(release(self.gpu.runtime) >= (12, 9), "128x128 scaling needs cuBLASLt 12.9")
         (m, k), n = a.shape, b.shape[1]
         tiles = math.ceil(k / 128)
         require(m % 4 == 0 and not use_fast_accum, "128x128 scaling needs M in multiples of 4, and full accumulation")
@@ -185,7 +185,7 @@ class Vendor:
         **newer,
     ):
         """`int8_linear` of kitchen's CUDA backend, which rotates in float32 and then divides in the input's dtype."""
-        require(self.card.kitchen_cuda and self.card.capability >= (7, 5), "kitchen's INT8 kernels are not available")
+        require(self.gpu.kitchen_cuda and self.gpu.capability >= (7, 5), "kitchen's INT8 kernels are not available")
         require(weight.dtype == torch.int8 and weight_scale.dtype == torch.float32, "INT8 needs float32 scales")
         require(not any(map(torch.is_tensor, newer.values())), "the emulator lacks these arguments")
         shape, dtype, x = x.shape[:-1], x.dtype, apply_input_act(x.reshape(-1, x.shape[-1]).float(), input_act)

@@ -47,7 +47,7 @@ def _interpreter():
 
 
 def _mend(interpreter, stack):
-    """The interpreter truncates to bfloat16 and loses subnormals, where a card rounds. Torch's casts are right."""
+    """The interpreter truncates to bfloat16 and loses subnormals, where a GPU rounds. Torch's casts are right."""
     names = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
     names |= {"fp8e4nv": torch.float8_e4m3fn, "fp8e5": torch.float8_e5m2}
 

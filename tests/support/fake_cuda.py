@@ -1,6 +1,6 @@
-"""A CUDA card that runs nothing, for following real code up to its launches.
+"""A CUDA GPU that runs nothing, for following real code up to its launches.
 
-    with fake_card((8, 9)) as calls:
+    with fake_gpu((8, 9)) as calls:
         F.linear(x, weight)  # On tensors made with device="cuda".
 
 Torch's meta functions check each op, and kitchen's CUDA backend runs with its own constraints and assertions. Only the
@@ -23,9 +23,9 @@ from .fake_tensors import CUDA, FAKE_MODE, Call, Recorder
 HAS_TRITON = importlib.util.find_spec("triton") is not None
 
 
-def skip_on_a_real_card():
+def skip_on_a_real_gpu():
     if torch.cuda.is_available():
-        raise SkipTest("fake tensors would stay in caches that the tests on the real card use")
+        raise SkipTest("fake tensors would stay in caches that the tests on the real GPU use")
 
 
 class _KitchenLaunches:
@@ -104,7 +104,7 @@ def _set_up_kitchen(stack, capability, with_cuda, calls):
     _replace(stack, backend, _C=_KitchenLaunches(backend._C, calls), _wrap_for_dlpack=lambda tensor: tensor)
     for name, value in list(vars(backend).items()):
         if isinstance(value, dict) and name.endswith(("_cache", "_workspaces", "_tensors")):
-            _replace(stack, backend, **{name: {}})  # What it remembers of the last card.
+            _replace(stack, backend, **{name: {}})  # What it remembers of the last gpu.
 
 
 _signature = cache(inspect.signature)
@@ -126,7 +126,7 @@ def _record_triton(stack, calls):
 
 
 @contextmanager
-def fake_card(capability, kitchen_cuda=True):
+def fake_gpu(capability, kitchen_cuda=True):
     """Yields the list that gathers the calls. Without `kitchen_cuda`, kitchen is as in a cu128 build of torch."""
     recorder = Recorder()
     with ExitStack() as stack:

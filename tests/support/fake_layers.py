@@ -1,4 +1,4 @@
-"""Our own code's view of a fake card: its `DeviceInfo`, and weights and LoRAs on it."""
+"""Our own code's view of a fake GPU: its `DeviceInfo`, and weights and LoRAs on it."""
 
 from unittest import mock
 
@@ -11,15 +11,15 @@ from quantloader.ops.packed import PackedWeight
 from .fake_tensors import CUDA
 
 
-def card_of(capability, triton=True, windows=False, kitchen_cuda=True):
+def gpu_of(capability, triton=True, windows=False, kitchen_cuda=True):
     name = "sm_{}{}".format(*capability)
     software = {"runtime": "13.0" if kitchen_cuda else "12.8", "torch": "2.14.0", "triton": "3.8.0" if triton else ""}
     return devices.DeviceInfo("nvidia", name, capability, name, kitchen_cuda=kitchen_cuda, windows=windows, **software)
 
 
-def identified_as(card):
+def identified_as(gpu):
     identify = devices.identify
-    return mock.patch.object(devices, "identify", lambda device: card if device.type == "cuda" else identify(device))
+    return mock.patch.object(devices, "identify", lambda device: gpu if device.type == "cuda" else identify(device))
 
 
 def empty(*shape, dtype=torch.bfloat16):

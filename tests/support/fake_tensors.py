@@ -1,4 +1,4 @@
-"""CUDA tensors without a card. They have layouts but no values, and each call on them is checked and recorded.
+"""CUDA tensors without a GPU. They have layouts but no values, and each call on them is checked and recorded.
 
 The checks are those of torch's `FakeTensor`. It is slow, so it sees each distinct call once.
 """
@@ -17,14 +17,14 @@ aten = torch.ops.aten
 CUDA = torch.device("cuda", 0)
 FAKE_MODE = FakeTensorMode(allow_non_fake_inputs=True)
 
-# Written in terms of other ops, but a card runs each as one fused kernel.
+# Written in terms of other ops, but a GPU runs each as one fused kernel.
 _FUSED = (aten.scaled_dot_product_attention.default, aten.rms_norm.default)
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _CUDA_KERNEL = torch._C.DispatchKeySet(torch._C.DispatchKey.CUDA)
 
 
 class Call(NamedTuple):
-    """One call that would reach the card."""
+    """One call that would reach the GPU."""
 
     library: str  # "torch", "kitchen" or "triton".
     name: str
@@ -50,7 +50,7 @@ class Layout(NamedTuple):
             return FakeTensor(FAKE_MODE, storage.as_strided(self.shape, self.strides, self.offset), CUDA)
 
 
-class OnCard(torch.Tensor):
+class OnGpu(torch.Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl
 
     def __new__(cls, layout):
@@ -68,7 +68,7 @@ class OnCard(torch.Tensor):
         return self.storage_offset() * self.element_size()
 
     def __repr__(self):
-        return f"OnCard{tuple(self.fixed_layout)}"
+        return f"OnGpu{tuple(self.fixed_layout)}"
 
 
 def tensors_in(values):
@@ -80,7 +80,7 @@ def tensors_in(values):
 
 
 def _signature(value):
-    if type(value) is OnCard:
+    if type(value) is OnGpu:
         return value.fixed_layout
     if isinstance(value, (list, tuple)):
         return tuple(map(_signature, value))
@@ -91,7 +91,7 @@ def _signature(value):
 
 def _with_tensors(result):
     if isinstance(result, Layout):
-        return OnCard(result)
+        return OnGpu(result)
     return type(result)(map(_with_tensors, result)) if isinstance(result, (list, tuple)) else result
 
 
@@ -102,8 +102,8 @@ def _checked_result(op, args, kwargs):
     key = op, _signature(args), _signature(tuple(kwargs.items()))
     if key not in _results:
         if torch.Tag.inplace_view in op.tags and op is not aten.detach_.default:
-            raise NotImplementedError(f"{op} changes a tensor's layout in place, which a fake card cannot follow")
-        fake_args, fake_kwargs = tree_map_only(OnCard, lambda tensor: tensor.fixed_layout.as_fake(), (args, kwargs))
+            raise NotImplementedError(f"{op} changes a tensor's layout in place, which a fake GPU cannot follow")
+        fake_args, fake_kwargs = tree_map_only(OnGpu, lambda tensor: tensor.fixed_layout.as_fake(), (args, kwargs))
         _results[key] = tree_map_only(torch.Tensor, Layout.of, op(*fake_args, **fake_kwargs))
     if _traits(op).is_mutable:
         return kwargs["out"] if "out" in kwargs else args[0]
@@ -137,7 +137,7 @@ class Recorder(TorchDispatchMode):
         self.calls = []
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        if any(kind not in (OnCard, torch.Tensor) for kind in types):
+        if any(kind not in (OnGpu, torch.Tensor) for kind in types):
             return NotImplemented  # A quantized tensor's own handler goes first, and its calls come back here.
         kwargs, traits = kwargs or {}, _traits(op)
         if traits.is_custom:
@@ -147,12 +147,12 @@ class Recorder(TorchDispatchMode):
             with self:
                 return op._op_dk(_COMPOSITE, *args, **kwargs)
 
-        reads_card, target = OnCard in types, kwargs.get("device")
-        writes_card = reads_card if target is None else target.type == "cuda"
-        if not reads_card and not writes_card:
+        reads_gpu, target = OnGpu in types, kwargs.get("device")
+        writes_gpu = reads_gpu if target is None else target.type == "cuda"
+        if not reads_gpu and not writes_gpu:
             with no_dispatch():
                 return op(*args, **kwargs)
-        if not writes_card or op is aten._local_scalar_dense.default:
+        if not writes_gpu or op is aten._local_scalar_dense.default:
             return self._read_back(op, args[0], kwargs)
         result = _checked_result(op, args, kwargs)
         if not traits.is_view:
@@ -161,7 +161,7 @@ class Recorder(TorchDispatchMode):
         return result
 
     def _read_back(self, op, tensor, kwargs):
-        """Whatever the host reads from the card is 1."""
+        """Whatever the host reads from the GPU is 1."""
         self.calls.append(Call("torch", "host sync", {}))
         with no_dispatch():
             ones = torch.ones(tensor.shape, dtype=kwargs.get("dtype") or tensor.dtype)

@@ -1,9 +1,9 @@
-"""Compiles the Triton kernels for a card that is not here, and prints what each needs as JSON.
+"""Compiles the Triton kernels for a GPU that is not here, and prints what each needs as JSON.
 
-    python -m support.offline_compiler sm_89
+    python -m support.offline_compiler sm_89 [--quick]
 
 It runs the real launch code and Triton's own specialization, under a driver that only names the target, so what is
-compiled is what a card would be asked for. It needs a process of its own, without Triton's interpreter.
+compiled is what a GPU would be asked for. It needs a process of its own, without Triton's interpreter.
 """
 
 import json
@@ -22,18 +22,23 @@ from triton.runtime import JITFunction, driver
 
 from quantloader.ops import devices
 from quantloader.ops.formats import PER_CHANNEL
+from quantloader.ops.kernels import int8
+from quantloader.ops.kernels.backend import Int8Weight
+from quantloader.ops.kernels.call import Call
 from quantloader.ops.kernels.triton_backend import BACKEND
-from quantloader.ops.select.samples import sample_branch, sample_weight
-from quantloader.ops.select.table import ROUTES
+from quantloader.ops.select.case import Case
+from quantloader.ops.select.check import sample_branch, sample_weight
+from quantloader.ops.select.table import KERNELS
 
 from .emulator import emulate
-from .forced_routes import fp8, mxfp8, nvfp4
+from .forced_kernels import fp8, mxfp8, nvfp4
 
 SHAPE = (256, 512)
 # Between them, these reach every kernel, code type, depth of the GEMM and dtype, and the widest LoRA.
 LAYERS = (
     (fp8(shape=SHAPE), torch.bfloat16, 0),
     (fp8(PER_CHANNEL, SHAPE), torch.bfloat16, 256),
+    (fp8(shape=SHAPE, activations="static"), torch.bfloat16, 0),
     (fp8((1, 32), SHAPE, "e5m2"), torch.float32, 0),
     (fp8((1, 64), SHAPE), torch.float16, 64),
     (fp8((128, 128), SHAPE), torch.bfloat16, 0),
@@ -41,21 +46,22 @@ LAYERS = (
     (nvfp4(shape=SHAPE), torch.float16, 64),
     (nvfp4(shape=SHAPE), torch.bfloat16, 256),
 )
+QUICK_LAYERS = ((fp8((1, 64), SHAPE), torch.float16, 64), (mxfp8(SHAPE), torch.bfloat16, 0))
 
 
 def _branch(rank, dtype):
     branch, copies = sample_branch(SHAPE, 1e-4, torch.device("cpu"), dtype), rank // 64
-    return replace(
-        branch, down=branch.down.repeat(1, copies), up=branch.up.repeat(copies, 1), gains=branch.gains.repeat(1, copies)
+    return branch._replace(
+        down=branch.down.repeat(1, copies), up=branch.up.repeat(copies, 1), gains=branch.gains.repeat(1, copies)
     )
 
 
 def compile_for(architecture, token_counts, layers=LAYERS):
     """For each token count in turn, the kernels that it had to compile."""
     if architecture.startswith("gfx"):
-        card, target = architecture, GPUTarget("hip", architecture, 64 if architecture.startswith("gfx9") else 32)
+        gpu, target = architecture, GPUTarget("hip", architecture, 64 if architecture.startswith("gfx9") else 32)
     else:
-        card, target = divmod(int(architecture[3:]), 10), GPUTarget("cuda", int(architecture[3:]), 32)
+        gpu, target = divmod(int(architecture[3:]), 10), GPUTarget("cuda", int(architecture[3:]), 32)
     driver.set_active(mock.Mock(get_current_target=lambda: target, get_current_device=lambda: architecture))
     run, seen, found = JITFunction.run, [], []
 
@@ -67,23 +73,27 @@ def compile_for(architecture, token_counts, layers=LAYERS):
 
     # No kernel runs, so the vendor GEMMs see garbage and must not judge it.
     with (
-        emulate(card, triton=False),
+        emulate(gpu, triton=False),
         mock.patch.object(JITFunction, "run", compile_only),
         mock.patch("support.cuda_rules.require"),
     ):
-        card = devices.identify(torch.device("cpu"))
+        gpu = devices.identify(torch.device("cpu"))
         for tokens in token_counts:
             found.append([])
             for scheme, dtype, rank in layers:
                 weight, x = sample_weight(scheme, torch.Generator()), torch.zeros((tokens, SHAPE[1]), dtype=dtype)
                 BACKEND.dequantize(weight, dtype)
-                for route in ROUTES:
-                    if route.id != "int8" and route.fits(scheme, card) and dtype in route.dtypes:
-                        kernel, lora_kernel = route.load()
-                        kernel(x, weight, None, BACKEND)
-                        kernel(x, replace(weight, input_scale=None), None, BACKEND)
-                        if rank and not route.expands:  # An expansion that does not run leaves nothing to join.
-                            lora_kernel(x, weight, None, BACKEND, _branch(rank, dtype))
+                branch = _branch(rank, dtype) if rank else None
+                for row in KERNELS.values():
+                    if row.fits(Case(scheme, x.device, dtype), gpu):
+                        for each in (weight, replace(weight, input_scale=None)):
+                            row.run(Call(x, each, None, each.qdata), BACKEND)
+                        # An expansion that does not run leaves nothing to join.
+                        if branch is not None and not row.id.startswith("expanded"):
+                            row.run(Call(x, weight, None, weight.qdata, branch=branch, is_long=True), BACKEND)
+                if branch is not None and gpu.kind == "nvidia":
+                    stored = Int8Weight(torch.zeros(SHAPE, dtype=torch.int8), torch.ones(SHAPE[0], 1), 256)
+                    int8.stored_linear(Call(x, stored, None, stored.codes, branch=branch), BACKEND)
     return found
 
 
@@ -109,6 +119,7 @@ def usage(compiled, arguments):
     return {
         "kernel": compiled.name,
         "constants": {name: value for name, value in arguments.items() if name.isupper()},
+        "has_lora": arguments.get("down") is not None,
         "registers": registers,
         "spills": spills,
         "shared": compiled.metadata.shared,
@@ -118,5 +129,5 @@ def usage(compiled, arguments):
 
 
 if __name__ == "__main__":
-    first, *later = compile_for(sys.argv[1], (300, 1, 256))
+    first, *later = compile_for(sys.argv[1], (300, 1, 256), LAYERS if sys.argv[2:] != ["--quick"] else QUICK_LAYERS)
     print(json.dumps({"kernels": [usage(*each) for each in first], "recompiled": sum(map(len, later))}, indent=1))

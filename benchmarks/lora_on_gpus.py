@@ -1,6 +1,6 @@
 """What a GPU user gets: a tiny Wan's latent against the float model's with the same LoRA, for us and for stock ComfyUI.
 
-Both sides quantize their activations as on the card, which is emulated. Run it with ComfyUI's Python.
+Both sides quantize their activations as on the GPU, which is emulated. Run it with ComfyUI's Python.
 """
 
 import tempfile
@@ -27,13 +27,13 @@ CASES = (
 )
 SEEDS = range(3)
 LORA_SHARE = 0.01
-LATENT = "1,16,2,16,16"  # 128 tokens, which take the routes of a video's.
+LATENT = "1,16,2,16,16"  # 128 tokens, which take the kernels of a video's.
 SIZE_LIMITS = (4, 64)
 
 
-def as_on_card(stack, card):
-    """Makes ComfyUI and comfy-kitchen take the GEMMs that the card has."""
-    has = {"fp8": card >= RTX_40, "nvfp4": card >= RTX_50, "mxfp8": card >= RTX_50}
+def as_on_gpu(stack, gpu):
+    """Makes ComfyUI and comfy-kitchen take the GEMMs that the GPU has."""
+    has = {"fp8": gpu >= RTX_40, "nvfp4": gpu >= RTX_50, "mxfp8": gpu >= RTX_50}
     for format, has_gemm in has.items():
         stack.enter_context(
             mock.patch.object(comfy.model_management, f"supports_{format}_compute", lambda *_, x=has_gemm: x)
@@ -42,7 +42,7 @@ def as_on_card(stack, card):
     stack.enter_context(mock.patch.object(comfy.model_management, "unet_manual_cast", lambda *_, **__: torch.float16))
 
 
-def errors(folder, writer, card, seed):
+def errors(folder, writer, gpu, seed):
     state = models.wan(dim=256, ffn=512, seed=seed)
     lora = models.lora(state, LORA_SHARE, rank=16, seed=seed)
     save_file(state, folder / "float.safetensors")
@@ -50,28 +50,28 @@ def errors(folder, writer, card, seed):
     truth = sample(with_lora(comfy.sd.load_diffusion_model(str(folder / "float.safetensors")), lora), latent=LATENT)
 
     with ExitStack() as stack:
-        vendor = stack.enter_context(emulate(card, triton=False, windows=True, length_limits=SIZE_LIMITS))
-        as_on_card(stack, card)
+        vendor = stack.enter_context(emulate(gpu, triton=False, windows=True, length_limits=SIZE_LIMITS))
+        as_on_gpu(stack, gpu)
         with mock.patch("support.cuda_rules.require"):  # Its weights stay in the file here, and are not aligned.
             stock = sample(with_lora(comfy.sd.load_diffusion_model(str(path)), lora), latent=LATENT)
         stock_gemms = sorted(set(vendor.calls)) or ["16-bit"]
         before = selector.call_totals()
         ours = sample(with_lora(load(path), lora), latent=LATENT)
-        ((our_route, _),) = (selector.call_totals() - before).most_common(1)
+        ((our_kernel, _),) = (selector.call_totals() - before).most_common(1)
     comfy.model_management.unload_all_models()
-    return reference.relative_error(ours, truth), reference.relative_error(stock, truth), our_route, stock_gemms[0]
+    return reference.relative_error(ours, truth), reference.relative_error(stock, truth), our_kernel, stock_gemms[0]
 
 
 @torch.inference_mode()
 def main():
-    print("| Format | Card | quantloader | Our route | Stock ComfyUI | Its GEMM |\n|---|---|---|---|---|---|")
-    for format, writer, name, card in CASES:
+    print("| Format | GPU | quantloader | Our kernel | Stock ComfyUI | Its GEMM |\n|---|---|---|---|---|---|")
+    for format, writer, name, gpu in CASES:
         found = []
         for seed in SEEDS:
             with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-                found.append(errors(Path(folder), writer, card, seed))
-        ours, stock, route, gemm = zip(*found, strict=True)
-        print(f"| {format} | {name} | {mean(ours):.2%} | `{route[0]}` | {mean(stock):.2%} | {gemm[0]} |", flush=True)
+                found.append(errors(Path(folder), writer, gpu, seed))
+        ours, stock, kernel, gemm = zip(*found, strict=True)
+        print(f"| {format} | {name} | {mean(ours):.2%} | `{kernel[0]}` | {mean(stock):.2%} | {gemm[0]} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Every route against float64, with Triton and without: on an emulated card, and on a real one where there is one."""
+"""Every kernel against float64, with Triton and without: on an emulated GPU, and on a real one where there is one."""
 
 import math
 from dataclasses import replace
@@ -9,19 +9,21 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from quantloader.ops.kernels import operands
 from quantloader.ops.packed import PackedWeight
+from quantloader.ops.dispatch import packed_linear
 from quantloader.ops.select import selector
-from quantloader.ops.select.table import ROUTES
+from quantloader.ops.select.case import FLOATS
+from quantloader.ops.select.table import KERNELS, TABLE
 from support.emulator import RTX_40, RTX_50, emulate
-from support.forced_routes import BY_ID, PAIRS, SERVED, fp8, nvfp4, on_emulated_card, on_real_card, only
+from support.forced_kernels import PAIRS, SERVED, fp8, nvfp4, on_emulated_gpu, on_real_gpu, only
 from support.random_weights import random_weight
 from support.reference import relative_error
 
 VARIANTS = [
-    pytest.param((place, route_id, backend), id=f"{name}-{route_id}-{backend}", marks=marks)
-    for place, name, marks in ((on_emulated_card, "emulated", ()), (on_real_card, "real", pytest.mark.gpu))
-    for route_id, backend in PAIRS
+    pytest.param((place, kernel_id, backend), id=f"{name}-{kernel_id}-{backend}", marks=marks)
+    for place, name, marks in ((on_emulated_gpu, "emulated", ()), (on_real_gpu, "real", pytest.mark.gpu))
+    for kernel_id, backend in PAIRS
 ]
-UNQUANTIZED_NOISE = 0.004  # Above bf16's rounding. A route that is more exact than this has multiplied floats.
+UNQUANTIZED_NOISE = 0.004  # Above bf16's rounding. A kernel that is more exact than this has multiplied floats.
 
 
 def randn(*shape, seed=1):
@@ -35,19 +37,20 @@ def grid_values(*shape):
 
 
 class Subject:
-    def __init__(self, route, backend, device, kernel_calls):
-        self.route, self.backend, self.device, self.kernel_calls = route, backend, device, kernel_calls
-        self.schemes = SERVED[route.id][1]
-        self.noise = 0.12 if route.id == "nvfp4" else 0.045  # Of 4- and 8-bit activations, with some room.
+    def __init__(self, kernel, backend, device, kernel_calls):
+        self.kernel, self.backend, self.device, self.kernel_calls = kernel, backend, device, kernel_calls
+        self.schemes = SERVED[kernel.id][1]
+        self.dtypes = FLOATS[:2] if "rowwise" in kernel.id or kernel.id == "fp8-tiles" else FLOATS
+        self.noise = 0.12 if kernel.id == "nvfp4" else 0.045  # Of 4- and 8-bit activations, with some room.
 
     def run(self, x, weight, bias=None):
         x, weight = x.to(self.device), weight.to(self.device)
         bias = None if bias is None else bias.to(self.device, x.dtype)
         inputs = [tensor for tensor in (x, bias, weight.qdata, weight.scale) if tensor is not None]
         before = [tensor.clone() for tensor in inputs]
-        y = selector.linear(x, weight, bias)
+        y = packed_linear(x, weight, bias)
         choice = selector.describe(weight.scheme, self.device)
-        assert self.kernel_calls() == {self.route.id: 1}, choice.reason
+        assert self.kernel_calls() == {self.kernel.id: 1}, choice.reason
         assert "switched off" not in choice.reason
         assert (y.shape, y.dtype, y.is_contiguous()) == ((len(x), weight.scheme.shape[0]), x.dtype, True)
         torch.testing.assert_close(inputs, before, rtol=0, atol=0, equal_nan=True)
@@ -56,17 +59,17 @@ class Subject:
 
 @pytest.fixture(params=VARIANTS)
 def subject(request, kernel_calls):
-    place, route_id, backend = request.param
-    with place(route_id, backend) as device:
-        yield Subject(BY_ID[route_id], backend, device, kernel_calls)
+    place, kernel_id, backend = request.param
+    with place(kernel_id, backend) as device:
+        yield Subject(KERNELS[kernel_id], backend, device, kernel_calls)
 
 
-def test_every_route_is_covered():
-    assert set(SERVED) == {route.id for route in ROUTES}
+def test_every_kernel_is_covered():
+    assert set(SERVED) == {kernel.id for kernel in TABLE}
 
 
 def test_each_layer_and_dtype_matches_float64(subject):
-    dtypes = subject.route.dtypes
+    dtypes = subject.dtypes
     first, *others = subject.schemes
     cases = [(first, dtype) for dtype in dtypes] + [(s, dtypes[-1 - i % len(dtypes)]) for i, s in enumerate(others)]
     for scheme, dtype in cases:
@@ -80,22 +83,20 @@ def test_each_layer_and_dtype_matches_float64(subject):
 
 def test_unaligned_shapes_and_strided_inputs(subject):
     for scheme in subject.schemes[:3]:
-        if subject.route.id != "fp8-tiles":
+        if subject.kernel.id != "fp8-tiles":
             scheme = replace(scheme, shape=(37, 205))
         weight, value = random_weight(scheme)
         x = grid_values(scheme.shape[1] + 1, 6).bfloat16().to(subject.device).t()[::2, 1:]
         for tokens in (x, x[:1]):
             error = relative_error(subject.run(tokens, weight), tokens.cpu().double() @ value.t())
-            # The weight's scale, folded into an MXFP8 input, takes it off the grid.
-            is_lossless = not subject.route.requantizes and subject.route.id not in ("mxfp8", "fp8-mx")
-            assert error < (0.008 if is_lossless else subject.noise), scheme
+            assert error < (subject.noise if subject.kernel.rounds_weight else 0.008), scheme
 
 
 def test_extreme_inputs(subject):
     scheme = subject.schemes[0]
     weight, value = random_weight(scheme)
     weight.input_scale = torch.tensor(0.01)  # Calibrated on other data. `auto` must not trust it.
-    dtype = subject.route.dtypes[:2][-1]  # float16 wherever the route takes it.
+    dtype = subject.dtypes[:2][-1]  # float16 wherever the kernel takes it.
     bias = randn(scheme.shape[0]).to(dtype)
 
     zeros = torch.zeros((5, scheme.shape[1]), dtype=dtype)
@@ -108,7 +109,7 @@ def test_extreme_inputs(subject):
     assert relative_error(y[1::3], expected[1::3]) < subject.noise  # The quiet tokens beside them.
 
     # INT8's rotated input has to fit float16 too.
-    large = (grid_values(8, scheme.shape[1]) * (2_500 if subject.route.id == "int8" else 10_000)).to(dtype)
+    large = (grid_values(8, scheme.shape[1]) * (2_500 if subject.kernel.id == "int8" else 10_000)).to(dtype)
     doublings = math.floor(math.log2(60_000 / (large.double() @ value.t()).abs().max()))  # To the end of float16.
     gain = 2.0**doublings
     louder = replace(weight, scale=weight.scale * gain)
@@ -119,7 +120,7 @@ def test_extreme_inputs(subject):
     outliers[2, 3] = torch.nan
     y = subject.run(outliers, replace(weight, input_scale=None))
     assert relative_error(y[3:], expected[3:]) < subject.noise
-    if subject.backend == "triton" and subject.route.id != "int8":  # Kitchen's kernels clamp it, as in ComfyUI.
+    if subject.backend == "triton" and subject.kernel.id != "int8":  # Kitchen's kernels clamp it, as in ComfyUI.
         assert y[2].isnan().all()
 
 
@@ -144,7 +145,7 @@ def test_activation_modes(subject):
     x = grid_values(4, value.shape[1])
     x[0] *= 2**-24  # Below what one scale for all tokens can reach.
     assert relative_error(run("per-token", x)[0], x[0].double() @ value.t()) < subject.noise
-    if subject.route.id == "int8":
+    if subject.kernel.id == "int8":
         return
     shared = run("per-tensor", x)
     assert not shared[0].any()
@@ -153,7 +154,7 @@ def test_activation_modes(subject):
     largest = 448 * 6 if stored.scheme.format_name == "nvfp4" else 448
     for input_scale, limit in (
         (torch.tensor(0.5), largest / 2),
-        (None, largest if subject.route.id == "nvfp4" else 448),
+        (None, largest if subject.kernel.id == "nvfp4" else 448),
     ):
         expected = (x.double()[1:].sign() * limit) @ value.t()
         assert relative_error(run("static", x[1:] * 10_000, input_scale), expected) < subject.noise
@@ -166,7 +167,7 @@ def test_nvfp4_through_kitchens_eager_backend(torch_version, triton, kernel_call
     weight, value = random_weight(nvfp4())
     x = (randn(20, 192) * 1000).half()
     with emulate(RTX_50, triton=triton, kitchen_cuda=False, torch_version=torch_version, cuda="12.8"), only("nvfp4"):
-        assert relative_error(selector.linear(x, weight, None), x.double() @ value.t()) < 0.12
+        assert relative_error(packed_linear(x, weight, None), x.double() @ value.t()) < 0.12
     assert kernel_calls() == {"nvfp4": 1}
 
 
@@ -179,10 +180,10 @@ def test_per_tensor_fp8_is_one_gemm_that_waits_for_nothing():
     weight, _ = random_weight(fp8())
     x, bias = randn(8, 192).bfloat16(), randn(144).bfloat16()
     with emulate(RTX_40, triton=False, windows=True) as vendor:
-        selector.linear(x, weight, bias)
+        packed_linear(x, weight, bias)
         vendor.calls.clear()
         with NoReadBack():
-            selector.linear(x, weight, bias)
+            packed_linear(x, weight, bias)
     assert vendor.calls == ["tensor"]
 
 
@@ -190,8 +191,8 @@ def test_kernels_of_others_get_long_inputs_in_slices(monkeypatch):
     weight, value = random_weight(nvfp4())
     x = grid_values(700, 192).bfloat16()
     with emulate(RTX_50, triton=False) as vendor, only("nvfp4"):
-        selector.prepare(weight, x.dtype)
+        packed_linear(x, weight, None)
         vendor.calls.clear()
         monkeypatch.setattr(operands, "MOST_ELEMENTS", 256 * 512)
-        assert relative_error(selector.linear(x, weight, None), x.double() @ value.t()) < 0.008
+        assert relative_error(packed_linear(x, weight, None), x.double() @ value.t()) < 0.008
     assert len(vendor.calls) == 6
