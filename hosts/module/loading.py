@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import os
 from collections import Counter
 
@@ -17,14 +18,11 @@ from ...loaders.report import Report, describe
 from ...ops.tensor.layout import as_parameter
 from ..bypass import Watched, watch
 from ..model_reports import model_report, remember
-from .buffers import empty_unsaved_buffers, rebuilt_buffer
-from .corrections import set_corrections
-from .fusing import guard_fusing
+from .corrections import add_state_hooks, guard_fusing, keep_integer_kernel, set_corrections
 from .names import WRONG_MODEL, named_for
 from .placing import Placed, Placement, Placer, module_tensors
 from .saving import make_savable
 from .sharding import announce_new_shares, rank_device
-from .state import add_state_hooks, keep_integer_kernel
 
 Path = str | os.PathLike[str]
 
@@ -89,8 +87,8 @@ def _add_unsaved_buffers(
     module: nn.Module, placement: Placement, path: Path, device: torch.device | None, strict: bool
 ) -> list[Notice]:
     warnings = []
-    for key in empty_unsaved_buffers(module):
-        if (value := rebuilt_buffer(module, key)) is not None:
+    for key in _empty_unsaved_buffers(module):
+        if (value := _rebuild_buffer(module, key)) is not None:
             placement.tensors[key] = Placed(value.to(device or "cpu"))
             continue
         cause = f"The model's buffer {key} is on the meta device, and checkpoints do not hold it."
@@ -137,3 +135,27 @@ def _install(module: nn.Module, placement: Placement) -> None:
 def _main_device(placement: Placement) -> torch.device:
     devices = Counter(placed.value.device for placed in placement.tensors.values())
     return devices.most_common(1)[0][0] if devices else torch.device("cpu")
+
+
+def _empty_unsaved_buffers(module: nn.Module) -> list[str]:
+    saved = module.state_dict(keep_vars=True)
+    return [key for key, buffer in module.named_buffers(remove_duplicate=False) if buffer.is_meta and key not in saved]
+
+
+def _rebuild_buffer(module: nn.Module, key: str) -> torch.Tensor | None:
+    """The value of a buffer that no file holds, such as RoPE's frequencies, if the model can work it out.
+
+    transformers' models do that in `_init_weights`. It runs on a copy, over two different fills to prove that it wrote.
+    """
+    *path, attribute = key.split(".")
+    lineage = [module.get_submodule(".".join(path[:depth])) for depth in range(len(path), -1, -1)]
+    initialize = next(filter(None, (getattr(each, "_init_weights", None) for each in lineage)), None)
+    if initialize is None or not all(parameter.is_meta for parameter in lineage[0].parameters()):
+        return None
+    results = []
+    for fill in (0, 1):
+        owner = copy.deepcopy(lineage[0])
+        setattr(owner, attribute, torch.full_like(getattr(owner, attribute), fill, device="cpu"))
+        initialize(owner)
+        results.append(getattr(owner, attribute))
+    return results[0] if not results[0].is_meta and torch.equal(*results) else None

@@ -14,8 +14,7 @@ from ...loaders.checkpoint import Checkpoint, KitchenLayerSpec, LayerSpec, LowRa
 from ...loaders.errors import CheckpointError
 from ...loaders.families import FAMILIES
 from ...loaders.families.family import Naming, Spec, look_up
-from ...loaders.families.joining import SMOOTHING, shape_of
-from ...loaders.families.renaming import native_names
+from ...loaders.families.renaming import SMOOTHING, native_names, shape_of
 from ...ops.rows import rows_scheme, take_rows
 from ...ops.tensor.kitchen import kitchen_rows
 

@@ -17,10 +17,9 @@ from ...ops.tensor.handlers import with_dtype
 from ...ops.tensor.layout import is_packed, unwrap, wrap
 from ...ops.tensor.weight import Weight
 from ..lazy_weights import Delivery
-from .corrections import SMOOTHING, Corrections, correction_tensors
+from .corrections import SMOOTHING, Corrections, correction_tensors, is_integer
 from .names import WRONG_MODEL, file_prefix, specs_of, with_specs
 from .sharding import is_sharded, rank_device, share_of, why_not_shardable
-from .state import is_integer
 
 
 @dataclass(frozen=True)

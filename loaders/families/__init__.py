@@ -1,4 +1,4 @@
-"""One file for each model family: its names, prefixes, fused parts and sensitive layers.
+"""Model families: their names, prefixes, fused parts and sensitive layers.
 
 A model that is of no family gets the general rules of `quantize/rules.py` alone.
 """
@@ -7,22 +7,13 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from .ace_step import ACE_STEP
-from .cosmos import COSMOS
 from .family import NUMBER, Family
-from .flux import FLUX
-from .flux2 import FLUX2
-from .hunyuan_video import HUNYUAN_VIDEO
-from .krea2 import KREA2
-from .language_model import LANGUAGE_MODEL
-from .ltx import LTX
-from .minimax_h3 import MINIMAX_H3
-from .omnigen2 import OMNIGEN2
-from .qwen_image import QWEN_IMAGE
-from .sd3 import SD3
-from .unet import UNET
+from .flux import FLUX, FLUX2, HUNYUAN_VIDEO
+from .image_models import KREA2, OMNIGEN2, QWEN_IMAGE, Z_IMAGE
+from .other_models import ACE_STEP, LANGUAGE_MODEL
+from .stable_diffusion import SD3, UNET
+from .video_models import COSMOS, LTX, MINIMAX_H3
 from .wan import WAN
-from .z_image import Z_IMAGE
 
 # The first match wins, so a family stands before one whose layers it shares.
 FAMILIES = (

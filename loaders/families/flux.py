@@ -1,4 +1,6 @@
-"""Flux 1 and Chroma, and what Flux 2 shares with them."""
+"""Flux and the models that are built from its blocks: Chroma, Flux 2, HunyuanVideo and HunyuanImage."""
+
+from collections.abc import Collection, Iterator
 
 from .family import Family, Naming, Renaming, under
 
@@ -72,4 +74,59 @@ FLUX = Family(
         )
     ),
     other_names=lambda _: TRAINERS_NAMES,
+)
+
+
+_FLUX2_NAMES = {
+    **SHARED_NAMES,
+    **FLUX2_BLOCKS,
+    **under("time_guidance_embed.timestep_embedder", "time_in", EMBEDDER),
+    **under("time_guidance_embed.guidance_embedder", "guidance_in", EMBEDDER),
+    "double_stream_modulation_img.linear": "double_stream_modulation_img.lin",
+    "double_stream_modulation_txt.linear": "double_stream_modulation_txt.lin",
+    "single_stream_modulation.linear": "single_stream_modulation.lin",
+}
+
+FLUX2 = Family(
+    "Flux 2",
+    signatures=("double_stream_modulation_img.lin", "double_stream_modulation_img.linear"),
+    kept=("txt_in", "final_layer", r"\w+_stream_modulation\w*"),
+    fused=FLUX.fused,
+    diffusers=Naming(_FLUX2_NAMES, swapped=(FINAL_MODULATION,)),
+    renaming=Renaming((*SHARED_SIGNATURE, "double_stream_modulation_img.linear.weight")),
+    other_names=lambda _: [*filter(None, [FLUX.diffusers]), *TRAINERS_NAMES],  # Some trainers keep Flux 1's names.
+)
+
+
+# ComfyUI's spelling of a part of a name, and Tencent's.
+_SPELLINGS = {
+    "_mod.lin.": "_mod.linear.",
+    ".modulation.lin.": ".modulation.linear.",
+    "mlp.0.": "mlp.fc1.",
+    "mlp.2.": "mlp.fc2.",
+    "_in.in_layer.": "_in.mlp.0.",
+    "_in.out_layer.": "_in.mlp.2.",
+}
+
+
+def _respelled(module: str, spellings: dict[str, str]) -> str:
+    name = f"{module}."
+    for old, new in spellings.items():
+        name = name.replace(old, new)
+    return name[:-1]
+
+
+def _other_spelling(modules: Collection[str]) -> Iterator[Naming]:
+    """Models and LoRAs are both published in either one."""
+    for spellings in (_SPELLINGS, {new: old for old, new in _SPELLINGS.items()}):
+        yield Naming({_respelled(module, spellings): module for module in modules})
+
+
+HUNYUAN_VIDEO = Family(
+    "HunyuanVideo",
+    signatures=("txt_in.input_embedder",),
+    kept=("final_layer",),
+    sensitive=("individual_token_refiner",),
+    fused=FLUX.fused,
+    other_names=_other_spelling,
 )

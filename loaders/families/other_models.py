@@ -1,4 +1,4 @@
-"""ACE-Step 1.5."""
+"""Models for sound, and the language models that serve as text encoders."""
 
 from collections.abc import Collection, Iterator
 
@@ -11,3 +11,11 @@ def _inside_the_decoder(modules: Collection[str]) -> Iterator[Naming]:
 
 
 ACE_STEP = Family("ACE-Step", signatures=("lyric_encoder.layers.#.self_attn.q_proj",), other_names=_inside_the_decoder)
+
+
+LANGUAGE_MODEL = Family(
+    "language model",
+    signatures=("layers.#.self_attn.o_proj", "layers.#.linear_attn.out_proj"),
+    # The towers that read pictures and sound are small, and an error there changes all that the model sees.
+    kept=("visual", r"vision_(?:model|tower|encoder)", r"audio_(?:model|tower)", "multi_modal_projector"),
+)
