@@ -1,4 +1,4 @@
-"""What a dialect makes of a file. Nothing past these types knows who wrote it."""
+"""A checkpoint as specs that load on demand. Nothing past these types knows who wrote the file."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from ..ops.decode import decode
 from ..ops.packed import PackedWeight
 from ..ops.scheme import Scheme
 from .files.stamps import FileStamp
@@ -16,8 +17,15 @@ from .files.stamps import FileStamp
 
 @dataclass(frozen=True)
 class Notice:
+    """A warning for the report, and what to do about it."""
+
     message: str
     remedy: str = ""
+
+
+@dataclass(frozen=True)
+class PartialNotice(Notice):
+    """The file may lack some of a model. A caller that checks every key against its own model can drop it."""
 
 
 @dataclass(frozen=True)
@@ -76,7 +84,7 @@ class LowRankSpec:
 
 @dataclass
 class Checkpoint:
-    """A checkpoint, understood. Each of its tensors is a marker, or belongs to exactly one entry below."""
+    """What a file holds, not loaded yet. Each of its tensors is a marker, or belongs to exactly one entry below."""
 
     path: Path
     file_bytes: int
@@ -91,3 +99,12 @@ class Checkpoint:
     load_warnings: list[Notice] = field(default_factory=list)  # It fills as tensors load, so pass it on uncopied.
     stamps: tuple[FileStamp, ...] = ()  # For `check_unchanged`. They keep no file open.
     stored_names: dict[str, tuple[str, ...]] = field(default_factory=dict)  # The file's own names for a renamed layer.
+
+
+def float_values(spec: LayerSpec | KitchenLayerSpec | TensorSpec) -> torch.Tensor:
+    """Loads a spec's values: float32 for a quantized layer, and any other tensor in its own dtype."""
+    if isinstance(spec, LayerSpec):
+        return decode(spec.load(), torch.float32)
+    if isinstance(spec, KitchenLayerSpec):
+        return spec.load(torch.float32).dequantize()
+    return spec.load()

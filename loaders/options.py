@@ -1,7 +1,4 @@
-"""The options of every way to load. They import nothing heavy, since ComfyUI reads them as it starts.
-
-The choices of the `quantize` option that are not simply the name of one of our formats. Imports nothing.
-"""
+"""The options of every way to load. They import nothing heavy, since ComfyUI reads them as it starts."""
 
 from __future__ import annotations
 
@@ -23,7 +20,6 @@ QUANTIZE_FORMATS = (
     "nvfp4",
     "mixed",
     "fp8w8a8-pt",
-    "vllm-fp8w8a8-pt",
     "int8-convrot",
 )
 CHOICES = {
@@ -46,6 +42,7 @@ class Options:
     precise_steps: float = 0.2  # The share of the first sampling steps that avoid 4-bit activations.
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "quantize", full_name(self.quantize))
         for name, choices in CHOICES.items():
             if getattr(self, name) not in choices:
                 raise ValueError(f"{name} must be one of {', '.join(choices)}, not {getattr(self, name)!r}.")
@@ -63,11 +60,12 @@ class Options:
         return math.floor(self.precise_steps * total_steps + 1e-6)  # Widgets give 0.3 as 0.29999999.
 
 
+# The choices of `quantize` that are not simply the name of one of our formats.
 MIXED = "mixed"
 PER_PART = "fp8w8a8-pt"
 INT8 = "int8-convrot"
-_ALIASES = {"vllm-fp8w8a8-pt": PER_PART}
 
 
 def full_name(format: str) -> str:
-    return _ALIASES.get(format, format)
+    """Resolves the second name that the API and stored recipes may give a format. No list of choices shows it."""
+    return PER_PART if format == "vllm-fp8w8a8-pt" else format

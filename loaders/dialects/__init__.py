@@ -1,8 +1,8 @@
 """One module for each way to store a layer, with a `Dialect` record. The first to claim a layer reads it."""
 
 from . import (
-    comfyui_host,
     compressed_tensors,
+    kitchen,
     lightx2v,
     lookalikes,
     plain_fp8,
@@ -17,7 +17,7 @@ DIALECTS = [
     torchao.DIALECT,
     quanto.DIALECT,
     quantloader.DIALECT,
-    comfyui_host.DIALECT,
+    kitchen.DIALECT,
     sdnq.DIALECT,
     compressed_tensors.DIALECT,
     lightx2v.DIALECT,

@@ -4,11 +4,10 @@ Its own scales are in row order. FastVideo uses the same names for swizzled ones
 key names, and are read by `scaled_fp8` and `lookalikes`.
 """
 
-from ..evidence.config import COMPRESSED_TENSORS
 from ..evidence.scale_order import order_of, tested_order
-from ..reading.dialect import Dialect
-from ..reading.grouped import Grouped, codes_per_byte, formats_held
-from ..reading.stored import Specs, StoredFile, StoredLayer
+from ..files.config import COMPRESSED_TENSORS
+from ..stored.grouped import Grouped, codes_per_byte, formats_held
+from ..stored.layer import Dialect, Specs, StoredFile, StoredLayer
 
 _FASTVIDEO_METHOD = "nvfp4"
 _SETTINGS = """

@@ -7,9 +7,8 @@ import torch
 
 from ...ops.formats import NVFP4
 from ..evidence.scale_order import order_of, tested_order
-from ..reading.dialect import Dialect
-from ..reading.grouped import Grouped
-from ..reading.stored import Lazy, Specs, StoredFile, StoredLayer
+from ..stored.grouped import Grouped
+from ..stored.layer import Dialect, Lazy, Specs, StoredFile, StoredLayer
 
 
 def claims(layer: StoredLayer) -> bool:

@@ -16,13 +16,12 @@ from ...ops.formats import CODE_TYPES, FORMATS, MXFP8, Format
 from ...ops.packed import PackedWeight
 from ...ops.swizzle import swizzled_shape
 from ..checkpoint import Notice
-from ..evidence import modelopt
-from ..evidence.config import MODELOPT
 from ..evidence.scale_order import LIKELY_LEAD, doubt_order, find_order, order_of
+from ..files.config import MODELOPT
 from ..files.shards import has_export_name
-from ..reading.dialect import Dialect
-from ..reading.grouped import Grouped, codes_per_byte, usual_format, usual_grouped
-from ..reading.stored import Specs, StoredFile, StoredLayer
+from ..stored.grouped import Grouped, codes_per_byte, usual_format, usual_grouped
+from ..stored.layer import Dialect, Specs, StoredFile, StoredLayer
+from . import modelopt
 
 _COMFYUI = "ComfyUI"
 _SWAP = "swap_weight_nibbles"
@@ -30,7 +29,7 @@ _NONE = "none"  # As a doubt: no dialect gives the other reading.
 
 
 @dataclass(frozen=True)
-class _Verdict:
+class _ByteOrder:
     producer: str
     swizzled: bool
     reason: str
@@ -82,30 +81,30 @@ def _modelopt_trace(source: StoredFile, first: Grouped) -> str:
     return config.place if own else ""
 
 
-def _declared(items: list[Grouped], source: StoredFile, order: bool | None, why: str) -> _Verdict:
+def _declared(items: list[Grouped], source: StoredFile, order: bool | None, why: str) -> _ByteOrder:
     """For layers that ComfyUI's markers declare, with no trace of ModelOpt, and whose grids could be swizzled."""
     reason = "ComfyUI's markers declare them, and nothing of this file's names ModelOpt"
     if items[0].layer.declared_by == "comfy_quant":
         if order is False:
-            return _Verdict(_COMFYUI, True, f"{reason}, but {why}", '"modelopt"')
+            return _ByteOrder(_COMFYUI, True, f"{reason}, but {why}", '"modelopt"')
     elif order is False:  # ModelOpt can write the header's table too.
-        return _Verdict(MODELOPT, False, f"the header declares them as ComfyUI does, but {why}", '"comfyui"')
+        return _ByteOrder(MODELOPT, False, f"the header declares them as ComfyUI does, but {why}", '"comfyui"')
     elif items[0].has_nibbles and has_export_name(source.files.files[0]):
         config = source.sidecar.config
         if config and config.producer == MODELOPT and config.covers({CODE_TYPES[items[0].format.codes].bits}):
             reason = f"the header declares them as ComfyUI does, but {config.place} names ModelOpt"
-            return _Verdict(_COMFYUI, True, reason, '"modelopt-swizzled"')
-    return _Verdict(_COMFYUI, True, reason)
+            return _ByteOrder(_COMFYUI, True, reason, '"modelopt-swizzled"')
+    return _ByteOrder(_COMFYUI, True, reason)
 
 
-def _chosen(items: list[Grouped], source: StoredFile) -> _Verdict:
+def _chosen(items: list[Grouped], source: StoredFile) -> _ByteOrder:
     chosen = _COMFYUI if source.dialect == "comfyui" else MODELOPT
     swizzled = chosen == _COMFYUI or (items[0].has_nibbles and source.dialect == "modelopt-swizzled")
     doubt_order(items, source, swizzled, "the dialect option", 'If the output is noise, set dialect to "auto".')
-    return _Verdict(chosen, swizzled, f'dialect is set to "{source.dialect}"')
+    return _ByteOrder(chosen, swizzled, f'dialect is set to "{source.dialect}"')
 
 
-def _from_modelopt(items: list[Grouped], source: StoredFile, place: str, order: bool | None, why: str) -> _Verdict:
+def _from_modelopt(items: list[Grouped], source: StoredFile, place: str, order: bool | None, why: str) -> _ByteOrder:
     declared_by, has_nibbles, doubt = items[0].layer.declared_by, items[0].has_nibbles, ""
     if order is None:
         order = source.sidecar.declared_order()
@@ -119,11 +118,11 @@ def _from_modelopt(items: list[Grouped], source: StoredFile, place: str, order: 
     if has_nibbles and source.sidecar.heed(_SWAP):
         # SGLang's way to say "high nibble first". Some builders set it without changing a byte.
         if swizzled:
-            return _Verdict(_COMFYUI, True, f"{place} sets {_SWAP}, and {why}", '"modelopt-swizzled"')
-        return _Verdict(
+            return _ByteOrder(_COMFYUI, True, f"{place} sets {_SWAP}, and {why}", '"modelopt-swizzled"')
+        return _ByteOrder(
             MODELOPT, False, f"{place} sets {_SWAP}, but {why}, which goes with the low nibble first", _NONE
         )
-    return _Verdict(MODELOPT, swizzled, f"{place} names ModelOpt, and {why}", doubt)
+    return _ByteOrder(MODELOPT, swizzled, f"{place} names ModelOpt, and {why}", doubt)
 
 
 def _is_from_lightricks(source: StoredFile) -> bool:
@@ -132,7 +131,7 @@ def _is_from_lightricks(source: StoredFile) -> bool:
     return has_config and "model.diffusion_model.transformer_blocks.0.scale_shift_table" in source.files.entries
 
 
-def _decide(items: list[Grouped], source: StoredFile) -> _Verdict:
+def _decide(items: list[Grouped], source: StoredFile) -> _ByteOrder:
     source.sidecar.declared_order()  # Heeded, if only where the data does not show the order.
     if source.dialect != "auto":
         source.sidecar.heed(_SWAP)
@@ -143,14 +142,14 @@ def _decide(items: list[Grouped], source: StoredFile) -> _Verdict:
     if items[0].layer.declared_by and (order is not False or all(item.fits(swizzled=True) for item in items)):
         return _declared(items, source, order, why)
     if order is False:
-        return _Verdict(MODELOPT, False, why)
+        return _ByteOrder(MODELOPT, False, why)
     if not items[0].has_nibbles:
-        return _Verdict(_COMFYUI, True, why) if order else _Verdict(MODELOPT, False, why, undecided=True)
+        return _ByteOrder(_COMFYUI, True, why) if order else _ByteOrder(MODELOPT, False, why, undecided=True)
     if order and any(map(_unlike_comfyui, items)):
-        return _Verdict(MODELOPT, True, f"{why}, and the padding is not ComfyUI's")
+        return _ByteOrder(MODELOPT, True, f"{why}, and the padding is not ComfyUI's")
     if _is_from_lightricks(source):
-        return _Verdict(_COMFYUI, True, f"it is laid out as Lightricks publish LTX, and {why}")
-    return _Verdict(_COMFYUI, True, f"no marker or config names their producer, and {why}", undecided=True)
+        return _ByteOrder(_COMFYUI, True, f"it is laid out as Lightricks publish LTX, and {why}")
+    return _ByteOrder(_COMFYUI, True, f"no marker or config names their producer, and {why}", undecided=True)
 
 
 def _load_if_all_agree(item: Grouped, refusal: Notice) -> PackedWeight:
@@ -167,33 +166,33 @@ def _load_if_all_agree(item: Grouped, refusal: Notice) -> PackedWeight:
 
 
 def _read_alike(items: list[Grouped], source: StoredFile) -> Specs:
-    verdict, name = _decide(items, source), items[0].format.name.upper()
-    low_first = verdict.producer == MODELOPT
-    if verdict.undecided:
+    layout, name = _decide(items, source), items[0].format.name.upper()
+    low_first = layout.producer == MODELOPT
+    if layout.undecided:
         # The report can still describe the file, so the refusal waits until a weight is loaded.
         others = '"modelopt-swizzled", then "modelopt"' if items[0].has_nibbles else '"modelopt"'
         refusal = Notice(
-            f"The byte order of the {name} layers is ambiguous: {verdict.reason}.",
+            f"The byte order of the {name} layers is ambiguous: {layout.reason}.",
             f'Set dialect to "comfyui"; if the output is noise, try {others}.',
         )
         source.warnings.append(refusal)
     else:
         nibbles = f"{'low' if low_first else 'high'} nibble first, " if items[0].has_nibbles else ""
-        order = f"{nibbles}{'swizzled' if verdict.swizzled else 'linear'} scales"
-        source.evidence.append(f"{name} layers are read as {verdict.producer}'s ({order}): {verdict.reason}.")
-    if verdict.doubt:
-        message = f"The evidence on the byte order of the {name} layers is not conclusive: {verdict.reason}."
-        way_out = "use another version of the model" if verdict.doubt == _NONE else f"set dialect to {verdict.doubt}"
+        order = f"{nibbles}{'swizzled' if layout.swizzled else 'linear'} scales"
+        source.evidence.append(f"{name} layers are read as {layout.producer}'s ({order}): {layout.reason}.")
+    if layout.doubt:
+        message = f"The evidence on the byte order of the {name} layers is not conclusive: {layout.reason}."
+        way_out = "use another version of the model" if layout.doubt == _NONE else f"set dialect to {layout.doubt}"
         source.warnings.append(Notice(message, f"If the output is noise, {way_out}."))
 
     for item in items:
-        swizzled = order_of(item, verdict.swizzled) if source.dialect == "auto" and low_first else verdict.swizzled
+        swizzled = order_of(item, layout.swizzled) if source.dialect == "auto" and low_first else layout.swizzled
         spec = item.spec(swizzled=swizzled, low_first=low_first)
-        if verdict.undecided:
+        if layout.undecided:
             spec = replace(spec, load=partial(_load_if_all_agree, item, refusal))
         by_ctq = not low_first and "orig_dtype" in item.layer.declaration
         source.producers[
-            "unknown producer" if verdict.undecided else "convert_to_quant" if by_ctq else verdict.producer
+            "unknown producer" if layout.undecided else "convert_to_quant" if by_ctq else layout.producer
         ] += 1
         yield item.layer, spec
 

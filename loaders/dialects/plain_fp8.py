@@ -10,9 +10,8 @@ import torch
 from ..checkpoint import LayerSpec, Notice, TensorSpec
 from ..errors import list_briefly
 from ..files.header import Entry
-from ..reading.canonical import decoded_spec, fp8_spec
-from ..reading.dialect import Dialect
-from ..reading.stored import CODES, Specs, StoredFile, StoredLayer
+from ..stored.layer import CODES, Dialect, Specs, StoredFile, StoredLayer
+from ..stored.specs import decoded_spec, fp8_spec
 
 _EMBEDDING = re.compile(r"(^|\.)(shared|wte|embed_tokens\w*|\w*embeddings?|relative_attention_bias)$")
 _SAMPLE_BYTES = 1 << 14

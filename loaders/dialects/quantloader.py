@@ -1,4 +1,4 @@
-"""This pack's own declaration, which `serialize.py` writes for layers that ComfyUI's formats cannot hold."""
+"""This pack's own declaration, which `save.py` writes for layers that ComfyUI's formats cannot hold."""
 
 from ...ops.formats import FORMATS, PER_CHANNEL, PER_TENSOR, Format
 from ...ops.scheme import Scheme
@@ -6,11 +6,10 @@ from ..checkpoint import LayerSpec
 from ..errors import shortened
 from ..evidence.scale_order import doubt_order
 from ..files.header import ASK_AUTHOR
-from ..reading.canonical import fp8_spec, matrix_shape
-from ..reading.dialect import ANY_FORMAT, Dialect
-from ..reading.grouped import usual_grouped
-from ..reading.stored import Specs, StoredFile, StoredLayer
 from ..save import OWN_FORMAT, OWN_FORMAT_VERSION
+from ..stored.grouped import usual_grouped
+from ..stored.layer import ANY_FORMAT, Dialect, Specs, StoredFile, StoredLayer
+from ..stored.specs import fp8_spec, matrix_shape
 
 
 def claims(layer: StoredLayer) -> bool:

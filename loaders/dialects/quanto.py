@@ -1,8 +1,7 @@
 """FP8 from optimum-quanto: `weight._data` times `weight._scale`."""
 
 from ..evidence.tiles import Scaled
-from ..reading.dialect import Dialect
-from ..reading.stored import Specs, StoredFile, StoredLayer
+from ..stored.layer import Dialect, Specs, StoredFile, StoredLayer
 from .scaled_fp8 import fp8_specs
 
 _CODES, _SCALE = "weight._data", "weight._scale"

@@ -9,13 +9,12 @@ import torch
 from ...ops.formats import FP8, FP8_DTYPES, PER_CHANNEL, PER_TENSOR
 from ..checkpoint import Notice, TensorSpec
 from ..errors import list_briefly
-from ..evidence.config import COMPRESSED_TENSORS, DEEPSEEK, MODELOPT
-from ..evidence.modelopt import FP8_LABELS
 from ..evidence.tiles import Scaled, find_tiles
+from ..files.config import COMPRESSED_TENSORS, DEEPSEEK, MODELOPT
 from ..files.header import E8M0, Entry
-from ..reading.canonical import decoded_spec, fp8_codes, fp8_spec, matrix_shape
-from ..reading.dialect import Dialect
-from ..reading.stored import CODES, Lazy, Specs, StoredFile, StoredLayer, suffix
+from ..stored.layer import CODES, Dialect, Lazy, Specs, StoredFile, StoredLayer, suffix
+from ..stored.specs import decoded_spec, fp8_codes, fp8_spec, matrix_shape
+from .modelopt import FP8_LABELS
 
 _SCALE_KEYS = ("weight_scale", "scale_weight", "weight_scale_inv")  # All three multiply.
 # convert_to_quant appends the scales' granularity to ComfyUI's labels.

@@ -9,9 +9,8 @@ from dataclasses import replace
 from ...ops.formats import PER_CHANNEL
 from ..checkpoint import LayerSpec, Notice
 from ..files.header import Entry
-from ..reading.canonical import fp8_spec
-from ..reading.dialect import Dialect
-from ..reading.stored import CODES, Specs, StoredFile, StoredLayer
+from ..stored.layer import CODES, Dialect, Specs, StoredFile, StoredLayer
+from ..stored.specs import fp8_spec
 
 _METHOD = "sdnq"
 # Those that matter leave a tensor of their own, such as svd_up or zero_point, which is refused. use_hadamard does not.

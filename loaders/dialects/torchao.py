@@ -10,10 +10,9 @@ from ..errors import shortened
 from ..evidence.scale_order import order_of, tested_order
 from ..evidence.tiles import Scaled
 from ..files.header import Entry, parse_json, whole_numbers
-from ..reading.canonical import matrix_shape, one
-from ..reading.dialect import Dialect
-from ..reading.grouped import Grouped, codes_per_byte, formats_held
-from ..reading.stored import Specs, StoredFile, StoredLayer
+from ..stored.grouped import Grouped, codes_per_byte, formats_held
+from ..stored.layer import Dialect, Specs, StoredFile, StoredLayer
+from ..stored.specs import matrix_shape, one
 from .scaled_fp8 import fp8_specs
 
 _TYPES = ("Float8Tensor", "MXTensor", "NVFP4Tensor")

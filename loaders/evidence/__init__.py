@@ -1,1 +1,1 @@
-"""What tells look-alike files apart: configs, declarations, tile sizes and scale order."""
+"""What a file shows about itself: declarations, tile sizes, scale order, missing blocks and unfinished downloads."""

@@ -9,9 +9,9 @@ import re
 from collections import Counter
 from itertools import pairwise
 
-from ..checkpoint import Notice
+from ..checkpoint import PartialNotice
 from ..errors import CheckpointError, list_briefly, shortened
-from ..reading.stored import StoredFile, StoredLayer
+from ..stored.layer import StoredFile, StoredLayer
 
 _BLOCK = re.compile(r"((?:.*?\.)??(?:\w*blocks?|\w*layers?|h))\.([0-9]{1,4})(?:\.|$)(.*)")
 _ATTENTION = re.compile(r"attn|attention|linear1", re.IGNORECASE)  # Flux's single blocks fuse both in `linear1`.
@@ -87,7 +87,7 @@ def _fault(stack: str, blocks: _Blocks, source: StoredFile) -> str:
     if not _is_full(blocks[index]):
         return fault
     if len(blocks) > 2:  # Of two blocks, either may be the unusual one.
-        source.warnings.append(Notice(f"It may be only a part of a model: {fault}.", _GET_WHOLE))
+        source.warnings.append(PartialNotice(f"It may be only a part of a model: {fault}.", _GET_WHOLE))
     return ""
 
 
@@ -98,7 +98,7 @@ def _check_depth(source: StoredFile, stacks: dict[str, _Blocks]) -> None:
     for setting in _DEPTH_SETTINGS:
         if type(depth := config.get(setting)) is int and depth > held:
             message = f"It may be only a part of a model: it has {held} blocks, and its config.json counts {depth}."
-            source.warnings.append(Notice(message, _GET_WHOLE))
+            source.warnings.append(PartialNotice(message, _GET_WHOLE))
 
 
 def check_blocks(source: StoredFile, layers: dict[str, StoredLayer], refuse: bool) -> None:
@@ -108,5 +108,5 @@ def check_blocks(source: StoredFile, layers: dict[str, StoredLayer], refuse: boo
         if fault and refuse and not _is_add_on(stack, stacks):
             raise CheckpointError(source.files.path, f"It is only a part of a model: {fault}.", _GET_WHOLE)
         if fault:
-            source.warnings.append(Notice(f"It may be only a part of a model: {fault}.", _GET_WHOLE))
+            source.warnings.append(PartialNotice(f"It may be only a part of a model: {fault}.", _GET_WHOLE))
     _check_depth(source, stacks)

@@ -8,12 +8,11 @@ import torch
 
 from ...ops.formats import FP8
 from ..errors import CheckpointError, list_briefly, shortened
+from ..files.config import LAYER_TABLE_KEY
 from ..files.header import ASK_AUTHOR, DOWNLOAD_AGAIN, parse_json
-from ..reading.dialect import ANY_FORMAT, INTEGER
-from ..reading.grouped import usual_format
-from ..reading.stored import StoredFile, StoredLayer
 from ..save import OWN_FORMAT
-from .config import LAYER_TABLE_KEY
+from ..stored.grouped import usual_format
+from ..stored.layer import ANY_FORMAT, INTEGER, StoredFile, StoredLayer
 
 MAX_DECLARATION_BYTES = 1 << 16
 

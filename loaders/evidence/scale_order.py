@@ -11,8 +11,8 @@ import torch
 from ...ops.decode import code_table
 from ...ops.swizzle import TILE_ROWS, unswizzle
 from ..checkpoint import Notice
-from ..reading.grouped import Grouped
-from ..reading.stored import StoredFile
+from ..stored.grouped import Grouped
+from ..stored.layer import StoredFile
 
 _MOST_SAMPLES = 96  # Each is 128 rows of one layer.
 _MOST_BYTES = 4 << 20

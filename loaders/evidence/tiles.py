@@ -11,10 +11,10 @@ import torch.nn.functional as F
 from ...ops.formats import CODE_MAX, FP8_DTYPES
 from ..checkpoint import Notice
 from ..errors import list_briefly
+from ..files.config import DEEPSEEK
 from ..files.header import ASK_AUTHOR, Entry
-from ..reading.canonical import fp8_codes
-from ..reading.stored import StoredFile, StoredLayer, suffix
-from .config import DEEPSEEK
+from ..stored.layer import StoredFile, StoredLayer, suffix
+from ..stored.specs import fp8_codes
 
 Tile = tuple[int, int]
 

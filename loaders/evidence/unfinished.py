@@ -8,15 +8,15 @@ from __future__ import annotations
 
 import re
 from bisect import bisect_right
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from itertools import groupby
 
 from ..checkpoint import Notice
 from ..errors import CheckpointError, list_briefly
 from ..files.header import Entry
 from ..files.held import HeldFile
 from ..files.model_files import ModelFiles
-from ..files.zero_runs import probe_stride, zero_runs
-from ..reading.stored import StoredFile, StoredLayer
+from ..stored.layer import StoredFile, StoredLayer
 
 _UNFINISHED = "The download is unfinished: the file has its full size, but {} holds zeros where data should be."
 _FINISH = "Let the download finish, or delete the file and download it again."
@@ -31,6 +31,58 @@ _BOUNDARY_SLACK = 16  # The values beside a zero tensor may begin or end with so
 _STARTS_AT_ZERO = re.compile(r"zero|controlnet|(before|after)_proj")
 _MOST_SCALE_PADDING = 2048  # In bytes that lie together.
 _ONE_VALUE = re.compile(rb"(.)\1{15}", re.DOTALL)
+_WINDOW = 128  # No trained weight has this many zero bytes in a row by chance.
+_USUAL_PROBES = 2048
+_WIDEST_STRIDE = 8 << 20  # Downloaders fetch a large file in pieces of about this size, or larger.
+_MOST_HOLES = 256
+_READ_WHOLE = 8 << 20  # Up to this size, one read is quicker than the probes.
+
+
+def _probe_stride(model_bytes: int) -> int:
+    return min(max(model_bytes // _USUAL_PROBES, _WINDOW), _WIDEST_STRIDE)
+
+
+def _zero_test(file: HeldFile) -> Callable[[int], bool]:
+    """Whether the window at a position is all zeros."""
+    if file.stamp.size <= _READ_WHOLE:
+        content = file.read(0, file.stamp.size)
+        return lambda position: content.count(0, position, position + _WINDOW) == _WINDOW
+    return lambda position: file.read(position, _WINDOW).count(0) == _WINDOW
+
+
+def _outermost(is_zero: Callable[[int], bool], zero: int, data: int) -> int:
+    """The window of zeros that is nearest to `data`, by bisection."""
+    while abs(zero - data) > 1:
+        middle = (zero + data) // 2
+        if is_zero(middle):
+            zero = middle
+        else:
+            data = middle
+    return zero
+
+
+def _find_zero_runs(file: HeldFile, data_start: int, stride: int) -> list[range]:
+    """The long runs of zero bytes, from a few thousand short reads. Each run's ends are exact.
+
+    Between them, only the probes are known to be zero.
+    """
+    last = file.stamp.size - _WINDOW
+    if last < data_start:
+        return []
+    holes = [hole for hole in file.holes(_MOST_HOLES) if data_start <= hole <= last]
+    probes = sorted({*range(data_start, last, stride), *holes, last})
+    is_zero, runs = _zero_test(file), []
+    for all_zero, group in groupby(range(len(probes)), key=lambda index: is_zero(probes[index])):
+        indexes = list(group)
+        if not all_zero:
+            continue
+        start, end = probes[indexes[0]], probes[indexes[-1]]
+        if start > data_start:
+            start = _outermost(is_zero, start, probes[indexes[0] - 1])
+        if end < last:
+            end = _outermost(is_zero, end, probes[indexes[-1] + 1])
+        runs.append(range(start, end + _WINDOW))
+    return runs
 
 
 def _row_bytes(entry: Entry) -> int:
@@ -121,7 +173,7 @@ def _is_lost_scale(files: ModelFiles, scale: Entry, codes: Entry, part: range) -
     return True
 
 
-class _Judge:
+class _ZeroCheck:
     def __init__(self, source: StoredFile, layers: Iterable[StoredLayer]) -> None:
         self.files = source.files
         self.codes_under: dict[str, Entry] = {}  # By the key of each scale.
@@ -132,7 +184,7 @@ class _Judge:
                 scales = (layer.parts.get(key) for key in source.vocabulary.scale_keys)
                 self.codes_under.update({scale.key: codes for scale in scales if scale is not None})
 
-    def proof(self, file: HeldFile, entries: list[Entry], run: range) -> Entry | None:
+    def find_damage(self, file: HeldFile, entries: list[Entry], run: range) -> Entry | None:
         """A tensor that cannot have been written with these zeros."""
         for entry, edge, zeros_follow in ((entries[0], run.start, True), (entries[-1], run.stop, False)):
             # Swizzled scales have no rows, and padding among them.
@@ -145,7 +197,7 @@ class _Judge:
                 return entry
         return None
 
-    def suspects(self, file: HeldFile, entries: list[Entry], run: range) -> list[str]:
+    def find_suspects(self, file: HeldFile, entries: list[Entry], run: range) -> list[str]:
         """The weights in a run that proves nothing, if a model is unlikely to have so many zeros together."""
         ends_file = run.stop == file.stamp.size
         if _fills_whole_tensors(entries, run) and not ends_file:
@@ -160,7 +212,7 @@ class _Judge:
 
 
 def refuse_unfinished(source: StoredFile, layers: Iterable[StoredLayer]) -> None:
-    files, judge = source.files, _Judge(source, layers)
+    files, check = source.files, _ZeroCheck(source, layers)
     by_file: dict[HeldFile, list[Entry]] = {}
     for entry in sorted(files.entries.values(), key=lambda entry: entry.offset):
         if entry.nbytes:
@@ -168,12 +220,12 @@ def refuse_unfinished(source: StoredFile, layers: Iterable[StoredLayer]) -> None
     suspects = []
     for file, entries in by_file.items():
         offsets = [entry.offset for entry in entries]
-        for run in zero_runs(file, offsets[0], probe_stride(files.file_bytes)):
+        for run in _find_zero_runs(file, offsets[0], _probe_stride(files.file_bytes)):
             covered = entries[bisect_right(offsets, run.start) - 1 : bisect_right(offsets, run.stop - 1)]
-            if damaged := judge.proof(file, covered, run):
+            if damaged := check.find_damage(file, covered, run):
                 name, suffix = source.vocabulary.split(damaged.key)
                 raise CheckpointError(file.path, _UNFINISHED.format(f"this layer's {suffix}"), _FINISH, name or suffix)
-            suspects += judge.suspects(file, covered, run)
+            suspects += check.find_suspects(file, covered, run)
     if suspects:
         message = f"{list_briefly(suspects)}: long runs of zeros, as in an unfinished download."
         source.warnings.append(Notice(message, "If the result is wrong, delete the file and download it again."))

@@ -8,8 +8,8 @@ from typing import Any
 
 from ..checkpoint import Notice
 from ..errors import CheckpointError, list_briefly, shortened
-from ..reading.stored import StoredFile, StoredLayer
-from .config import MODELOPT, QuantizationConfig
+from ..files.config import MODELOPT, QuantizationConfig
+from ..stored.layer import StoredFile, StoredLayer
 
 _ROTATES = re.compile(r"hadamard|rotat|convrot|quarot|spinquant|transform(?!er)", re.IGNORECASE)
 _REARRANGES = re.compile(r"permut|shuffl|interleav|reorder|transpos|swap", re.IGNORECASE)

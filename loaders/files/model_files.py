@@ -1,10 +1,4 @@
-"""Reads one tensor of a file that may be larger than the machine's memory.
-
-safetensors maps a whole file copy-on-write. Linux refuses that beyond RAM plus swap, and Windows charges it all to the
-page file. A 16-bit model that needs quantizing is often that large, so here each tensor is mapped by itself.
-
-A model's files as one table of tensors. They stay open, and nothing is mapped until a tensor is asked for.
-"""
+"""A model's files as one table of tensors. They stay open, and nothing is read until a tensor is asked for."""
 
 from __future__ import annotations
 
@@ -15,11 +9,10 @@ from pathlib import Path
 import torch
 from safetensors import SafetensorError, safe_open
 
-from ..checkpoint import Notice
-from ..errors import CheckpointError, shortened
+from ..errors import CheckpointError
 from .header import ASK_AUTHOR, E8M0, F4, Entry
 from .held import HeldFile, unreadable
-from .shards import MODEL_SUFFIXES, read_headers
+from .shards import read_headers
 
 # Smaller tensors are read, since each mapping holds one of a process's few file handles.
 _LEAST_MAPPED_BYTES = 64 << 20
@@ -37,7 +30,7 @@ def tensor_by_itself(file: HeldFile, entry: Entry) -> torch.Tensor:
     return tensor
 
 
-OpenFile = Callable[[Path], dict[str, torch.Tensor]]
+OpenFile = Callable[[Path], dict[str, torch.Tensor] | None]
 _Mapping = Callable[[str], torch.Tensor]
 
 
@@ -62,7 +55,6 @@ class ModelFiles:
                     raise CheckpointError(path, cause, "Download all shards from the same version of the model.", key)
         if not self.entries:
             raise CheckpointError(path, "It holds no tensors.", ASK_AUTHOR)
-        self.warnings: list[Notice] = []  # They arise only as tensors load.
         self._open_file = open_file
         self._mappings: dict[Path, _Mapping | None] = dict.fromkeys(self.files) if streams else {}
 
@@ -70,25 +62,13 @@ class ModelFiles:
         for file in self.held.values():
             file.close()
 
-    def _map_with_host(self, path: Path) -> _Mapping | None:
-        # A host would take a file with any other suffix for a pickle.
-        if self._open_file is None or path.suffix.lower() not in MODEL_SUFFIXES:
-            return None
-        try:
-            return self._open_file(path).__getitem__
-        except Exception as error:  # It has no error type of its own, not even for a dtype that it does not know.
-            failure = shortened(f"{type(error).__name__}: {error}")
-            message = f"ComfyUI's own reader failed on {path.name} ({failure}), so the pack opened the file itself."
-            remedy = "The result is right, but the model may take more RAM. If it does, update ComfyUI."
-            self.warnings.append(Notice(message, remedy))
-            return None
-
     def _map(self, file: HeldFile) -> _Mapping | None:
         """Libraries open a file by its name, so what they map counts only while that name leads to our file."""
         if not file.still_has_its_name():
             return None
         try:
-            mapping = self._map_with_host(file.path) or safe_open(file.path, framework="pt", device="cpu").get_tensor
+            tensors = self._open_file(file.path) if self._open_file else None
+            mapping = tensors.__getitem__ if tensors else safe_open(file.path, framework="pt", device="cpu").get_tensor
         except (SafetensorError, UnicodeError, FileNotFoundError):
             return None  # Its header has passed our own checks, so this version lacks a dtype or cannot take the name.
         return mapping if file.still_has_its_name() else None

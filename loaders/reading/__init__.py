@@ -1,1 +1,1 @@
-"""From a file's tensors to layers: what the dialects work on, and the reader that runs them."""
+"""The reader, which runs the checks and the dialects over a safetensors file."""

@@ -11,8 +11,8 @@ import torch
 from ..checkpoint import Notice, TensorSpec
 from ..errors import list_briefly, shortened
 from ..files.header import Entry
-from .canonical import decoded_spec
-from .stored import StoredFile, StoredLayer
+from ..stored.layer import StoredFile, StoredLayer
+from ..stored.specs import decoded_spec
 
 # Names that only a quantizer gives, names that only a model gives, and names that are suspect beside codes.
 _QUANTIZER_KEY = re.compile(

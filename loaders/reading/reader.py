@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import traceback
 from collections.abc import Collection
 from functools import partial
@@ -11,26 +12,67 @@ from pathlib import Path
 import torch
 
 from ...ops.formats import CODE_TYPES
-from ..checkpoint import Checkpoint, KitchenLayerSpec, LayerSpec, Notice, TensorSpec
+from ..checkpoint import Checkpoint, KitchenLayerSpec, LayerSpec, Notice, TensorSpec, float_values
 from ..dialects import DIALECTS
-from ..errors import CheckpointError
-from ..evidence import config, declarations, unknown_settings
+from ..errors import CheckpointError, shortened
+from ..evidence import declarations, unknown_settings
 from ..evidence.blocks import check_blocks
 from ..evidence.unfinished import refuse_unfinished
+from ..files import config
 from ..files.model_files import ModelFiles, OpenFile
+from ..files.shards import MODEL_SUFFIXES
 from ..options import Options
-from .canonical import float_values
-from .dialect import Vocabulary
-from .grouped import formats_held
+from ..stored.grouped import formats_held
+from ..stored.layer import StoredFile, StoredLayer, Vocabulary
+from ..stored.specs import take_low_rank
 from .leftovers import read_leftovers
-from .low_rank import take_low_rank
-from .other_kinds import refuse_other_kinds
-from .stored import StoredFile, StoredLayer
 
 _Spec = LayerSpec | KitchenLayerSpec | TensorSpec
 
+_ADAPTER = re.compile(
+    r"[._](lora\d?[._](up|down|mid|A|B)|lora_linear_layer|lokr_[wt]\d\w*|hada_[wt]\d\w*|oft_blocks|diff(_[bm])?"
+    r"|dora_scale|lora_magnitude_vector)(\.|$)"
+)
+_LORA = (
+    "It is a LoRA, not a model.",
+    'Move it to the loras folder, and add it with "Load LoRA" or, in a wrapper graph, "WanVideo Lora Select".',
+)
+_NUNCHAKU = ("It is a Nunchaku (SVDQuant) model.", "Load it with the Nunchaku DiT loader from ComfyUI-nunchaku.")
+_BITSANDBYTES = (
+    "It is a bitsandbytes (NF4, FP4 or int8) model.",
+    'Load it with "CheckpointLoaderNF4" from ComfyUI_bitsandbytes_NF4, or use an FP8 or NVFP4 version.',
+)
+_GPTQ = ("It is a GPTQ or AWQ model.", "Load it with transformers, or use an FP8 or NVFP4 version.")
+_QUANTO = (
+    "It is in one of optimum-quanto's packed integer formats.",
+    "Load it with optimum-quanto, or use an FP8 or NVFP4 version.",
+)
+_KIND_BY_SUFFIX = {
+    **dict.fromkeys(("wscales", "wcscales", "wtscale", "wzeros", "smooth_factor"), _NUNCHAKU),
+    **dict.fromkeys(("bitsandbytes__nf4", "bitsandbytes__fp4", "quant_map", "SCB"), _BITSANDBYTES),
+    "qzeros": _GPTQ,
+    "qweight": _GPTQ,
+    "_data": _QUANTO,
+}
 
-def _group(source: StoredFile) -> dict[str, StoredLayer]:
+
+def _refuse_other_kinds(source: StoredFile, layers: dict[str, StoredLayer]) -> None:
+    """Raises for a safetensors file that is for another loader, and names that loader."""
+    files = source.files
+    suffixes = {name for layer in layers.values() if not layer.format for name in layer.parts}
+    if "qweight" in suffixes and "nunchaku" in files.metadata.get("model_class", "").lower():
+        raise CheckpointError(files.path, *_NUNCHAKU)
+    for name, kind in _KIND_BY_SUFFIX.items():
+        if name in suffixes:
+            raise CheckpointError(files.path, *kind)
+    # A model with adapters built in has a weight for each pair of them, and others besides.
+    matrices = [key for key, entry in files.entries.items() if len(entry.shape) >= 2]
+    adapters = sum(1 for key in matrices if _ADAPTER.search(key))
+    if adapters > 2 * (len(matrices) - adapters):
+        raise CheckpointError(files.path, *_LORA)
+
+
+def _group_by_layer(source: StoredFile) -> dict[str, StoredLayer]:
     layers: dict[str, StoredLayer] = {}
     for key, entry in source.files.entries.items():
         name, suffix = source.vocabulary.split(key)
@@ -54,7 +96,7 @@ def _survey(source: StoredFile, layers: dict[str, StoredLayer]) -> None:
 
 
 def _model_metadata(metadata: dict[str, str]) -> dict[str, str]:
-    """Without what describes the stored bytes, which would be wrong for any file written from this reading."""
+    """Without what describes the stored bytes, which would be wrong for any file written from this checkpoint."""
     spent = {config.CONFIG_KEY, config.LAYER_TABLE_KEY}.union(*(each.header_keys(metadata) for each in DIALECTS))
     return {key: value for key, value in metadata.items() if key not in spent}
 
@@ -109,14 +151,14 @@ def _fill(checkpoint: Checkpoint, source: StoredFile, layers: dict[str, StoredLa
     checkpoint.tensors.update(read_leftovers(source, layers, quantized))
 
 
-def _understand(source: StoredFile, whole: bool) -> Checkpoint:
+def _read(source: StoredFile, whole: bool, load_warnings: list[Notice]) -> Checkpoint:
     files = source.files
     if len(files.files) > 1:
         source.evidence.append(f"Its {len(files.files)} shards are read as one model.")
-    layers = _group(source)
+    layers = _group_by_layer(source)
     refuse_unfinished(source, layers.values())
     declarations.read_declarations(source, layers)
-    refuse_other_kinds(source, layers)
+    _refuse_other_kinds(source, layers)
     check_blocks(source, layers, refuse=whole)
     _survey(source, layers)
     specs = _run_dialects(source, layers)
@@ -132,7 +174,7 @@ def _understand(source: StoredFile, whole: bool) -> Checkpoint:
         tensors={},
         evidence=source.evidence,
         warnings=source.warnings,
-        load_warnings=files.warnings,
+        load_warnings=load_warnings,
         stamps=files.stamps,
     )
     _fill(checkpoint, source, layers, specs)
@@ -141,6 +183,19 @@ def _understand(source: StoredFile, whole: bool) -> Checkpoint:
     if source.sidecar.remark:
         source.evidence.append(source.sidecar.remark)
     return checkpoint
+
+
+def _open_with_host(open_file: OpenFile, warnings: list[Notice], path: Path) -> dict[str, torch.Tensor] | None:
+    if path.suffix.lower() not in MODEL_SUFFIXES:  # A host would take a file with any other suffix for a pickle.
+        return None
+    try:
+        return open_file(path)
+    except Exception as error:  # It has no error type of its own, not even for a dtype that it does not know.
+        failure = shortened(f"{type(error).__name__}: {error}")
+        message = f"ComfyUI's own reader failed on {path.name} ({failure}), so the pack opened the file itself."
+        remedy = "The result is right, but the model may take more RAM. If it does, update ComfyUI."
+        warnings.append(Notice(message, remedy))
+        return None
 
 
 def read_checkpoint(
@@ -152,13 +207,16 @@ def read_checkpoint(
     host_formats: Collection[str] = (),
     whole: bool = True,
 ) -> Checkpoint:
-    """Understands a safetensors file, any one of its shards, a shard index or a folder, without loading weights.
+    """Reads a safetensors file, any one of its shards, a shard index or a folder, without loading weights.
 
     `open_file` lets a host map each shard its own way, and `streams` maps none whole. `host_formats` are further
     `comfy_quant` formats that the host can load: layers in those become `KitchenLayerSpec`s. Without `whole`, missing
     blocks are only a warning.
     """
     Options(dialect=dialect)  # Raises for a name that is not a dialect.
+    load_warnings: list[Notice] = []
+    if open_file is not None:
+        open_file = partial(_open_with_host, open_file, load_warnings)
     try:
         files = ModelFiles(Path(path), open_file, streams=streams)
     except CheckpointError as error:
@@ -166,7 +224,7 @@ def read_checkpoint(
         raise
     source = StoredFile(files, config.Sidecar(files), Vocabulary(DIALECTS), dialect, host_formats)
     try:
-        return _understand(source, whole)
+        return _read(source, whole, load_warnings)
     except CheckpointError:
         files.close()  # The error's traceback would hold the files, and Windows could not then replace them.
         raise

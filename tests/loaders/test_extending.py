@@ -7,9 +7,9 @@ import torch
 
 from quantloader import CheckpointError
 from quantloader.loaders import dialects
-from quantloader.loaders.reading.canonical import fp8_spec
-from quantloader.loaders.reading.dialect import Dialect
 from quantloader.loaders.reading.reader import read_checkpoint
+from quantloader.loaders.stored.layer import Dialect
+from quantloader.loaders.stored.specs import fp8_spec
 from quantloader.ops.formats import FORMATS, PER_TENSOR, Format
 from support import dialect_writers as writers
 from support import reference

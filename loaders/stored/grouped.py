@@ -14,8 +14,8 @@ from ...ops.scheme import Scheme
 from ...ops.swizzle import TILE_ROWS, swizzle, swizzled_shape, unswizzle
 from ..checkpoint import LayerSpec
 from ..files.header import E8M0, Entry
-from .canonical import fp8_codes, matrix_shape, one, usable_input_scale, whole_axes
-from .stored import Lazy, StoredLayer, suffix
+from .layer import Lazy, StoredLayer, suffix
+from .specs import fp8_codes, matrix_shape, one, usable_input_scale, whole_axes
 
 _BYTES_AT_ONCE = 1 << 20
 _ROW_COL_PADDING = 16  # ModelOpt's `row_col` option pads the scale columns to this, whatever the codes' width.

@@ -16,9 +16,8 @@ from ..evidence.scale_order import doubt_order
 from ..evidence.unknown_settings import check_declarations
 from ..files.header import ASK_AUTHOR, Entry, whole_numbers
 from ..kitchen_formats import INTEGER_FORMATS, KitchenFormat, kitchen_format
-from ..reading.dialect import INTEGER, Dialect
-from ..reading.grouped import Grouped
-from ..reading.stored import Specs, StoredFile, StoredLayer
+from ..stored.grouped import Grouped
+from ..stored.layer import INTEGER, Dialect, Specs, StoredFile, StoredLayer
 
 _HARMLESS_FIELDS = ("num_experts", "per_row", "per_channel", "quant_group_size", "bits")
 _WIDTHS = (3, 4, 5, 6)  # Those of kitchen's grouped integers, which it tells from the size of a row.

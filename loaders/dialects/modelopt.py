@@ -1,7 +1,7 @@
 """The words that only NVIDIA ModelOpt writes. Its layers have ComfyUI's key names, so several dialects read them."""
 
 from ...ops.formats import NVFP4
-from ..reading.dialect import ANY_FORMAT
+from ..stored.layer import ANY_FORMAT
 
 FP8_LABELS = ("fp8", "fp8_per_channel_per_token", "fp8_pc_pt", "fp8_pb_wo", "fp8_pb_real")
 GROUPED_LABELS = {
