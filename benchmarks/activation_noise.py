@@ -1,31 +1,23 @@
-"""Rounds a layer's inputs as a GPU's 4-bit and 8-bit routes do, on any device."""
+"""The ways in which a whole model's linear layers are run for a figure of quality, all on a CPU."""
+
+from collections.abc import Callable
+from contextlib import contextmanager
+from typing import NamedTuple
 
 import checkout  # noqa: F401
 import torch
-import torch.nn.functional as F
 
 from quantloader.ops.formats import CODE_MAX, NVFP4
-from quantloader.ops.kernels.int8 import ROTATION
 from quantloader.ops.quantize.rounding import block_peaks, peak_of, round_, row_chunks
+from quantloader.ops.select import selector
+from support.emulator import RTX_30, emulate
 
 FP8_MAX, FP4_MAX = CODE_MAX["e4m3"], CODE_MAX["e2m1"]
 
 
-def in_fp8(x):
-    """One scale for each token."""
-    tokens = x.reshape(-1, x.shape[-1]).clone()
-    for rows in row_chunks(tokens):
-        scale = block_peaks(tokens[rows].abs()).clamp(min=1e-20)[:, None] / FP8_MAX
-        round_(tokens[rows].div_(scale), "e4m3").mul_(scale)
-    return tokens.view(x.shape)
-
-
-def in_rotated_int8(x):
-    """Each row through comfy-kitchen's quantizer and back. Its GEMM treats an input and a weight alike."""
-    width, kitchen = x.shape[-1], torch.ops.comfy_kitchen
-    rows = F.pad(x.reshape(-1, width), (0, -width % ROTATION))
-    codes, scale = kitchen.quantize_int8_convrot_weight(rows, ROTATION)
-    return kitchen.dequantize_int8_convrot_weight(codes, scale, ROTATION)[:, :width].reshape(x.shape)
+def in_stock_fp8(x):
+    """As stock ComfyUI on an RTX 40, for a file with no input_scale: a scale of 1, and larger values are clamped."""
+    return x.clamp(-FP8_MAX, FP8_MAX).to(torch.float8_e4m3fn).to(x.dtype)
 
 
 def in_4_bits(x):
@@ -36,3 +28,22 @@ def in_4_bits(x):
         steps = round_(peaks / (FP4_MAX * scale), "e4m3").clamp_(min=2.0**-9).mul_(scale)
         round_(groups[rows].div_(steps), "e2m1").mul_(steps)
     return groups.view(x.shape)
+
+
+class Inputs(NamedTuple):
+    """What becomes of a layer's input."""
+
+    rounding: Callable[[torch.Tensor], torch.Tensor] | None = None  # In software, before a float matmul.
+    on_int8: bool = False  # Our own default kernel, on an emulated RTX 30. Every input counts as long, like a video's.
+
+
+UNQUANTIZED, INT8, STOCK_FP8, FOUR_BITS = Inputs(), Inputs(on_int8=True), Inputs(in_stock_fp8), Inputs(in_4_bits)
+
+
+@contextmanager
+def on_int8():
+    before = selector.call_totals()
+    with emulate(RTX_30, triton=False, length_limits=(1, 1)):
+        yield
+    if set(selector.call_totals() - before) != {"int8"}:
+        raise RuntimeError(f"Not every layer ran on int8: {selector.call_totals() - before}")

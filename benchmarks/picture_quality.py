@@ -1,15 +1,15 @@
 """PSNR of a trained diffusion model's images against its float model's, for each way of quantizing it.
 
 The model is a small U-Net, not a video transformer. Needs diffusers, which downloads it. NVIDIA's ModelOpt joins in if
-it is installed. Activations are rounded in software, as a GPU's routes would round them.
+it is installed. The `int8` kernel runs on an emulated GPU, and other roundings of inputs are done in software.
 """
 
 import argparse
 import json
 import math
 import statistics
-import sys
 import tempfile
+from contextlib import nullcontext
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -17,46 +17,39 @@ from typing import NamedTuple
 
 import checkout  # noqa: F401
 import torch
-from activation_noise import in_4_bits, in_fp8, in_rotated_int8
+from activation_noise import FOUR_BITS, INT8, STOCK_FP8, UNQUANTIZED, Inputs, on_int8
 from picture_sheet import save_sheet
 from safetensors.torch import load_file
 from small_diffusion import sample, unet
 
 from quantloader import load_model
 from quantloader.convert import Calibrator, convert, save_calibration
-from quantloader.ops.decode import code_table
-from quantloader.ops.kernels.torch_backend import expand
-from quantloader.ops.tensor.layout import unwrap
 from support import reference
 from support.conversion import saved
 
 CALIBRATION_SEEDS = range(1000, 1006)
 BLOCK_LAYERS = {"include": "mid_block", "keep": "time_emb_proj"}  # The rules know only numbered blocks.
-EVERY_STEP = sys.maxsize
 
 
 class Row(NamedTuple):
     file: str
-    precise_steps: int | None = None  # With 4-bit activations, but in this many first steps. None: never rounded.
-    precise_in: str = "INT8"
+    setting: str = "matmul=exact"
+    inputs: Inputs = UNQUANTIZED
+    precise_steps: int = 0  # This many first steps run on int8.
 
     def __str__(self):
-        if self.precise_steps is None:
-            return self.file
-        if self.precise_steps == EVERY_STEP:
-            return f"{self.file}, {self.precise_in} activations"
-        after = f" after {self.precise_steps} in {self.precise_in}" if self.precise_steps else ""
-        return f"{self.file}, 4-bit activations{after}"
+        return f"{self.file}; {self.setting}"
 
 
 KITCHEN, MODELOPT, OURS, CALIBRATED = "NVFP4, comfy-kitchen", "NVFP4, ModelOpt", "NVFP4", "NVFP4, calibrated"
 PLAIN_FP8, CALIBRATED_FP8 = "FP8, absmax", "FP8, calibrated"
 ROWS = [
     *map(Row, (KITCHEN, MODELOPT, OURS, CALIBRATED, PLAIN_FP8, CALIBRATED_FP8)),
-    Row(KITCHEN, 0),
-    *(Row(CALIBRATED, steps) for steps in (0, 1, 2, 3)),
-    Row(CALIBRATED, 2, "FP8"),
-    *(Row(file, EVERY_STEP, kind) for file in (CALIBRATED, PLAIN_FP8) for kind in ("INT8", "FP8")),
+    Row(CALIBRATED, "defaults, RTX 30 and 40", INT8),
+    Row(CALIBRATED, "defaults, RTX 50", FOUR_BITS, precise_steps=2),
+    Row(CALIBRATED, "stock, RTX 50", FOUR_BITS),
+    Row(PLAIN_FP8, "defaults, RTX 30 and 40", INT8),
+    Row(PLAIN_FP8, "stock, RTX 40", STOCK_FP8),
 ]
 
 
@@ -90,41 +83,27 @@ def redrawn(state, layers, draw):
     return scaled, gains
 
 
-def as_fp8(weight):
-    if unwrap(weight).scheme.variant == "fp8-tensor":
-        return weight.dequantize()
-    codes, scale = expand(unwrap(weight))
-    return code_table("e4m3", codes.device)[codes.int()] * scale
-
-
-def as_rotated_int8(weight):
-    return in_rotated_int8(weight.dequantize())
-
-
-# How a precise step's GEMM rounds its input, and its weight once more.
-PRECISE_ROUNDINGS = {"INT8": (in_rotated_int8, as_rotated_int8), "FP8": (in_fp8, as_fp8)}
-
-
 def images_of(path, row, gains, seeds, steps):
-    in_8_bits, as_8_bits = PRECISE_ROUNDINGS[row.precise_in]
-    model, is_precise = unet(is_watched=row.precise_steps is not None), False
+    model, inputs = unet(is_watched=row.inputs != UNQUANTIZED), row.inputs
     load_model(model, path, dialect="modelopt" if row.file == MODELOPT else "auto")
     layers = {model.get_submodule(name): gain for name, gain in gains.items()}
     packed = {layer: layer.weight for layer in layers}
     for layer, gain in layers.items():
         layer.bias /= gain
-        if row.precise_steps is not None:
-            layer.register_forward_pre_hook(lambda _, args: in_8_bits(args[0]) if is_precise else in_4_bits(args[0]))
+        layer.register_forward_pre_hook(lambda _, args: inputs.rounding and inputs.rounding(args[0]))
+        layer.register_forward_hook(
+            lambda layer, _, y, gain=gain: (y - layer.bias) / gain + layer.bias if inputs.on_int8 else y
+        )
 
     def before_step(step):
-        nonlocal is_precise
-        is_precise = step < (row.precise_steps or 0)
-        if step in (0, row.precise_steps):
+        nonlocal inputs
+        inputs = INT8 if step < row.precise_steps else row.inputs
+        if step == row.precise_steps and not inputs.on_int8:
             for layer, gain in layers.items():
-                values = as_8_bits(packed[layer]) if is_precise else packed[layer].dequantize()
-                layer.weight = torch.nn.Parameter(values / gain[:, None], requires_grad=False)
+                layer.weight = torch.nn.Parameter(packed[layer].dequantize() / gain[:, None], requires_grad=False)
 
-    return sample(model, seeds, steps, before_step)
+    with on_int8() if row.inputs.on_int8 or row.precise_steps else nullcontext():
+        return sample(model, seeds, steps, before_step)
 
 
 def psnr(images, expected):
@@ -132,7 +111,7 @@ def psnr(images, expected):
 
 
 def print_table(results):
-    print("| Quantizer | Mean dB | Standard error | Range | Draws |\n|---|---|---|---|---|")
+    print("| Weights; setting | Mean dB | Standard error | Range | Draws |\n|---|---|---|---|---|")
     for row, values in results.items():
         error = statistics.stdev(values) / len(values) ** 0.5 if len(values) > 1 else math.nan
         spread = f"{min(values):.1f} to {max(values):.1f}"

@@ -85,7 +85,9 @@ def in_slices(
     if len(x) * width <= most_values:
         return multiply(x)
     y = x.new_empty((len(x), outputs))
-    step = roundup(max(1, min(most_values, MOST_ELEMENTS // 8) // width), 128)  # Each product is held beside the result.
+    step = roundup(
+        max(1, min(most_values, MOST_ELEMENTS // 8) // width), 128
+    )  # Each product is held beside the result.
     for start in range(0, len(x), step):
         y[start : start + step] = multiply(x[start : start + step])
     return y

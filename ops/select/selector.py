@@ -201,7 +201,11 @@ class Selector:
     def int8_linear(self, call: Call[Int8Weight], sample_tokens: int) -> torch.Tensor:
         """The same for a file's own INT8, whose GEMM is kitchen's on every device. Only the LoRA has a choice."""
         device, dtype, name = call.x.device, call.x.dtype, PLAIN
-        if call.branch is not None and Length.of(sample_tokens) is Length.LONG and devices.identify(device).kitchen_cuda:
+        if (
+            call.branch is not None
+            and Length.of(sample_tokens) is Length.LONG
+            and devices.identify(device).kitchen_cuda
+        ):
             name = self._checked_backend(
                 "int8", device, dtype, lambda name: check.check_add_to_int8(load_backend(name), device, dtype)
             )

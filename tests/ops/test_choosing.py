@@ -16,12 +16,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from quantloader.ops import devices
+from quantloader.ops.dispatch import packed_linear
 from quantloader.ops.formats import PER_CHANNEL
 from quantloader.ops.kernels import eager_backend
 from quantloader.ops.kernels.call import Call
 from quantloader.ops.select import check, selector, settings
 from quantloader.ops.select.case import Length
-from quantloader.ops.dispatch import packed_linear
 from quantloader.ops.select.table import KERNELS
 from quantloader.ops.tensor.layout import wrap
 from support.emulator import B200, H100, RTX_20, RTX_30, RTX_40, RTX_50, emulate

@@ -10,11 +10,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from quantloader.cli.bench.measure import peak_bytes
 from quantloader.ops import cpu, cpu_decode
 from quantloader.ops.decode import decode
+from quantloader.ops.dispatch import packed_linear
 from quantloader.ops.formats import FP8_DTYPES, PER_CHANNEL, PER_TENSOR
 from quantloader.ops.packed import PackedWeight
 from quantloader.ops.scheme import Scheme
-from quantloader.ops.dispatch import packed_linear
-from quantloader.ops.select import selector
 from quantloader.ops.tensor.layout import wrap
 from support.random_weights import random_weight
 from support.reference import relative_error

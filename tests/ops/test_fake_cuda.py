@@ -22,16 +22,20 @@ from quantloader.ops.scheme import ACTIVATION_MODES, Scheme
 from quantloader.ops.select import selector
 from quantloader.ops.select.case import FLOATS, Case
 from quantloader.ops.select.table import KERNELS
-from support.forced_kernels import PAIRS, can_run
 from support.fake_cuda import HAS_TRITON, fake_gpu, skip_on_a_real_gpu
-from support.fake_layers import gpu_of, empty, fake_branch, fake_weight, identified_as
+from support.fake_layers import empty, fake_branch, fake_weight, gpu_of, identified_as
 from support.fake_tensors import CUDA
+from support.forced_kernels import can_run
 
 CAPABILITIES = ((12, 0), (9, 0), (8, 9), (8, 6))
 BACKENDS = ("triton", "kitchen", "torch")
 SHAPES = ((5120, 13824), (200, 72))  # A real layer, and one that every kernel has to pad.
 KINDS = [
-    *(Scheme(each.name, each.codes, SHAPES[0], block) for each in (FP8, MXFP8, NVFP4) for block in each.variants.values()),
+    *(
+        Scheme(each.name, each.codes, SHAPES[0], block)
+        for each in (FP8, MXFP8, NVFP4)
+        for block in each.variants.values()
+    ),
     Scheme("fp8", "e5m2", SHAPES[0]),
     Scheme("nvfp4", "e2m1", SHAPES[0], PER_CHANNEL),
 ]
@@ -161,7 +165,15 @@ def _as_it_is(matrix, shape):
         ("fp8-scaled", (8, 9), float_gemms, "fp8_codes", _column_major, RuntimeError, "col_major"),
         ("fp8-rowwise", (9, 0), float_gemms, "output_scales", _half_scales, RuntimeError, "fp32"),
         ("fp8-mx", (12, 0), float_gemms, "_unit_block_scales", _unswizzled_scales, RuntimeError, "blockwise scaling"),
-        ("nvfp4", (12, 0), float_gemms, "padded", _as_it_is, (AssertionError, NoCapableBackendError), "dimensions|divisible"),
+        (
+            "nvfp4",
+            (12, 0),
+            float_gemms,
+            "padded",
+            _as_it_is,
+            (AssertionError, NoCapableBackendError),
+            "dimensions|divisible",
+        ),
         ("nvfp4", (12, 0), float_gemms, "E4M3", torch.uint8, NoCapableBackendError, "block_scale_a"),
         ("int8", (8, 6), int8, "padded", _as_it_is, (AssertionError, RuntimeError, ValueError), "divisible|must match"),
     ],

@@ -11,7 +11,7 @@ from comfy_kitchen.float_utils import from_blocked, to_blocked
 
 from quantloader.ops import cpu
 from quantloader.ops.decode import decode
-from quantloader.ops.formats import FP8, MXFP8, NVFP4, PER_CHANNEL
+from quantloader.ops.formats import FP8, NVFP4, PER_CHANNEL
 from quantloader.ops.kernels import eager_backend
 from quantloader.ops.kernels.backend import InputSpec, Scaling, load_backend
 from quantloader.ops.packed import PackedWeight

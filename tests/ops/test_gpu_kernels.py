@@ -7,9 +7,9 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from quantloader.ops.dispatch import packed_linear
 from quantloader.ops.kernels import operands
 from quantloader.ops.packed import PackedWeight
-from quantloader.ops.dispatch import packed_linear
 from quantloader.ops.select import selector
 from quantloader.ops.select.case import FLOATS
 from quantloader.ops.select.table import KERNELS, TABLE

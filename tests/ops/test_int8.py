@@ -57,7 +57,7 @@ def rtx_30(triton, **options):
     return emulate(RTX_30, triton=triton, length_limits=(2, 4), **options)
 
 
-@pytest.mark.parametrize("scheme", [fp8((3, 20), (19, 300)), mxfp8((16, 256)), nvfp4(shape=(20, 530))], ids=str)
+@pytest.mark.parametrize("scheme", [fp8((3, 20), (19, 300)), mxfp8((16, 256)), nvfp4(shape=(20, 530))], ids=lambda s: s.variant)
 def test_triton_writes_the_rotated_codes_that_kitchen_would(scheme):
     weight, value = random_weight(scheme)
     balance = 2.0 ** -torch.arange(scheme.shape[1]).remainder(3)
@@ -121,7 +121,10 @@ def test_a_lora_folded_into_stored_codes_has_its_whole_effect(options, triton):
         for share in (0.002, 0.05):
             (adapter, change), (opposite, _) = lora(original, share), lora(original, share, (-1.0,))
             y = linear(x, weight, None, branch=branch_of(adapter)).float()
-            effect, wanted = (y - linear(x, weight, None, branch=branch_of(opposite))) / 2, x.float() @ change.float().t()
+            effect, wanted = (
+                (y - linear(x, weight, None, branch=branch_of(opposite))) / 2,
+                x.float() @ change.float().t(),
+            )
             assert (effect * wanted).sum() / wanted.square().sum() == pytest.approx(1, abs=0.015), share
             assert relative_error(y, x.float() @ value.float().t() + wanted) < 10 ** (-35 / 20), share
     assert selector.lora_calls == {"folded": 4}

@@ -8,14 +8,14 @@ import pytest
 import torch
 
 from quantloader.ops import devices
+from quantloader.ops.dispatch import packed_linear
 from quantloader.ops.formats import PER_CHANNEL
 from quantloader.ops.kernels import eager_backend
-from quantloader.ops.dispatch import packed_linear
 from quantloader.ops.select import selector, settings
 from support.emulator import RTX_40, emulate
 from support.forced_kernels import fp8
 from support.random_weights import random_weight
-from support.small_layer import CPU, SMALL, gemm, plain_gpu, replaced, run
+from support.small_layer import SMALL, gemm, plain_gpu, replaced, run
 
 
 def warnings(caplog):

@@ -8,13 +8,13 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from quantloader.ops.decode import decode
+from quantloader.ops.dispatch import packed_linear
 from quantloader.ops.formats import PER_CHANNEL
 from quantloader.ops.linear import linear
 from quantloader.ops.lora.adapter import Adapter
 from quantloader.ops.lora.forms import LowRank
 from quantloader.ops.lora.side_branch import SideBranch
 from quantloader.ops.quantize import quantize
-from quantloader.ops.dispatch import packed_linear
 from quantloader.ops.select import selector
 from quantloader.ops.tensor.layout import wrap
 from support.emulator import H100, RTX_30, RTX_50, emulate
@@ -210,7 +210,9 @@ def test_a_kernel_that_loses_the_lora_fails_its_check(monkeypatch, kernel_calls,
     from quantloader.ops.kernels import lora_columns
 
     join = lora_columns._join_columns
-    monkeypatch.setattr(lora_columns, "_join_columns", lambda weight, tail: join(weight, replace(tail, qdata=tail.qdata * 0)))
+    monkeypatch.setattr(
+        lora_columns, "_join_columns", lambda weight, tail: join(weight, replace(tail, qdata=tail.qdata * 0))
+    )
     weight, value = random_weight(fp8(PER_CHANNEL))
     (branch, change), x = lora(value, 0.23), randn(40, 192, seed=1).bfloat16()
     with emulate(H100, length_limits=TINY_LIMITS), only("fp8-rowwise"):

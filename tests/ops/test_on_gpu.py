@@ -6,9 +6,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from quantloader.ops.dispatch import packed_linear
 from quantloader.ops.formats import PER_CHANNEL
 from quantloader.ops.kernels.backend import load_backend
-from quantloader.ops.dispatch import packed_linear
 from quantloader.ops.select import selector
 from quantloader.ops.select.case import FLOATS
 from quantloader.ops.tensor.layout import wrap

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from quantloader.ops.formats import FP8
 from quantloader.ops.kernels.backend import InputSpec, Scaling, load_backend
 from support.fake_cuda import fake_gpu, skip_on_a_real_gpu
-from support.fake_layers import gpu_of, empty, identified_as
+from support.fake_layers import empty, gpu_of, identified_as
 from support.fake_tensors import CUDA
 from support.paths import ROOT
 

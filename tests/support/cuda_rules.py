@@ -54,6 +54,16 @@ def _with_groups(codes, scale, group, dtype):
     return values * grid[:rows, :groups].repeat_interleave(group, 1)
 
 
+def _int8_rows(values, rotation, dtype):
+    """As kitchen's CUDA quantizer, which rotates in float32 and then divides in the input's dtype."""
+    if rotation:
+        values = kitchen_eager.rotate_int8_convrot_weight(values, rotation)
+    peaks = values.nan_to_num(0, torch.inf).abs_().amax(1, keepdim=True).clamp(max=torch.finfo(dtype).max)
+    scale = (peaks / 127).clamp(min=1e-30)
+    codes = (values.to(dtype).float() / scale.to(dtype).float()).to(dtype).float()
+    return codes.round_().nan_to_num_(-128).clamp_(-128, 127), scale
+
+
 class Vendor:
     """One GPU. `calls` names the recipe of each GEMM that was accepted, and `conversions` kitchen's other kernels."""
 
@@ -184,7 +194,7 @@ class Vendor:
         input_act=None,
         **newer,
     ):
-        """`int8_linear` of kitchen's CUDA backend, which rotates in float32 and then divides in the input's dtype."""
+        """`int8_linear` of kitchen's CUDA backend."""
         require(self.gpu.kitchen_cuda and self.gpu.capability >= (7, 5), "kitchen's INT8 kernels are not available")
         require(weight.dtype == torch.int8 and weight_scale.dtype == torch.float32, "INT8 needs float32 scales")
         require(not any(map(torch.is_tensor, newer.values())), "the emulator lacks these arguments")
@@ -194,12 +204,15 @@ class Vendor:
         self.fused_activations += [input_act] if input_act else []
         require(len(weight) % 8 == 0, "cuBLAS's INT8 GEMM needs N in multiples of 8")
         self.calls.append("int8")
-        rotated = kitchen_eager.rotate_int8_convrot_weight(x, convrot_groupsize) if convrot else x
-        peaks = rotated.nan_to_num(0, torch.inf).abs().amax(1, keepdim=True).clamp(max=torch.finfo(dtype).max)
-        x_scale = (peaks / 127).clamp(min=1e-30)
-        codes = (rotated.to(dtype).float() / x_scale.to(dtype).float()).to(dtype).float().round()
-        y = codes.nan_to_num(-128).clamp(-128, 127) @ weight.float().t() * x_scale * weight_scale.view(1, -1)
+        codes, x_scale = _int8_rows(x, convrot_groupsize if convrot else 0, dtype)
+        y = (codes @ weight.float().t()).mul_(x_scale).mul_(weight_scale.view(1, -1))
         return (y if bias is None else y + bias.float()).to(out_dtype).view(*shape, -1)
+
+    def quantize_int8_convrot_weight(self, weight, group_size, stochastic_rounding=0):
+        if stochastic_rounding:
+            return kitchen_eager.quantize_int8_convrot_weight(weight, group_size, stochastic_rounding)
+        codes, scale = _int8_rows(weight.float(), group_size, weight.dtype)
+        return codes.to(torch.int8), scale
 
     def _conversion(self, name, data, scale=None):
         require(data.is_contiguous() and data.data_ptr() % 16 == 0, "kitchen's kernels load 16 aligned bytes at a time")

@@ -146,6 +146,7 @@ def emulate(
             patch(comfy_kitchen, "int8_linear", vendor.kitchen_int8)
             # A layout's handler goes through an op, which asks the registry for its backend on each call.
             patch(comfy_kitchen.backends.eager, "int8_linear", vendor.kitchen_int8)
+            patch(comfy_kitchen.backends.eager, "quantize_int8_convrot_weight", vendor.quantize_int8_convrot_weight)
             patch(comfy_kitchen, "scaled_mm_nvfp4", vendor.kitchen_nvfp4)
             for name in KITCHEN_CONVERSIONS:
                 patch(comfy_kitchen, name, getattr(vendor, name))

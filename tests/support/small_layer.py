@@ -4,8 +4,8 @@ from unittest import mock
 
 import torch
 
-from quantloader.ops.kernels.backend import load_backend
 from quantloader.ops.dispatch import packed_linear
+from quantloader.ops.kernels.backend import load_backend
 from quantloader.ops.select import selector
 
 from .emulator import RTX_40, emulate
