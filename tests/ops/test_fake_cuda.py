@@ -115,10 +115,7 @@ def test_the_calls_cover_every_option():
     assert {call[2] for call in CALLS} == set(ACTIVATION_MODES)
 
 
-@pytest.mark.parametrize(
-    ("route_id", "backend"),
-    [(kernel.id, backend) for kernel in TABLE for backend in BACKENDS if backend == "triton" or not kernel.triton],
-)
+@pytest.mark.parametrize(("kernel_id", "backend"), PAIRS)
 def test_the_libraries_accept_a_kernels_calls(kernel_id, backend):
     skip_without(backend)
     kernel = KERNELS[kernel_id]
@@ -159,7 +156,7 @@ def _as_it_is(matrix, shape):
 
 
 @pytest.mark.parametrize(
-    ("route_id", "capability", "module", "name", "fault", "error", "words"),
+    ("kernel_id", "capability", "module", "name", "fault", "error", "words"),
     [
         ("fp8-scaled", (8, 9), float_gemms, "fp8_codes", _unpadded, RuntimeError, "divisible by 16"),
         ("fp8-scaled", (8, 9), float_gemms, "fp8_codes", _column_major, RuntimeError, "col_major"),

@@ -51,7 +51,7 @@ def ways():
     return since_last
 
 
-@pytest.mark.parametrize(("route_id", "backend"), PAIRS)
+@pytest.mark.parametrize(("kernel_id", "backend"), PAIRS)
 def test_every_kernel_takes_a_lora_in(kernel_id, backend, kernel_calls, ways):
     way = "folded" if kernel_id == "int8" else "appended" if backend == "triton" else "beside"
     with on_emulated_gpu(kernel_id, backend, length_limits=TINY_LIMITS):
@@ -69,14 +69,15 @@ def test_every_kernel_takes_a_lora_in(kernel_id, backend, kernel_calls, ways):
 
 
 @pytest.mark.parametrize(
-    ("route_id", "format", "dtype"),
+    ("kernel_id", "backend", "format", "dtype"),
     [
-        ("int8", "fp8-tensor", torch.bfloat16),
-        ("int8", "nvfp4", torch.float16),
-        ("nvfp4", "nvfp4", torch.float16),
-        ("mxfp8", "mxfp8", torch.bfloat16),
-        ("fp8-scaled", "fp8-tensor", torch.float16),
-        ("expanded", "nvfp4", torch.bfloat16),
+        ("int8", "kitchen", "fp8-tensor", torch.bfloat16),
+        ("int8", "kitchen", "nvfp4", torch.float16),
+        ("int8", "triton", "fp8-tensor", torch.float16),
+        ("nvfp4", "triton", "nvfp4", torch.float16),
+        pytest.param("mxfp8", "triton", "mxfp8", torch.bfloat16, marks=pytest.mark.release),
+        ("fp8-scaled", "triton", "fp8-tensor", torch.float16),
+        pytest.param("expanded", "triton", "nvfp4", torch.bfloat16, marks=pytest.mark.release),
     ],
 )
 def test_the_whole_effect_arrives_and_costs_no_accuracy(kernel_id, backend, format, dtype, ways):
@@ -100,7 +101,7 @@ def test_the_whole_effect_arrives_and_costs_no_accuracy(kernel_id, backend, form
     assert "beside" not in ways()
 
 
-@pytest.mark.parametrize("route_id", ["int8", "nvfp4", "fp8-scaled"])
+@pytest.mark.parametrize("kernel_id", ["int8", "nvfp4", "fp8-scaled"])
 def test_nothing_touches_the_output_after_the_gemm(kernel_id):
     class Ops(TorchDispatchMode):
         def __torch_dispatch__(self, op, types, args=(), kwargs=None):
@@ -117,8 +118,8 @@ def test_nothing_touches_the_output_after_the_gemm(kernel_id):
         assert len(passes) == expected
 
 
-@pytest.mark.parametrize("route_id", ["int8", "nvfp4"])
-def test_schedules_new_strengths_and_smoothing(kernel_id, ways):
+@pytest.mark.parametrize(("kernel_id", "backend"), [("int8", "kitchen"), ("int8", "triton"), ("nvfp4", "triton")])
+def test_schedules_new_strengths_and_smoothing(kernel_id, backend, ways):
     packed, value = random_weight(SERVED[kernel_id][1][0])
     weight, x = wrap(packed, torch.bfloat16), randn(40, 192, seed=1).bfloat16()
     branch, change = lora(value, 0.23, strengths=(1.0, 0.0, -0.5))
@@ -141,7 +142,7 @@ def test_schedules_new_strengths_and_smoothing(kernel_id, ways):
         assert ways() == {"beside": 1}
 
 
-@pytest.mark.parametrize(("route_id", "way"), [("int8", "folded"), ("fp8-rowwise", "beside")])
+@pytest.mark.parametrize(("kernel_id", "way"), [("int8", "folded"), ("fp8-rowwise", "beside")])
 def test_a_lora_on_rows_that_are_zero_arrives(kernel_id, way, ways):
     original = randn(144, 256, seed=0) * 0.02
     branch, change = lora(original, 1e-3)

@@ -21,7 +21,7 @@ pytestmark = pytest.mark.gpu
 SHAPE = (5120, 5120)
 FORMATS = [*(fp8(b, SHAPE) for b in ((0, 0), PER_CHANNEL, (1, 64), (128, 128))), mxfp8(SHAPE), nvfp4(shape=SHAPE)]
 each_format = pytest.mark.parametrize("scheme", FORMATS, ids=lambda scheme: scheme.variant)
-each_kernel = pytest.mark.parametrize(("route_id", "backend"), PAIRS)
+each_kernel = pytest.mark.parametrize(("kernel_id", "backend"), PAIRS)
 
 
 def layer(kernel_id, device, shape=(256, 512), tokens=300):

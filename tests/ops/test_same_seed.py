@@ -32,14 +32,14 @@ def assert_alone_as_in_a_batch(weight, tokens=20):
     assert relative_error(together[1, others], linear(batch[1:, others].bfloat16(), weight, None)[0]) < 1e-3
 
 
-@pytest.mark.parametrize(("route_id", "backend"), PAIRS)
+@pytest.mark.parametrize(("kernel_id", "backend"), PAIRS)
 def test_a_louder_sample_with_an_infinity_changes_no_other_token(kernel_id, backend, kernel_calls):
     with on_emulated_gpu(kernel_id, backend):
         assert_alone_as_in_a_batch(layer(kernel_id)[0])
     assert kernel_calls() == {kernel_id: 3}
 
 
-@pytest.mark.parametrize(("route_id", "backend"), SHARED_SCALES)
+@pytest.mark.parametrize(("kernel_id", "backend"), SHARED_SCALES)
 def test_nor_does_it_through_a_scale_that_they_share(kernel_id, backend):
     with on_emulated_gpu(kernel_id, backend):
         assert_alone_as_in_a_batch(layer(kernel_id, activations="per-tensor")[0])
@@ -54,7 +54,7 @@ def test_a_batch_takes_the_kernel_of_one_sample(kernel_calls):
             assert kernel_calls() == {kernel: 1}, shape
 
 
-@pytest.mark.parametrize(("route_id", "backend"), SHARED_SCALES)
+@pytest.mark.parametrize(("kernel_id", "backend"), SHARED_SCALES)
 def test_an_input_scale_from_other_data_clips_nothing(kernel_id, backend):
     weight, value = layer(kernel_id, input_scale=1e-5)
     x = randn(40 if backend == "triton" else 2100, 192).bfloat16()
@@ -65,7 +65,7 @@ def test_an_input_scale_from_other_data_clips_nothing(kernel_id, backend):
     assert errors.max() < (0.2 if kernel_id == "nvfp4" else 0.06)
 
 
-@pytest.mark.parametrize("route_id", ["nvfp4", "fp8-scaled"])
+@pytest.mark.parametrize("kernel_id", ["nvfp4", "fp8-scaled"])
 def test_an_input_scale_that_is_far_too_large_loses_nothing_with_triton(kernel_id):
     weight, value = layer(kernel_id, input_scale=500.0)
     x = randn(40, 192).bfloat16()
@@ -73,7 +73,7 @@ def test_an_input_scale_that_is_far_too_large_loses_nothing_with_triton(kernel_i
         assert relative_error(linear(x, weight, None), x.double() @ value.t()) < 0.12
 
 
-@pytest.mark.parametrize("route_id", ["nvfp4", "fp8-scaled"])
+@pytest.mark.parametrize("kernel_id", ["nvfp4", "fp8-scaled"])
 def test_without_triton_a_lone_outlier_is_not_clamped(kernel_id):
     weight, value = layer(kernel_id, input_scale=0.02)
     batch = randn(2, 2100, 192).bfloat16()
