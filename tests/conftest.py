@@ -8,6 +8,7 @@ import torch
 
 from support import paths
 from support.host_relay import HostRelay, can_import_host
+from support.parallel import Parallel
 from support.skips import StrictSkips
 
 paths.import_checkout()
@@ -19,6 +20,7 @@ if can_import_host():
 
 def pytest_configure(config):
     config.pluginmanager.register(HostRelay(config))
+    config.pluginmanager.register(Parallel(config))
     config.pluginmanager.register(StrictSkips())
 
 
@@ -29,7 +31,7 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
-    """Keeps the verdicts of emulated devices out of the user's own store."""
+    """Keeps the settings of emulated GPUs out of the user's own folder."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("QUANTLOADER_CACHE", str(tmp_path_factory.mktemp("cache")))
         yield
@@ -37,7 +39,7 @@ def private_cache(tmp_path_factory):
 
 @pytest.fixture
 def kernel_calls():
-    """A function that gives the calls that each route took since it was last called."""
+    """A function that gives the calls that each kernel took since it was last called."""
     from quantloader.ops.select import selector
 
     seen = selector.call_totals()

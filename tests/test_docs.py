@@ -7,6 +7,7 @@ import pytest
 
 from support.paths import ROOT
 
+SOURCE = ("cli", "convert", "hosts", "loaders", "nodes", "ops")
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
@@ -41,7 +42,7 @@ def test_a_docstring_is_no_message():
 
 
 def test_troubleshooting_quotes_real_messages():
-    files = [path for package in ("ops", "loaders", "convert", "nodes") for path in (ROOT / package).rglob("*.py")]
+    files = [path for package in SOURCE for path in (ROOT / package).rglob("*.py")]
     said = [message for path in files for message in messages(path.read_text("utf-8"))]
     quotes = re.findall(r'"([^"]+)"', (ROOT / "docs" / "troubleshooting.md").read_text("utf-8"))
     assert quotes and [quote for quote in quotes if not any(quote in message for message in said)] == []

@@ -75,9 +75,9 @@ class Server:
             time.sleep(0.1)
         return value
 
-    def request(self, route, body=None):
+    def request(self, endpoint, body=None):
         data = None if body is None else json.dumps(body).encode()
-        request = urllib.request.Request(self.url + route, data, {"Content-Type": "application/json"})
+        request = urllib.request.Request(self.url + endpoint, data, {"Content-Type": "application/json"})
         with _direct.open(request, timeout=120) as response:
             return json.loads(response.read() or "null")
 
@@ -88,7 +88,7 @@ class Server:
         return name
 
     def queue(self, graph, workflow=None):
-        """With a workflow's id, as a browser sends it, that workflow's cards show the run."""
+        """With a workflow's id, as a browser sends it, that workflow's panels show the run."""
         extra = {"extra_data": {"extra_pnginfo": {"workflow": {"id": workflow}}}} if workflow else {}
         try:
             return self.request("/prompt", {"prompt": graph} | extra)["prompt_id"]
@@ -110,7 +110,7 @@ class Server:
         return self.finish(self.queue(graph, workflow))
 
     def sample(self, graph, latent=("sampler", 0), workflow=None):
-        """Runs the graph, and returns that latent and the calls that each route took since the last `sample`."""
+        """Runs the graph, and returns that latent and the calls that each kernel took since the last `sample`."""
         result = self.run(graph | {"result": node("ProbeResult", latent=list(latent))}, workflow)["result"]
         return load_file(result["path"][0])["samples"], result["calls"][0]
 
