@@ -10,7 +10,8 @@ from functools import cache
 import torch
 from comfy_kitchen.float_utils import roundup
 
-from .decode import code_table
+from .decode import code_table, decode
+from .gguf_blocks import decode_blocks
 from .packed import PackedWeight
 from .swizzle import TILE_COLUMNS, TILE_ROWS
 
@@ -94,6 +95,8 @@ def _apply_scales(weight: PackedWeight, values: torch.Tensor, start: int, gain: 
 
 def decode_small(weight: PackedWeight) -> torch.Tensor:
     """The whole weight in float32, in as few ops as possible. Padding leaves it non-contiguous."""
+    if weight.scheme.format.gguf:
+        return decode(weight, torch.float32)
     codes, outputs = weight.qdata, weight.scheme.shape[0]
     if codes.shape[0] > outputs:
         codes = codes[:outputs]
@@ -114,18 +117,22 @@ class RowDecoder:
 
     def fill(self, target: torch.Tensor, first_row: int) -> torch.Tensor:
         """Writes the weight's rows from `first_row` on into `target`, which is contiguous and of any float dtype."""
-        weight, codes = self.weight, self.weight.scheme.codes
         in_place = target.dtype == torch.float32 and target.shape[1] == self._bits.shape[1]
         for offset in range(0, target.shape[0], self.chunk_rows):
             part = target[offset : offset + self.chunk_rows]
-            start, rows = first_row + offset, part.shape[0]
-            bits = self._bits[:rows]
-            _TO_HALF[codes](weight.qdata[start : start + rows], bits)
-            values = (part if in_place else self._float_rows(rows)).copy_(bits.view(torch.float16))
-            values = _apply_scales(weight, values, start, weight.scheme.code_type.half_gain)
+            values = self._decode(part if in_place else self._float_rows(len(part)), first_row + offset)
             if not in_place:
                 part.copy_(values)
         return target
+
+    def _decode(self, values: torch.Tensor, start: int) -> torch.Tensor:
+        """Fills float32 `values` with the padded rows from `start` on, and returns their logical columns."""
+        weight, scheme = self.weight, self.weight.scheme
+        qdata, bits = weight.qdata[start : start + len(values)], self._bits[: len(values)]
+        if scheme.format.gguf:
+            return decode_blocks(qdata, scheme.format.gguf, weight.scale, values)
+        _TO_HALF[scheme.codes](qdata, bits)
+        return _apply_scales(weight, values.copy_(bits.view(torch.float16)), start, scheme.code_type.half_gain)
 
     def _float_rows(self, rows: int) -> torch.Tensor:
         if self._values is None:

@@ -1,4 +1,4 @@
-"""The plain decoder. It uses table look-ups alone, so it runs on devices that have no FP8 dtype."""
+"""The plain decoder. It uses table look-ups and integer ops, so it runs on devices that have no FP8 dtype."""
 
 from functools import cache
 
@@ -6,6 +6,7 @@ import torch
 from comfy_kitchen.float_utils import roundup
 
 from .formats import FP8_DTYPES
+from .gguf_blocks import decode_blocks
 from .packed import PackedWeight
 from .swizzle import TILE_ROWS, unswizzle
 
@@ -36,6 +37,8 @@ def _look_up(codes: str, data: torch.Tensor) -> torch.Tensor:
 def _scaled(weight: PackedWeight, rows: torch.Tensor, qdata: torch.Tensor, groups: torch.Tensor | None) -> torch.Tensor:
     """Float32 values of the given rows, from their codes and their block scales in row order."""
     scheme = weight.scheme
+    if kind := scheme.format.gguf:
+        return decode_blocks(qdata, kind, weight.scale, weight.scale.new_empty((len(rows), scheme.shape[1])))
     values = _look_up(scheme.codes, qdata)
     if groups is not None:
         grouped = values.view(len(rows), -1, scheme.format.group)

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 import torch
 from comfy_kitchen.float_utils import roundup
 
+from .gguf_types import GGUF_TYPES, GgufType
 from .swizzle import swizzled_shape
 
 
@@ -44,6 +46,7 @@ CODE_TYPES = {
         CodeType("e5m2", 8, 2, -14, largest=57344.0, lowest_nan=0x7C, dtype=torch.float8_e5m2),
         CodeType("e2m1", 4, 1, 0, largest=6.0),
         CodeType("e8m0", 8, 0, -127, largest=2.0**127, lowest_nan=0xFF),  # A bare exponent, for scales only.
+        CodeType("blocks", 8, 0, 0, largest=math.inf),  # GGUF's bytes, which mix codes and scales.
     )
 }
 FP8_DTYPES = {name: codes.dtype for name, codes in CODE_TYPES.items() if codes.dtype is not None}
@@ -70,6 +73,7 @@ class Format:
     group: int = 1  # Columns that share one byte of `block_scale`. Both axes of the codes are padded to this.
     scale_codes: str = ""  # The type of that byte. Nothing if the format has no groups.
     stores_float_scale: bool = True  # If not, files have no place for the float32 scale, and it is 1.
+    gguf: GgufType | None = None  # If set, each row of `qdata` is whole blocks of this type.
 
     @property
     def is_grouped(self) -> bool:
@@ -89,7 +93,16 @@ class Format:
     def code_shape(self, shape: Shape) -> Shape:
         """Of `qdata`, in bytes."""
         rows, columns = self.padded_shape(shape)
+        if self.gguf:
+            return rows, columns // self.gguf.values * self.gguf.nbytes
         return rows, columns // CODE_TYPES[self.codes].per_byte
+
+    def value_shape(self, code_shape: tuple[int, ...]) -> Shape:
+        """The padded shape that `qdata` of this shape holds."""
+        rows, width = code_shape
+        if self.gguf:
+            return rows, width // self.gguf.nbytes * self.gguf.values
+        return rows, width * CODE_TYPES[self.codes].per_byte
 
     def block_scale_shape(self, shape: Shape) -> Shape:
         if not self.is_grouped:
@@ -150,5 +163,21 @@ NVFP4 = Format(
 )
 
 
-FORMATS = {format.name: format for format in (FP8, MXFP8, NVFP4)}
+# By GGUF's name for the type. They are read, and never offered as a target, so they have no variants.
+GGUF_FORMATS = {
+    kind.name: Format(
+        f"gguf-{kind.name}",
+        codes="blocks",
+        quantizer="",
+        variants={},
+        comfy_labels={},
+        kitchen_layout="",
+        stores_float_scale=False,
+        gguf=kind,
+    )
+    for kind in GGUF_TYPES
+}
+
+
+FORMATS = {format.name: format for format in (FP8, MXFP8, NVFP4, *GGUF_FORMATS.values())}
 VARIANTS = {name: format for format in FORMATS.values() for name in format.variants}  # By the names that users see.

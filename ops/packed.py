@@ -17,6 +17,7 @@ class PackedWeight:
     `qdata` and `block_scale` are contiguous uint8, because Apple and DirectML devices reject FP8 dtypes, as does
     Triton below sm_89. Their shapes are in the format's record, and padding is zero. `block_scale` is swizzled (see
     `swizzle.py`). Beside it, `scale` is per tensor, or per channel where parts with different scales were fused.
+    A GGUF weight's `qdata` is the file's own blocks, with their scales inside.
     """
 
     scheme: Scheme
@@ -31,8 +32,7 @@ class PackedWeight:
 
     @property
     def padded_shape(self) -> tuple[int, int]:
-        rows, columns = self.qdata.shape
-        return rows, columns * self.scheme.code_type.per_byte
+        return self.scheme.format.value_shape(self.qdata.shape)
 
     def to(self, device: torch.device | str) -> PackedWeight:
         return PackedWeight(

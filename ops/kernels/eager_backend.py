@@ -12,6 +12,7 @@ from comfy_kitchen.float_utils import roundup
 
 from .. import devices
 from ..formats import CODE_MAX, FP8, FP8_DTYPES, MXFP8, NVFP4, Shape
+from ..gguf_blocks import decode_blocks
 from ..packed import PackedWeight
 from ..swizzle import swizzle, unswizzle
 from .backend import (
@@ -100,6 +101,8 @@ def _torch_dequantize(weight: PackedWeight, dtype: torch.dtype) -> torch.Tensor:
 
 def dequantize(weight: PackedWeight, dtype: torch.dtype) -> torch.Tensor:
     scheme = weight.scheme
+    if kind := scheme.format.gguf:
+        return decode_blocks(weight.qdata, kind, weight.scale, weight.qdata.new_empty(scheme.shape, dtype=dtype))
     is_plain = weight.scale.numel() == 1 and weight.padded_shape == scheme.shape and dtype in _HALVES
     if is_plain and _has_kitchen_kernel(weight.qdata, scheme.shape[0] * scheme.shape[1]):
         codes, scale = aligned(weight.qdata), weight.scale.reshape(())
@@ -113,7 +116,7 @@ def dequantize(weight: PackedWeight, dtype: torch.dtype) -> torch.Tensor:
 def expand(weight: PackedWeight) -> tuple[torch.Tensor, torch.Tensor]:
     scheme = weight.scheme
     values = _unscaled(weight) if scheme.format.is_grouped else dequantize(weight, torch.float32)
-    unit = scheme.format.largest_value / _E4M3_MAX
+    unit = scheme.format.largest_value / _E4M3_MAX if scheme.format.is_grouped else 1.0
     peaks = _row_peaks(values).clamp_min_(SMALLEST_INPUT_PEAK)
     power = _power_of_two(_exponent_above(peaks.mul_(1 / (_E4M3_MAX * unit))))
     codes = torch.mul(values, power.reciprocal().mul_(1 / unit), out=values.new_empty(scheme.shape, dtype=E4M3))

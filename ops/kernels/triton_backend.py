@@ -65,7 +65,7 @@ def _weight_arguments(weight: PackedWeight) -> dict[str, Any]:
         "width": block_scale.shape[1],
         "block_rows": scheme.block_shape[0],
         "blocks": scheme.grid[1],
-        "CODES": scheme.codes,
+        "CODES": scheme.format.gguf.name if scheme.format.gguf else scheme.codes,
         "GROUP": scheme.format.group if scheme.format.is_grouped else 0,
         "BLOCK": scheme.block[1],
     }

@@ -1,7 +1,7 @@
 """FP8 and FP4 codes in Triton, by integer arithmetic.
 
 Triton has no e4m3 type below sm_89, and its interpreter rounds FP8 wrongly. These compile for every target, and what
-the tests interpret is what a card runs.
+the tests interpret is what a GPU runs.
 """
 
 import triton
@@ -26,7 +26,7 @@ def exponent_above(values: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _half_of(bits: tl.tensor) -> tl.tensor:
+def half_of(bits: tl.tensor) -> tl.tensor:
     return bits.to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32)
 
 
@@ -36,11 +36,11 @@ def decode(codes: tl.tensor, CODES: tl.constexpr) -> tl.tensor:
     bits = codes.to(tl.int32)
     if CODES == "e4m3":
         half = tl.where((bits & 0x7F) == 0x7F, 0x7E00, (bits & 0x7F) << 7 | (bits & 0x80) << 8)
-        values = _half_of(half) * 256.0
+        values = half_of(half) * 256.0
     elif CODES == "e5m2":
-        values = _half_of(bits << 8)
+        values = half_of(bits << 8)
     elif CODES == "e2m1":
-        values = _half_of((bits & 7) << 9 | (bits & 8) << 12) * 16384.0
+        values = half_of((bits & 7) << 9 | (bits & 8) << 12) * 16384.0
     else:
         # e8m0. The same mantissa bit makes its smallest value, which is subnormal, and its NaN.
         values = float_of(bits << 23 | tl.where((bits == 0) | (bits == 255), 1 << 22, 0))

@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from .triton_codes import bits_of, decode, encode_e4m3, exponent_above, float_of, swizzled_offsets
+from .triton_gguf import decode_gguf
 
 _SMALLEST_PEAK = tl.constexpr(47 << 23)  # The bits of SMALLEST_INPUT_PEAK.
 
@@ -25,11 +26,12 @@ def _unscaled(
     if CODES == "e2m1":
         places = start // 2 + tl.arange(0, COLUMNS // 2)[None, :]
         pairs = tl.load(qdata + rows * row_bytes + places, places < row_bytes, 0).to(tl.int32)
-        codes = tl.reshape(tl.join(pairs >> 4, pairs & 15), (ROWS, COLUMNS))
-    else:
+        values = decode(tl.reshape(tl.join(pairs >> 4, pairs & 15), (ROWS, COLUMNS)), CODES)
+    elif CODES == "e4m3" or CODES == "e5m2":
         places = start + tl.arange(0, COLUMNS)[None, :]
-        codes = tl.load(qdata + rows * row_bytes + places, places < row_bytes, 0)
-    values = decode(codes, CODES)
+        values = decode(tl.load(qdata + rows * row_bytes + places, places < row_bytes, 0), CODES)
+    else:
+        values = decode_gguf(qdata, rows, start, row_bytes, CODES, ROWS, COLUMNS)
     if GROUP > 0:
         groups = start // GROUP + tl.arange(0, COLUMNS // GROUP)[None, :]
         stored = groups * (8 if CODES == "e2m1" else GROUP) < row_bytes  # Producers leave anything in the padding.
