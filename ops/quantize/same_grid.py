@@ -5,6 +5,7 @@ import torch.nn.functional as F
 
 from ..decode import code_table, decode_rows
 from ..formats import CODE_MAX
+from ..gguf_encode import encode_blocks
 from ..packed import PackedWeight
 from ..scheme import Scheme
 from ..swizzle import swizzle, unswizzle
@@ -98,6 +99,8 @@ def requantize(weight: torch.Tensor, like: PackedWeight, seed: int = 0) -> Packe
     generator = None
     if seed:
         generator = torch.Generator(weight.device if weight.is_cuda else "cpu").manual_seed(seed % (1 << 63))
+    if scheme.format.gguf:
+        return PackedWeight(scheme, encode_blocks(weight, scheme.format.gguf, like.qdata, generator), like.scale)
 
     outputs, inputs = scheme.shape
     old_groups = groups = block_scale = None
