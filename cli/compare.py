@@ -2,7 +2,7 @@ import argparse
 import json
 
 from ..convert import compare, save_plot
-from ..convert.plot import new_figure
+from ..convert.comparison import new_figure
 from ..loaders.options import DIALECT_CHOICES
 from .progress import terminal_progress
 

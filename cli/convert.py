@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 from ..convert import convert
 from ..convert.recipe import FORMATS, MIXED_WITH, parse_layer_formats
-from ..loaders.options import DIALECT_CHOICES
+from ..loaders.options import DIALECT_CHOICES, full_name
 from .progress import terminal_progress
 
 
@@ -27,7 +27,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("source", metavar="SRC", help="a safetensors file, a shard index or a folder, in any format")
     add("destination", metavar="DST", help="the .safetensors file to write; a dry run needs none").required = False
-    add("--format", required=True, choices=FORMATS, help="bf16 dequantizes; same keeps each layer's format")
+    add(
+        "--format",
+        required=True,
+        type=full_name,
+        choices=FORMATS,
+        help="bf16 dequantizes; same keeps each layer's format",
+    )
     add("--target-size", metavar="SIZE", help="for mixed: the largest file size, such as 12GB or 11GiB")
     add("--mixed-with", choices=MIXED_WITH, default=MIXED_WITH[0], help="for mixed: the better layers' format")
     add("--calibration", metavar="FILE", help="statistics from the Calibrate FP8/NVFP4 node")

@@ -48,8 +48,8 @@ def find_device(name: str | None) -> torch.device:
 
 def default_dtype(device: torch.device) -> torch.dtype:
     """The one that the device multiplies at full speed."""
-    card = devices.identify(device)
-    if card.kind == "cpu":
+    info = devices.identify(device)
+    if info.kind == "cpu":
         return torch.float32
-    only_emulates_bf16 = card.kind == "nvidia" and card.capability < (8, 0)
+    only_emulates_bf16 = info.kind == "nvidia" and info.capability < (8, 0)
     return torch.float16 if only_emulates_bf16 else torch.bfloat16

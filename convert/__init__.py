@@ -10,10 +10,9 @@ if TYPE_CHECKING:
     from .calibration.file import load_calibration, save_calibration
     from .calibration.recorder import Calibrator
     from .calibration.statistics import Calibration
-    from .comparison import Comparison, compare
+    from .comparison import Comparison, compare, save_plot
     from .conversion import convert
     from .frames import FrameComparison, compare_frames, compare_latents
-    from .plot import save_plot
     from .result import ConversionResult
 
 __all__ = [
@@ -43,7 +42,7 @@ _HOMES = {
     "convert": ".conversion",
     "load_calibration": ".calibration.file",
     "save_calibration": ".calibration.file",
-    "save_plot": ".plot",
+    "save_plot": ".comparison",
 }
 
 

@@ -85,7 +85,7 @@ def _bank_format(asked: str, shape: tuple[int, ...]) -> str:
 def with_banks(
     checkpoint: Checkpoint, format_of: Callable[[str], str], search: bool, device: torch.device
 ) -> Checkpoint:
-    """The reading with each bank in the nearest format to the one asked for it."""
+    """The checkpoint with each bank in the nearest format to the one asked for it."""
     foreign, tensors, warnings = dict(checkpoint.foreign), dict(checkpoint.tensors), list(checkpoint.warnings)
     for name in bank_names(checkpoint):
         asked, old = format_of(name), foreign.get(name)

@@ -50,12 +50,12 @@ def _raised(plan: FilePlan, targets: Targets, better: Targets, gains: dict[str, 
 
 def _steps_down(plan: FilePlan) -> Iterator[tuple[str, Target]]:
     """The mildest first: 8 bits for what still has 16, then 4 for the sensitive layers, from the middle blocks on."""
-    sensitive = plan.choices.free_layers(Role.SENSITIVE)
-    edges = [name for name in plan.choices.free_layers(Role.EDGE) if is_large(plan.shapes[name])]
+    sensitive = plan.rules.free_layers(Role.SENSITIVE)
+    edges = [name for name in plan.rules.free_layers(Role.EDGE) if is_large(plan.shapes[name])]
     for names, format in ((sensitive, "fp8-tensor"), (edges, "fp8-tensor"), (sensitive, "nvfp4")):
         gains = _guessed_gains(plan, names)
         for name in sorted(names, key=lambda name: gains[name] / math.prod(plan.shapes[name])):
-            yield name, plan.choices.suited(name, Target(format, exact_inputs=True))
+            yield name, plan.rules.safe_for_stock(name, Target(format, exact_inputs=True))
 
 
 def _what_takes_the_space(plan: FilePlan, output: Output) -> str:
@@ -63,7 +63,7 @@ def _what_takes_the_space(plan: FilePlan, output: Output) -> str:
     largest: dict[str, str] = {}
     for key, spec in sorted(output.checkpoint.tensors.items(), key=lambda item: -item[1].nbytes):
         name = key.removesuffix(".weight")
-        if name in plan.choices.kept or (name in plan.sources and plan.choices.format_by_pattern(name)):
+        if name in plan.rules.kept or (name in plan.sources and plan.rules.format_by_pattern(name)):
             kind = "layers that your patterns keep"
         elif name in plan.sources:
             kind = "layers that the rules leave out"
@@ -95,8 +95,8 @@ def _lowered(plan: FilePlan, targets: Targets, limit: int) -> Targets:
 
 def mixed_targets(plan: FilePlan, smallest: Targets) -> Targets:
     """`smallest` is the model as the format nvfp4 would have it."""
-    choices, limit = plan.choices, plan.recipe.target_bytes
-    bulk = {name: plan.sources[name] for name in choices.free_layers(Role.BULK) if smallest[name].format == "nvfp4"}
+    rules, limit = plan.rules, plan.recipe.target_bytes
+    bulk = {name: plan.sources[name] for name in rules.free_layers(Role.BULK) if smallest[name].format == "nvfp4"}
     better = dict.fromkeys(mixed.fp8_costs(bulk), Target(plan.recipe.mixed_with))
     gains = _gains(plan, list(better))
     if limit is None:
@@ -106,5 +106,5 @@ def mixed_targets(plan: FilePlan, smallest: Targets) -> Targets:
     targets = _raised(plan, smallest, better, gains, limit)
     if any(targets[name] != better[name] for name in better):
         return targets
-    sensitive = [name for name in choices.free_layers(Role.SENSITIVE) if not plan.sources[name].is_quantized]
+    sensitive = [name for name in rules.free_layers(Role.SENSITIVE) if not plan.sources[name].is_quantized]
     return _raised(plan, targets, dict.fromkeys(sensitive, Target(AS_IS)), _guessed_gains(plan, sensitive), limit)

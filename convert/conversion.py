@@ -18,12 +18,10 @@ from ..loaders.quantize.plan import quantizing_device
 from ..loaders.quantize.values import Lora
 from ..loaders.state_dict import Progress
 from .budget import mixed_targets
-from .calibration.file import other_model_notices
+from .calibration.file import calibration_for, other_model_notices
 from .calibration.statistics import Calibration
-from .destination import check_destination
 from .export import Output, stored_bytes
 from .loras import HostMerger, merge_loras
-from .patterns import calibration_for
 from .plan import FilePlan
 from .recipe import AS_IS, EXPANDED, MIXED_WITH, Recipe, parse_size
 from .record import (
@@ -37,7 +35,7 @@ from .record import (
 )
 from .result import HIGH_PRECISION, ConversionResult
 from .stock import misread_by_stock, padding_may_mislead, scales_are_read
-from .write import atomic_file
+from .write import atomic_file, check_destination
 
 FilePath = str | os.PathLike[str]
 
@@ -206,7 +204,7 @@ def convert(
     verdict, notices = _stock_verdict(output, for_stock)
     notices += _calibration_notices(checkpoint, output.checkpoint, recipe, statistics)
     provenance = amended(provenance, stock_reads=verdict, source_sha256=[])
-    notices += [notice for match in plan.choices.matches for notice in match.notices()]
+    notices += [notice for match in plan.rules.matches for notice in match.notices()]
     if (
         path is not None
         and existing is not None
@@ -224,12 +222,12 @@ def convert(
         layers=formats,
         high_precision=[name for name in plan.sources if name not in formats],
         merged_tensors=len(merge.patches),
-        stock_reads_it=verdict == STOCK_READS,
+        stock_reads=verdict,
         warnings=[*planned.warnings, *checkpoint.load_warnings, *notices, *_padding_notices(planned)],
         bytes_by_format=output.quantized_bytes() | {HIGH_PRECISION: sum(s.nbytes for s in planned.tensors.values())},
         unmatched_keys={name: sorted(keys) for name, keys in merge.unmatched.items() if keys},
         provenance=provenance,
         dry_run=dry_run,
         reused=provenance is existing,
-        patterns=plan.choices.matches,
+        patterns=plan.rules.matches,
     )

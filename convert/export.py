@@ -14,7 +14,7 @@ from comfy_kitchen.float_utils import roundup
 
 from ..loaders.checkpoint import Checkpoint, KitchenLayerSpec
 from ..loaders.errors import CheckpointError
-from ..loaders.evidence.declarations import LAYER_TABLE_KEY
+from ..loaders.files.config import LAYER_TABLE_KEY
 from ..loaders.files.header import MAX_JSON_BYTES, MAX_TENSORS
 from ..loaders.quantize.integer import ComputedLayer, format_name
 from ..loaders.quantize.values import StreamedTensor, not_finite

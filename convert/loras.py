@@ -1,6 +1,6 @@
-"""Which tensor of a model each key of a LoRA changes, without ComfyUI.
+"""Merging plain LoRAs without ComfyUI: W += strength * alpha / rank * up @ down.
 
-LoRA files as patches to a checkpoint's tensors. Every tensor is applied or listed, or it is an error.
+Each tensor of a LoRA is applied, listed as unmatched, or an error.
 """
 
 from __future__ import annotations

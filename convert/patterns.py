@@ -1,55 +1,26 @@
-"""A layer may go by several names: the model's original one, its file's, and another library's.
-
-What each of the user's patterns matched, since `blocks.1` matches more than most people mean.
-"""
+"""Which layers each of the user's patterns matches, in words, since `blocks.1` matches more than most people mean."""
 
 from __future__ import annotations
 
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
-from pathlib import Path
+from dataclasses import dataclass
 
 from ..loaders.checkpoint import Checkpoint, Notice
 from ..loaders.errors import shortened
-from ..loaders.families.aliases import aliases
-from ..loaders.quantize.rules import main_family, matches, model_prefix
-from ..loaders.quantize.values import layer_values, shapes_of
+from ..loaders.quantize.rules import matches
+from ..loaders.quantize.values import layer_values
 from .banks import bank_names
-from .calibration.file import statistics_for
-from .calibration.statistics import Calibration
 from .recipe import Recipe
+
+_FIRST_NUMBER = re.compile(r"(.+?)\.([0-9]+)(?:\.|$)")
+_MOST_PLACES = 6
 
 
 def is_named(checkpoint: Checkpoint, name: str, patterns: Sequence[str]) -> bool:
     """Whether a pattern matches the name that the layer is written under, or one that `inspect` lists for it."""
     return any(matches(each, patterns) for each in (name, *checkpoint.stored_names.get(name, ())))
-
-
-def calibration_for(path: Path, checkpoint: Checkpoint) -> Calibration:
-    """A calibration by layer name, under whichever names it was recorded."""
-    shapes = shapes_of(layer_values(checkpoint, {}))
-    layers = {name: name for name in shapes}
-    for name in shapes:
-        for stored in checkpoint.stored_names.get(name, ()):
-            layers.setdefault(stored, name)
-    for alias, place in aliases(main_family(shapes), shapes, shapes):
-        layers.setdefault(alias, place.module)
-    recorded = statistics_for(path, {alias: shapes[name] for alias, name in layers.items()})
-    parts = defaultdict(list)
-    for alias, statistics in recorded.items():
-        parts[layers[alias]].append(statistics)
-    # The parts of a fused layer saw the same input, and their errors add up.
-    joined = {
-        name: replace(seen[0], sensitivity=sum(each.sensitivity for each in seen)) for name, seen in parts.items()
-    }
-    prefix = model_prefix(checkpoint.tensors, recorded.fingerprint)
-    return Calibration(joined, recorded.runs, {prefix + key: values for key, values in recorded.fingerprint.items()})
-
-
-_FIRST_NUMBER = re.compile(r"(.+?)\.([0-9]+)(?:\.|$)")
-_MOST_PLACES = 6
 
 
 def _ranges(numbers: Iterable[int]) -> str:

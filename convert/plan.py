@@ -8,17 +8,26 @@ from dataclasses import replace
 import torch
 
 from ..loaders.checkpoint import Checkpoint, KitchenLayerSpec, LayerSpec, Notice, TensorSpec
-from ..loaders.errors import list_briefly
+from ..loaders.errors import CheckpointError, list_briefly
 from ..loaders.families.family import fused_parts
+from ..loaders.options import INT8, MIXED, PER_PART
 from ..loaders.quantize.integer import IntegerConversion, is_rotated_int8
 from ..loaders.quantize.layer import Conversion, LayerStatistics
-from ..loaders.quantize.plan import AnyConversion, Target, conversion_to, with_conversions, without_layers
-from ..loaders.quantize.rules import main_family
+from ..loaders.quantize.plan import (
+    AnyConversion,
+    Target,
+    conversion_to,
+    default_target,
+    with_conversions,
+    without_layers,
+)
+from ..loaders.quantize.rules import Role, layer_roles, main_family
 from ..loaders.quantize.values import LayerValues, RowPatch, layer_values, shapes_of
-from .banks import with_banks
-from .choices import Choices
+from .banks import bank_names, with_banks
 from .export import Output
+from .patterns import is_named, pattern_matches
 from .recipe import AS_IS, EXPANDED, Recipe
+from .stock import padding_may_mislead, width_is_measured
 
 
 def _can_be_copied(source: LayerValues) -> bool:
@@ -44,6 +53,82 @@ def _written_tensor(checkpoint: Checkpoint, key: str, spec: TensorSpec, patch: R
     return LayerValues(checkpoint.path, key.removesuffix(".weight"), spec.shape, spec, patch=patch).as_tensor(dtype)
 
 
+class LayerRules:
+    """The format of each layer: the built-in rules, the user's patterns over them, and what other loaders need."""
+
+    def __init__(self, checkpoint: Checkpoint, recipe: Recipe, sources: Mapping[str, LayerValues]) -> None:
+        self.checkpoint, self.recipe, self.sources = checkpoint, recipe, sources
+        self.kept = {name for name in sources if is_named(checkpoint, name, recipe.keep)}
+        roles = layer_roles(shapes_of(sources), checkpoint.tensors)
+        roles |= {name: Role.BULK for name in sources if is_named(checkpoint, name, recipe.include)}
+        self.roles = {name: role for name, role in roles.items() if name not in self.kept}
+        self.matches = pattern_matches(checkpoint, recipe)
+        self._check_patterns()
+
+    def _check_patterns(self) -> None:
+        banks = bank_names(self.checkpoint)
+        with_format = [pattern for pattern, format in self.recipe.layer_formats if format not in (AS_IS, EXPANDED)]
+        for match in self.matches:
+            if not match.layers:
+                cause = f"None of its linear layers matches the pattern {match.pattern!r}."
+                remedy = "The Inspect node lists the names (`quantloader inspect --layers`)."
+                raise CheckpointError(self.checkpoint.path, cause, remedy)
+            if match.pattern in with_format and {*self.roles, *banks}.isdisjoint(match.layers):
+                cause = f"The layers that match {match.pattern!r} are all kept in high precision."
+                remedy = "To quantize them, give that pattern to include (--include) too, and not to keep."
+                raise CheckpointError(self.checkpoint.path, cause, remedy)
+
+    def format_by_pattern(self, name: str) -> str | None:
+        formats = (
+            format for pattern, format in self.recipe.layer_formats if is_named(self.checkpoint, name, [pattern])
+        )
+        return next(formats, None)
+
+    def bank_format(self, name: str) -> str:
+        if is_named(self.checkpoint, name, self.recipe.keep):
+            return EXPANDED
+        return self.format_by_pattern(name) or self.recipe.format
+
+    def free_layers(self, role: Role) -> list[str]:
+        """Those that no pattern has settled, among which `mixed` may choose."""
+        return [name for name, its in self.roles.items() if its is role and self.format_by_pattern(name) is None]
+
+    def safe_for_stock(self, name: str, target: Target) -> Target:
+        """The target, or FP8 where stock ComfyUI would misjudge the model by it."""
+        source = self.sources[name]
+        stored = (source.format or AS_IS) if target.format == AS_IS else target.format
+        misleads = self.recipe.stock and padding_may_mislead(name, source.shape[0], stored)
+        if misleads or (stored == "nvfp4" and width_is_measured(name)):
+            return replace(target, format="fp8-tensor")
+        return target
+
+    def _if_left_out(self, source: LayerValues) -> Target:
+        """Such a layer is written in high precision, unless it is in the asked format already."""
+        asked = self.recipe.format
+        if not source.is_quantized:
+            return Target(AS_IS)
+        if source.name in self.kept or (source.has_four_bits and width_is_measured(source.name)):
+            return Target(EXPANDED)
+        if asked == AS_IS:
+            return Target(AS_IS)
+        format = INT8 if is_rotated_int8(source) else source.format
+        serving = {MIXED: ("nvfp4", self.recipe.mixed_with), PER_PART: ("fp8-tensor",)}.get(asked, (asked,))
+        return Target(format, only_if_lossless=True) if format and format in serving else Target(EXPANDED)
+
+    def target(self, name: str) -> Target:
+        source, role, asked = self.sources[name], self.roles.get(name), self.recipe.format
+        by_pattern = None if name in self.kept else self.format_by_pattern(name)
+        if by_pattern in (AS_IS, EXPANDED):
+            return Target(by_pattern if source.is_quantized else AS_IS)
+        if by_pattern is not None and role is not None:
+            return self.safe_for_stock(name, Target(by_pattern, exact_inputs=role is not Role.BULK))
+        if asked in (AS_IS, EXPANDED):
+            target = Target(asked) if role is Role.BULK else None
+        else:
+            target = default_target(asked, role, source)
+        return self._if_left_out(source) if target is None else self.safe_for_stock(name, target)
+
+
 class FilePlan:
     def __init__(
         self,
@@ -56,13 +141,13 @@ class FilePlan:
         self.recipe, self.device = recipe, device
         self.sources = layer_values(checkpoint, patches)
         self.shapes = shapes_of(self.sources)
-        self.choices = Choices(checkpoint, recipe, self.sources)
+        self.rules = LayerRules(checkpoint, recipe, self.sources)
         self.statistics = statistics
-        self.checkpoint = with_banks(_as_written(checkpoint, patches), self.choices.bank_format, recipe.search, device)
+        self.checkpoint = with_banks(_as_written(checkpoint, patches), self.rules.bank_format, recipe.search, device)
         self._family = main_family(self.shapes)
 
     def targets(self) -> dict[str, Target]:
-        return {name: self.choices.target(name) for name in self.sources}
+        return {name: self.rules.target(name) for name in self.sources}
 
     def _for_file(self, conversion: Conversion, may_smooth: bool) -> Conversion:
         name, scheme = conversion.source.name, conversion.scheme
@@ -84,7 +169,7 @@ class FilePlan:
             return AS_IS
         return IntegerConversion(source, self.device) if is_rotated_int8(source) else EXPANDED
 
-    def _treatment(self, name: str, target: Target) -> AnyConversion | str:
+    def _conversion_for(self, name: str, target: Target) -> AnyConversion | str:
         """The layer's conversion, or `AS_IS` or `EXPANDED` if it needs none."""
         source = self.sources[name]
         if target.format == EXPANDED:
@@ -99,15 +184,15 @@ class FilePlan:
         return EXPANDED if target.only_if_lossless and not conversion.repacks else conversion
 
     def layer_bytes(self, name: str, target: Target) -> int:
-        treatment, source = self._treatment(name, target), self.sources[name]
-        if not isinstance(treatment, str):
-            return treatment.spec().nbytes
-        return source.spec.nbytes if treatment == AS_IS else 2 * source.shape[0] * source.shape[1]
+        conversion, source = self._conversion_for(name, target), self.sources[name]
+        if not isinstance(conversion, str):
+            return conversion.spec().nbytes
+        return source.spec.nbytes if conversion == AS_IS else 2 * source.shape[0] * source.shape[1]
 
     def output(self, targets: Mapping[str, Target]) -> Output:
-        treatments = {name: self._treatment(name, target) for name, target in targets.items()}
-        conversions = {name: each for name, each in treatments.items() if not isinstance(each, str)}
-        expanded = [name for name, each in treatments.items() if name not in conversions and each == EXPANDED]
+        planned_as = {name: self._conversion_for(name, target) for name, target in targets.items()}
+        conversions = {name: each for name, each in planned_as.items() if not isinstance(each, str)}
+        expanded = [name for name, each in planned_as.items() if name not in conversions and each == EXPANDED]
         planned = without_layers(with_conversions(self.checkpoint, conversions), expanded)
         planned.tensors |= {f"{name}.weight": self.sources[name].as_tensor(torch.bfloat16) for name in expanded}
         sources = [conversion.source for conversion in conversions.values()]

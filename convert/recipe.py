@@ -1,4 +1,4 @@
-"""How to write a checkpoint. Imports nothing heavy, since ComfyUI reads the formats as it starts."""
+"""What a user asks of a conversion, parsed and checked. Imports nothing heavy, since ComfyUI reads it as it starts."""
 
 from __future__ import annotations
 
@@ -19,6 +19,7 @@ MIXED_WITH = ("fp8-tensor", INT8)
 NOT_FOR_STOCK = ("fp8-channel", "fp8-block")
 _SIZE = re.compile(r"(\d+(?:\.\d*)?|\.\d+) *(?:([kmgt])(i?)b?|b)?", re.IGNORECASE)
 _LARGEST_TARGET = 10**15
+_DEVICE = re.compile(r"(?:con|prn|aux|nul|conin\$|conout\$|(?:com|lpt)[\d¹²³]) *(?:\..*)?", re.IGNORECASE)
 
 
 def parse_size(text: str) -> int:
@@ -41,8 +42,14 @@ def parse_layer_formats(rules: Iterable[str]) -> dict[str, str]:
     return formats
 
 
-def _known(what: str, format: str, choices: tuple[str, ...]) -> str:
-    if format not in choices:
+def refuse_windows_name(name: str) -> None:
+    """For one file or folder. Windows takes some names for devices, whatever follows their first dot."""
+    if _DEVICE.fullmatch(name) or name.endswith((".", " ")):
+        raise ValueError(f"Windows allows no file or folder named {name!r}. Choose another name.")
+
+
+def _checked_format(what: str, format: str, choices: tuple[str, ...]) -> str:
+    if full_name(format) not in choices:
         raise ValueError(f"{what} must be one of {', '.join(choices)}, not {format!r}.")
     return full_name(format)
 
@@ -60,21 +67,21 @@ class Recipe:
     mixed_with: str = MIXED_WITH[0]  # What the better layers of mixed get.
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "format", _known("The format", self.format, FORMATS))
+        object.__setattr__(self, "format", _checked_format("The format", self.format, FORMATS))
         by_pattern = tuple(
-            (pattern, _known(f"The format for {pattern!r}", format, LAYER_FORMATS))
+            (pattern, _checked_format(f"The format for {pattern!r}", format, LAYER_FORMATS))
             for pattern, format in self.layer_formats
         )
         object.__setattr__(self, "layer_formats", by_pattern)
-        _known("The format to mix with NVFP4", self.mixed_with, MIXED_WITH)
+        _checked_format("The format to mix with NVFP4", self.mixed_with, MIXED_WITH)
         if self.block_width < 2:
             raise ValueError(f"The block size must be at least 2, not {self.block_width}.")
         if self.target_bytes is not None and self.format != MIXED:
             raise ValueError(f"A target size needs the format mixed, since {self.format} has only one size.")
         if self.target_bytes is not None and not 0 <= self.target_bytes <= _LARGEST_TARGET:
             raise ValueError("The target size is no size that a file can have. Write it like 12GB.")
-        if self.mixed_with != MIXED_WITH[0] and self.format != MIXED:
-            raise ValueError(f"Mixing with {self.mixed_with} needs the format mixed, not {self.format}.")
+        if self.format != MIXED:  # So that it is neither recorded nor a reason to convert again.
+            object.__setattr__(self, "mixed_with", MIXED_WITH[0])
         for format in self.asked_formats:
             if self.stock and format in NOT_FOR_STOCK:
                 raise ValueError(f"Stock ComfyUI cannot read {format}. Use fp8-tensor, {INT8}, mxfp8, nvfp4 or mixed.")

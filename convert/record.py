@@ -1,7 +1,4 @@
-"""The record of a conversion that goes into its file. The same input gives the same bytes.
-
-Tells whether a file that is already there is the one that a conversion would write.
-"""
+"""The record of a conversion in its file's metadata, and whether an existing file's record is the same."""
 
 from __future__ import annotations
 

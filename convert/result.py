@@ -9,7 +9,7 @@ from typing import Any
 
 from ..loaders.checkpoint import Notice
 from ..loaders.errors import printable, shortened
-from ..loaders.provenance import Provenance
+from ..loaders.provenance import STOCK_READS, Provenance
 from ..loaders.report import size_text
 from .patterns import PatternMatch
 
@@ -27,7 +27,7 @@ class ConversionResult:
     layers: dict[str, str]  # The format of each quantized layer.
     high_precision: list[str]  # The other linear layers.
     merged_tensors: int
-    stock_reads_it: bool  # True only where that is known.
+    stock_reads: str  # Whether ComfyUI's own loader reads the file: "yes", "no" or "unknown".
     warnings: list[Notice]
     bytes_by_format: dict[str, int] = field(default_factory=dict)  # "high precision" has every unquantized tensor.
     unmatched_keys: dict[str, list[str]] = field(default_factory=dict)  # By the name of each LoRA that has any.
@@ -37,7 +37,12 @@ class ConversionResult:
     patterns: list[PatternMatch] = field(default_factory=list)
 
     def to_dict(self) -> dict[str, Any]:
-        return {"version": RESULT_VERSION, **asdict(self), "provenance": self.provenance and self.provenance.to_dict()}
+        return {
+            "version": RESULT_VERSION,
+            **asdict(self),
+            "stock_reads_it": self.stock_reads == STOCK_READS,  # A key of version 1.
+            "provenance": self.provenance and self.provenance.to_dict(),
+        }
 
     def _size_lines(self) -> list[str]:
         counts = Counter(self.layers.values()) | Counter({HIGH_PRECISION: len(self.high_precision)})

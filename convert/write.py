@@ -1,7 +1,4 @@
-"""A file that appears whole or not at all.
-
-Writes a safetensors file a tensor at a time. The library's own writer needs them all in memory.
-"""
+"""Writing a safetensors file a tensor at a time, under a name that it takes only once it is whole."""
 
 from __future__ import annotations
 
@@ -13,7 +10,7 @@ import secrets
 import shutil
 import struct
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from pathlib import Path
@@ -23,7 +20,10 @@ from typing import IO, Any, BinaryIO
 import torch
 from safetensors.torch import save
 
+from ..loaders.files.shard_names import ShardName
+from ..loaders.files.shards import MODEL_SUFFIXES, read_headers
 from ..loaders.report import size_text
+from .recipe import refuse_windows_name
 
 TAKEN_NAME_REMEDY = "Choose another name, or turn on overwrite (--overwrite)."
 
@@ -51,30 +51,6 @@ def _partial_name(path: Path) -> Path:
     return path.with_name(f"{path.stem[:40]}.{secrets.token_hex(4)}{_PARTIAL}")
 
 
-def _open_fleeting(name: Path) -> tuple[BinaryIO, Callable[[], None]]:
-    """A file that the system deletes when it closes, even by a kill, and a function that keeps it under `name`."""
-    if sys.platform == "win32":
-        own_name = _partial_name(name)
-        file = open(own_name, "xb", opener=lambda path, flags: os.open(path, flags | os.O_TEMPORARY))  # noqa: SIM115
-        return file, lambda: os.link(own_name, name)
-    if sys.platform != "linux":
-        raise OSError("This system has no such files.")
-    descriptor = os.open(name.parent, os.O_TMPFILE | os.O_WRONLY, 0o666)
-    # The absolute path ignores `src_dir_fd`, but without one Python would not follow that link.
-    return open(descriptor, "wb"), lambda: os.link(f"/proc/self/fd/{descriptor}", name, src_dir_fd=descriptor)
-
-
-def _open_temporary(name: Path) -> tuple[BinaryIO, Callable[[], None]]:
-    """A fleeting file if a trial shows that this disk can keep one, which exFAT, say, cannot. Else a plain one."""
-    with suppress(OSError):
-        trial, keep = _open_fleeting(trial_name := _partial_name(name))
-        with trial:
-            keep()
-        trial_name.unlink()
-        return _open_fleeting(name)
-    return open(name, "xb"), lambda: None
-
-
 def refuse_existing(path: Path, overwrite: bool) -> None:
     if path.is_dir():
         raise IsADirectoryError(f"{path} is a folder. Name the file to write.")
@@ -82,7 +58,32 @@ def refuse_existing(path: Path, overwrite: bool) -> None:
         raise FileExistsError(f"{path} already exists. {TAKEN_NAME_REMEDY}")
 
 
-def _rescued(temporary: Path, path: Path) -> OSError:
+def _is_shard_name(name: str) -> bool:
+    shard = ShardName.parse(name)
+    return shard is not None and int(shard.total) > 1
+
+
+def _files_of(path: Path) -> list[Path]:
+    """A LoRA for the host may be a pickle, which has no header."""
+    is_pickle = path.is_file() and path.suffix.lower() in (".pt", ".pth", ".ckpt", ".bin")
+    return [path] if is_pickle else list(read_headers(path))
+
+
+def check_destination(path: Path, overwrite: bool, inputs: Sequence[Path]) -> None:
+    """Refuses a name that is taken or that would not load, before any work is done."""
+    real = Path(os.path.realpath(path))  # "new/../source" names no file yet, but will once its folders are made.
+    if real.is_file() and any(real.samefile(file) for each in inputs for file in _files_of(each)):
+        raise ValueError(f"{path} is one of this conversion's inputs. Choose another name for the output.")
+    refuse_existing(path, overwrite)
+    if path.suffix.lower() not in MODEL_SUFFIXES:
+        raise ValueError(f"{path} must end in .safetensors, or ComfyUI will not read it.")
+    if _is_shard_name(path.name):
+        raise ValueError(f"{path} is named like one part of several, so it would not load. Choose another name.")
+    if sys.platform == "win32":
+        refuse_windows_name(path.name)
+
+
+def _keep_beside(temporary: Path, path: Path) -> OSError:
     """Keeps the finished work under a name that is free."""
     names = (path.with_stem(f"{path.stem}_{number}") for number in itertools.count(2))
     other = next(name for name in names if not os.path.lexists(name))
@@ -93,7 +94,7 @@ def _rescued(temporary: Path, path: Path) -> OSError:
     )
 
 
-def _take_name(temporary: Path, path: Path) -> None:
+def _replace(temporary: Path, path: Path) -> None:
     """Windows neither replaces nor deletes a file that is mapped, as a loaded model is. It may still rename one."""
     try:
         os.replace(temporary, path)
@@ -105,7 +106,7 @@ def _take_name(temporary: Path, path: Path) -> None:
     try:
         os.rename(path, aside)
     except PermissionError:
-        raise _rescued(temporary, path) from None
+        raise _keep_beside(temporary, path) from None
     try:
         os.replace(temporary, path)
     except BaseException:
@@ -125,18 +126,16 @@ def atomic_file(path: Path, nbytes: int, overwrite: bool) -> Iterator[BinaryIO]:
         raise OSError(f"{path} needs {size_text(nbytes)}, but only {size_text(free)} is free. Make room on that disk.")
     temporary = _partial_name(path)
     try:
-        file, keep = _open_temporary(temporary)
-        with file:
+        with open(temporary, "xb") as file:
             with suppress(OSError):  # Some network drives have no locks. Then nobody can take the file for abandoned.
                 _lock(file)
             yield file
             file.flush()
             os.fsync(file.fileno())
             refuse_existing(path, overwrite)
-            keep()
             if sys.platform == "win32":  # It renames no open file. Elsewhere, the lock must last until the rename.
                 file.close()
-            _take_name(temporary, path)
+            _replace(temporary, path)
     except OSError as error:
         if error.errno is None:
             raise
@@ -171,7 +170,9 @@ def header_room(shapes: Mapping[str, Sequence[int]], metadata: Mapping[str, str]
 
 
 class Writer:
-    """The header goes in last, into the room left for it, so an unfinished file is never a valid one.
+    """safetensors' own writer needs every tensor in memory at once, and this one only the current one.
+
+    The header goes in last, into the room left for it, so an unfinished file is never a valid one.
 
     The format allows no gaps, yet loaders that map a file need each tensor aligned. So tensors of awkward sizes,
     mostly scalars, wait in spools and end the file, those with the widest elements first.

@@ -7,6 +7,7 @@ which statistics can be merged, the number of runs, and the model's fingerprint.
 from __future__ import annotations
 
 import os
+from collections import defaultdict
 from collections.abc import Mapping
 from contextlib import closing
 from dataclasses import replace
@@ -16,9 +17,11 @@ import torch
 
 from ...loaders.checkpoint import Checkpoint, Notice
 from ...loaders.errors import CheckpointError, shortened
+from ...loaders.families.aliases import aliases
 from ...loaders.files.model_files import ModelFiles
 from ...loaders.quantize.layer import LayerStatistics
-from ...loaders.quantize.rules import Shapes, model_prefix
+from ...loaders.quantize.rules import Shapes, main_family, model_prefix
+from ...loaders.quantize.values import layer_values, shapes_of
 from ..write import Writer, atomic_file, header_room
 from .fingerprint import are_different_models, first_values
 from .statistics import Calibration
@@ -142,6 +145,27 @@ def statistics_for(path: Path, shapes: Shapes) -> Calibration:
     return Calibration(
         statistics, recorded.runs, {prefix + key: values for key, values in recorded.fingerprint.items()}
     )
+
+
+def calibration_for(path: Path, checkpoint: Checkpoint) -> Calibration:
+    """A calibration by layer name, under whichever names it was recorded."""
+    shapes = shapes_of(layer_values(checkpoint, {}))
+    layers = {name: name for name in shapes}
+    for name in shapes:
+        for stored in checkpoint.stored_names.get(name, ()):
+            layers.setdefault(stored, name)
+    for alias, place in aliases(main_family(shapes), shapes, shapes):
+        layers.setdefault(alias, place.module)
+    recorded = statistics_for(path, {alias: shapes[name] for alias, name in layers.items()})
+    parts = defaultdict(list)
+    for alias, statistics in recorded.items():
+        parts[layers[alias]].append(statistics)
+    # The parts of a fused layer saw the same input, and their errors add up.
+    joined = {
+        name: replace(seen[0], sensitivity=sum(each.sensitivity for each in seen)) for name, seen in parts.items()
+    }
+    prefix = model_prefix(checkpoint.tensors, recorded.fingerprint)
+    return Calibration(joined, recorded.runs, {prefix + key: values for key, values in recorded.fingerprint.items()})
 
 
 def other_model_notices(calibration: Calibration, source: Checkpoint) -> list[Notice]:

@@ -1,7 +1,4 @@
-"""Records what a model's linear layers see while it runs.
-
-A calibration whose only lasting state is its file, so that it grows across workflows and restarts.
-"""
+"""Records what a model's linear layers see while it runs, in memory or into a file that grows with each run."""
 
 from __future__ import annotations
 

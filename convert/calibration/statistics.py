@@ -1,6 +1,4 @@
-"""Finding a model's linear layers, and what goes into them.
-
-A calibration's contents, and how they grow: by one call of a layer, or by a whole other calibration.
+"""The statistics of a layer's inputs, and how they are merged with those of another call or run.
 
 A layer's matrix of second moments would take 50 GB for all of Wan 14B. Only its strongest directions are kept, and
 whatever they leave of each channel's energy is taken to be independent of the other channels.

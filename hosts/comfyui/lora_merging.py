@@ -1,6 +1,6 @@
-"""ComfyUI's map from a LoRA's names to a model's tensors, made for a file without building its model.
+"""LoRAs for the Convert node, matched and computed by ComfyUI itself, so that it takes whatever Load LoRA takes.
 
-LoRAs for the Convert node, matched and computed by ComfyUI itself, so that it takes whatever Load LoRA takes.
+ComfyUI's map from a LoRA's names to the model's tensors is made from the file's header, without building the model.
 """
 
 from __future__ import annotations

@@ -1,6 +1,6 @@
-"""What a layer becomes, given its role and the format that was asked for the model.
+"""The format that each layer gets, and a `Checkpoint` whose layers are quantized as they load.
 
-A `Checkpoint` whose layers quantize as they load. Schemes and sizes are known at once; no weight is held.
+Its schemes and sizes are known at once, and it holds no weight.
 """
 
 from __future__ import annotations
@@ -96,7 +96,7 @@ def without_layers(checkpoint: Checkpoint, names: Iterable[str]) -> Checkpoint:
 
 
 def with_conversions(checkpoint: Checkpoint, conversions: Mapping[str, AnyConversion]) -> Checkpoint:
-    """The reading with these layers in place of its own."""
+    """The checkpoint with these layers in place of its own."""
     planned = without_layers(checkpoint, conversions)
     for name, conversion in conversions.items():
         spec = conversion.spec()

@@ -1,7 +1,4 @@
-"""A layer's float values, whatever form its file holds it in.
-
-What LoRAs do to a checkpoint that is being converted, whoever matched them to it.
-"""
+"""A layer's float values, whatever form its file holds it in, with any LoRA's patch applied."""
 
 from __future__ import annotations
 

@@ -21,11 +21,11 @@ def scheme_for(format: str, shape: tuple[int, int], block_width: int = BLOCK_WID
     """The scheme that `quantize` gives."""
     if format not in VARIANTS:
         raise ValueError(f"format must be one of {', '.join(VARIANTS)}, not {format!r}.")
-    traits = VARIANTS[format]
-    rows, columns = traits.variants[format]
+    family = VARIANTS[format]
+    rows, columns = family.variants[format]
     if rows == 1 and columns != WHOLE:
         columns = block_width
-    return Scheme(traits.name, traits.codes, shape, (rows, columns))
+    return Scheme(family.name, family.codes, shape, (rows, columns))
 
 
 def _column_weights(importance: torch.Tensor, weight: torch.Tensor) -> torch.Tensor | None:

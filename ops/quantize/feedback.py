@@ -87,16 +87,16 @@ class _Grid:
         self.scale_bytes = None if plain.block_scale is None else unswizzle(plain.block_scale).T.contiguous()
 
     def steps(self, columns: torch.Tensor, values: torch.Tensor, cost: torch.Tensor) -> torch.Tensor:
-        traits, rows = self.scheme.format, self.scheme.shape[0]
+        format, rows = self.scheme.format, self.scheme.shape[0]
         steps = self.scale[(columns // self.scheme.block_shape[1]).clamp(max=len(self.scale) - 1)]
         if self.scale_bytes is None:
             return steps
-        groups = columns // traits.group
-        if traits.scale_codes == "e4m3":
+        groups = columns // format.group
+        if format.scale_codes == "e4m3":
             # The run is one group. Feedback has moved its values, so its scales are chosen only now.
             chosen = scale_bytes_for((values / steps).T.contiguous()[:, None], self.search, cost)
             self.scale_bytes[groups[:1], :rows] = chosen.T.to(torch.uint8)
-        table = code_table(traits.scale_codes, steps.device)
+        table = code_table(format.scale_codes, steps.device)
         return steps * table[self.scale_bytes[groups[:1], :rows].int()]
 
 

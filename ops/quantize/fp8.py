@@ -1,9 +1,8 @@
-"""FP8 with a scale for each block of any shape.
+"""FP8 with a float scale for each block of any shape, and MXFP8.
 
 Doubling a scale moves every code down one exponent and changes no rounding error. So the relative error of a value
-depends only on its mantissa and the scale's, and one small table prices every bfloat16 scale at once.
-
-MXFP8. Its scales are powers of two, which all give the same rounding error, so there is nothing to search.
+depends only on its mantissa and the scale's, and one small table prices every bfloat16 scale at once. For the same
+reason MXFP8, whose scales are powers of two, has nothing to search.
 """
 
 from functools import cache
@@ -87,9 +86,6 @@ def quantize_fp8(
     return PackedWeight(scheme, qdata, scale)
 
 
-GROUP = MXFP8.group
-
-
 def fitting_scales(peaks: torch.Tensor, codes: str) -> torch.Tensor:
     return power_of_two_above(scale_for(peaks, CODE_MAX[codes]))
 
@@ -101,9 +97,9 @@ def encode_e8m0(scales: torch.Tensor) -> torch.Tensor:
 def quantize_mxfp8(weight: torch.Tensor, scheme: Scheme, *_: object) -> PackedWeight:
     outputs, inputs = MXFP8.padded_shape(scheme.shape)
     qdata = torch.zeros((outputs, inputs), dtype=torch.uint8, device=weight.device)
-    grid = qdata.new_zeros((outputs, inputs // GROUP))
+    grid = qdata.new_zeros((outputs, inputs // MXFP8.group))
     for rows in row_chunks(weight):
-        blocks = as_blocks(weight[rows], GROUP)
+        blocks = as_blocks(weight[rows], MXFP8.group)
         scales = fitting_scales(block_peaks(blocks.abs()), "e4m3")
         grid[rows] = encode_e8m0(scales)
         qdata[rows] = encode_(round_(blocks.div_(scales[..., None]), "e4m3"), "e4m3").flatten(1)

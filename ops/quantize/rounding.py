@@ -1,8 +1,6 @@
-"""A weight, a few rows at a time.
+"""What the quantizers share: chunks of rows, scales, and rounding to minifloat codes.
 
-From float32 to codes, with no FP8 dtype, which some devices lack.
-
-Keeps a weight at the very top of its dtype's range from being rounded up to infinity.
+Nothing here uses an FP8 dtype, which some devices lack.
 """
 
 from collections.abc import Iterator
@@ -83,8 +81,8 @@ def power_of_two_above(values: torch.Tensor) -> torch.Tensor:
 
 def grid_step(values: torch.Tensor, codes: str) -> torch.Tensor:
     """The distance between the two codes around each value."""
-    traits = CODE_TYPES[codes]
-    return power_of_two_below(values).clamp_(min=2.0**traits.min_exponent).mul_(2.0**-traits.mantissa_bits)
+    code_type = CODE_TYPES[codes]
+    return power_of_two_below(values).clamp_(min=2.0**code_type.min_exponent).mul_(2.0**-code_type.mantissa_bits)
 
 
 def round_(values: torch.Tensor, codes: str, generator: torch.Generator | None = None) -> torch.Tensor:

@@ -155,7 +155,7 @@ def test_svdquants_low_rank_terms_are_never_lost(tmp_path, out, model):
     source, expected = saved(tmp_path / "svd.safetensors", stored), saved(tmp_path / "twin.safetensors", twin)
     for format, least in (("bf16", 50), ("fp8-tensor", 30), ("nvfp4", 19), ("same", 110)):
         result = convert(source, out, format, overwrite=True)
-        assert result.stock_reads_it == (format != "same")
+        assert (result.stock_reads == "yes") == (format != "same")
         assert min(layer.sqnr_db for layer in compare(expected, out).layers) > least
     key = next(key for key in twin if key.endswith("to_q.weight"))
     assert decibels(float_state(source, quantize="fp8-channel")[key], twin[key]) > 30

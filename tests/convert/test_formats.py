@@ -25,7 +25,7 @@ def test_a_file_holds_what_quantizing_on_load_gives(wan, out, format):
     assert written.keys() == loaded.keys()
     assert all(torch.equal(written[key], loaded[key]) for key in loaded)
     assert set(result.layers) == set(reference.block_layers(small_wan()))
-    assert result.stock_reads_it == (format not in ("fp8-channel", "fp8-block"))
+    assert (result.stock_reads == "yes") == (format not in ("fp8-channel", "fp8-block"))
     assert not quantloader.inspect(out).warnings
 
     metadata = metadata_of(out)
@@ -56,9 +56,9 @@ def test_fp8_block_has_musubis_tensors_and_no_others(wan, out, block_size, shape
 
 def test_per_part_scales_give_way_to_one_scalar_for_stock(tmp_path, out):
     flux, qkv = saved(tmp_path / "flux.safetensors", models.flux()), "double_blocks.0.img_attn.qkv"
-    assert not convert(flux, out, "vllm-fp8w8a8-pt").stock_reads_it
+    assert convert(flux, out, "vllm-fp8w8a8-pt").stock_reads != "yes"
     assert load_file(out)[f"{qkv}.weight_scale"].shape == (384, 1)
-    assert convert(flux, out, "fp8w8a8-pt", for_stock=True, overwrite=True).stock_reads_it
+    assert convert(flux, out, "fp8w8a8-pt", for_stock=True, overwrite=True).stock_reads == "yes"
     assert load_file(out)[f"{qkv}.weight_scale"].shape == ()
     assert unwrap(quantloader.load_state_dict(out)[f"{qkv}.weight"]).scheme.activations == "per-tensor"
     with pytest.raises(ValueError, match="Stock ComfyUI cannot read fp8-block"):
@@ -192,7 +192,7 @@ def test_a_model_whose_scales_stock_would_drop_is_flagged(tmp_path, out):
     with pytest.raises(quantloader.CheckpointError, match="CLIP text encoder"):
         convert(clip, out, "fp8-tensor", for_stock=True)
     result = convert(clip, out, "fp8-tensor")
-    assert not result.stock_reads_it and "drops without an error" in str(result)
+    assert result.stock_reads != "yes" and "drops without an error" in str(result)
 
 
 def test_smoothing_that_stock_would_ignore_is_folded_into_the_weight(tmp_path, out):

@@ -86,5 +86,5 @@ def test_stock_is_promised_only_what_it_is_known_to_read(tmp_path, out, kind):
     with pytest.raises(quantloader.CheckpointError, match=r"drops? (the scales )?without an error"):
         convert(source, out, "fp8-tensor", for_stock=True)
     result = convert(source, out, "fp8-tensor")
-    assert not result.stock_reads_it and "render noise" in str(result)
-    assert convert(out, None, "bf16", for_stock=True, dry_run=True).stock_reads_it
+    assert result.stock_reads != "yes" and "render noise" in str(result)
+    assert convert(out, None, "bf16", for_stock=True, dry_run=True).stock_reads == "yes"

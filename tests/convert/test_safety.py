@@ -10,7 +10,7 @@ import torch
 
 import quantloader
 from quantloader.convert import compare, convert
-from quantloader.convert.destination import refuse_windows_name
+from quantloader.convert.recipe import refuse_windows_name
 from quantloader.convert.write import atomic_file
 from support.conversion import saved, small_wan
 
@@ -103,9 +103,7 @@ sys.exit(cli.main(sys.argv[2:]))
 @pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
 @pytest.mark.parametrize("name", ["SIGTERM", "SIGKILL"])
 def test_a_kill_leaves_no_model_and_the_next_run_tidies_up(wan, out, run_python, name):
-    """On a disk without hard links."""
-    script = f"import os\ndef refuse(*_, **__): raise PermissionError\nos.link = refuse{_KILLED_HALFWAY}"
-    result = run_python("-c", script, int(getattr(signal, name)), "convert", wan, out, "--format", "nvfp4")
+    result = run_python("-c", _KILLED_HALFWAY, int(getattr(signal, name)), "convert", wan, out, "--format", "nvfp4")
     left = list(out.parent.iterdir())
     if name == "SIGTERM":
         assert result.returncode == 130 and not left
@@ -117,26 +115,7 @@ def test_a_kill_leaves_no_model_and_the_next_run_tidies_up(wan, out, run_python,
     assert list(out.parent.iterdir()) == [out]
 
 
-def test_a_hard_kill_leaves_nothing_where_the_disk_allows(wan, existing, run_python):
-    if sys.platform != "win32":
-        try:
-            os.close(os.open(existing.parent, os.O_TMPFILE | os.O_WRONLY))
-        except (AttributeError, OSError):
-            pytest.skip("this disk has no nameless files")
-    result = run_python("-c", _KILLED_HALFWAY, 9, "convert", wan, existing, "--format", "nvfp4", "--overwrite")
-    assert abs(result.returncode) == 9
-
-
-@pytest.fixture(params=["with hard links", "without"])
-def any_disk(request, monkeypatch):
-    def refuse(*_, **__):
-        raise PermissionError
-
-    if request.param == "without":
-        monkeypatch.setattr(os, "link", refuse)
-
-
-def test_a_running_conversions_file_is_left_alone(wan, out, any_disk):
+def test_a_running_conversions_file_is_left_alone(wan, out):
     with atomic_file(out.with_name("other.bin"), 5, overwrite=False) as file:
         file.write(b"other")
         convert(wan, out, "nvfp4")
@@ -145,7 +124,7 @@ def test_a_running_conversions_file_is_left_alone(wan, out, any_disk):
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="Windows renames only closed files")
-def test_a_finished_file_is_not_taken_for_abandoned_before_its_rename(wan, out, any_disk, monkeypatch):
+def test_a_finished_file_is_not_taken_for_abandoned_before_its_rename(wan, out, monkeypatch):
     rename = os.replace
 
     def after_another_conversion(*paths):
@@ -161,8 +140,8 @@ def test_a_finished_file_is_not_taken_for_abandoned_before_its_rename(wan, out, 
 def test_the_source_is_never_mapped_whole_since_it_may_exceed_memory(wan, out, monkeypatch):
     convert(wan, out, "mixed")
     expected = out.read_bytes()
-    monkeypatch.setattr("quantloader.loaders.files.checkpoint.safe_open", lambda *_, **__: pytest.fail("mapped whole"))
-    monkeypatch.setattr("quantloader.loaders.files.mapping._LEAST_MAPPED_BYTES", 1000)
+    monkeypatch.setattr("quantloader.loaders.files.model_files.safe_open", lambda *_, **__: pytest.fail("mapped whole"))
+    monkeypatch.setattr("quantloader.loaders.files.model_files._LEAST_MAPPED_BYTES", 1000)
     convert(wan, out, "mixed", overwrite=True)
     assert out.read_bytes() == expected
     assert compare(wan, out).relative_error == pytest.approx(0.07, abs=0.02)

@@ -77,6 +77,6 @@ def test_stock_comfyui_samples_a_calibrated_file_closer_to_the_original(tmp_path
     quality = []
     for name, given in (("plain", None), ("calibrated", calibration)):
         result = convert(source, tmp_path / f"{name}.safetensors", "nvfp4", calibration=given, for_stock=True)
-        assert result.stock_reads_it and not result.warnings
+        assert result.stock_reads == "yes" and not result.warnings
         quality.append(decibels(native.sample(comfy.sd.load_diffusion_model(result.path)), expected))
     assert quality[1] > quality[0] + 3

@@ -62,7 +62,7 @@ def test_the_stock_loader_reads_a_repacked_diffusers_export(tmp_path, family):
 def test_int8_from_fp8_runs_on_kitchens_kernel_in_both_loaders(tmp_path):
     stored, twin = quantize_state(models.wan(), [comfy_fp8])
     source, path = saved(tmp_path / "fp8.safetensors", stored), tmp_path / "int8.safetensors"
-    assert convert(source, path, "int8-convrot", for_stock=True).stock_reads_it
+    assert convert(source, path, "int8-convrot", for_stock=True).stock_reads == "yes"
     expected, calls = native.sample(stock(saved(tmp_path / "twin.safetensors", twin))), []
     for model in (stock(path), native.load(path), native.load(source, quantize="int8-convrot")):
         params = model.model.diffusion_model.blocks[0].ffn[2].weight._params
