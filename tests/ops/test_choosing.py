@@ -84,7 +84,7 @@ def test_f_linear_reaches_a_gpu_kernel_under_autocast(mode, kernel_calls):
 
 
 @pytest.mark.parametrize(
-    ("gpu", "options", "scheme", "route", "reason", "remedy"),
+    ("gpu", "options", "scheme", "kernel", "reason", "remedy"),
     [
         (RTX_40, BARE | {"windows": True}, fp8((1, 64)), "exact", "Triton is not", "triton-windows==3.8"),
         (RTX_40, BARE, fp8(), "fp8-scaled", "Triton is not", "pip install"),

@@ -25,7 +25,7 @@ from quantloader.ops.select.table import KERNELS
 from support.fake_cuda import HAS_TRITON, fake_gpu, skip_on_a_real_gpu
 from support.fake_layers import empty, fake_branch, fake_weight, gpu_of, identified_as
 from support.fake_tensors import CUDA
-from support.forced_kernels import can_run
+from support.forced_kernels import PAIRS, can_run
 
 CAPABILITIES = ((12, 0), (9, 0), (8, 9), (8, 6))
 BACKENDS = ("triton", "kitchen", "torch")

@@ -57,7 +57,9 @@ def rtx_30(triton, **options):
     return emulate(RTX_30, triton=triton, length_limits=(2, 4), **options)
 
 
-@pytest.mark.parametrize("scheme", [fp8((3, 20), (19, 300)), mxfp8((16, 256)), nvfp4(shape=(20, 530))], ids=lambda s: s.variant)
+@pytest.mark.parametrize(
+    "scheme", [fp8((3, 20), (19, 300)), mxfp8((16, 256)), nvfp4(shape=(20, 530))], ids=lambda s: s.variant
+)
 def test_triton_writes_the_rotated_codes_that_kitchen_would(scheme):
     weight, value = random_weight(scheme)
     balance = 2.0 ** -torch.arange(scheme.shape[1]).remainder(3)
