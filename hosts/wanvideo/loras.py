@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 from comfy_kitchen.tensor import QuantizedTensor
 
-from ...ops.tensor.merging import merged_tensor
+from ...ops.tensor.layout import merge_into_tensor
 from ..comfyui.adapters import Patch, has_effect, kind
 from ..comfyui.patches import attach, is_plain_lora, patched
 from .internals.model import follows_file_dtype
@@ -123,4 +123,4 @@ class Loras:
     def _requantized(self, key: str, layer: WanLinear, source: torch.Tensor, patches: Sequence[Patch]) -> torch.Tensor:
         weight = source.to(self.device)
         values = patched(key, _at_step(patches, 0), layer.values(weight, torch.float32))
-        return merged_tensor(layer.without_low_rank(values), weight, layer.pre_quant_scale).to(source.device)
+        return merge_into_tensor(layer.without_low_rank(values), weight, layer.pre_quant_scale).to(source.device)

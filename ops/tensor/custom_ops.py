@@ -1,23 +1,27 @@
-"""The `torch.library` ops, for torch.compile and the aten handlers. A compiler treats them as opaque."""
+"""The `torch.library` ops, for torch.compile and the aten handlers. A compiler treats them as opaque.
+
+Kitchen's layouts need them too: its W4A4 and W4A8 code keeps rotation matrices in a cache, which a trace can neither
+read nor safely fill.
+"""
 
 from collections.abc import Callable
-from itertools import count
 from typing import Any
 
 import torch
+from comfy_kitchen.tensor import QuantizedLayout, QuantizedTensor, register_layout_op
 
-from ..dispatch import MaybeTensor, packed_linear
+from ..dispatch import MaybeTensor, kitchen_linear, packed_linear
 from ..lora.side_branch import SideBranch
 from ..packed import PackedWeight
 from ..scheme import Scheme
 from ..select import selector
+from . import NAMESPACE
+from .kitchen import assemble, form_of, parts_of, shape_of
 
-# A pip copy and a custom_nodes copy of the pack can share a process; each registers under a name of its own.
-NAMESPACE = next(
-    name for name in (f"quantloader{copy or ''}" for copy in count()) if not hasattr(getattr(torch.ops, name), "linear")
-)
+Parts = list[torch.Tensor]
 
 _WEIGHT = "str scheme, Tensor qdata, Tensor scale, Tensor? block_scale"
+_PARTS = "str form, Tensor[] parts, ScalarType dtype"
 # What `ops.linear.linear` takes by keyword, with the branch as its four tensors.
 EXTRAS = "Tensor? smoothing=None, str? input_act=None, Tensor? layer_key=None, " + ", ".join(
     f"Tensor? {name}=None" for name in SideBranch._fields
@@ -79,3 +83,52 @@ linear_op = define_op(
 )
 dequantize_op = define_op(f"dequantize(ScalarType dtype, {_WEIGHT}) -> Tensor", _dequantize, _dequantize_shape)
 layer_op = define_op(f"layer(Tensor x, Tensor weight, Tensor? bias, {EXTRAS}) -> Tensor")
+
+
+def _kitchen_linear(
+    x: torch.Tensor, bias: torch.Tensor | None, form: str, parts: Parts, dtype: torch.dtype, *extras: Any
+) -> torch.Tensor:
+    return kitchen_linear(x, assemble(form, parts, dtype), bias, *from_extras(*extras)).to(x.dtype).contiguous()
+
+
+def _kitchen_linear_shape(x: torch.Tensor, bias: torch.Tensor | None, form: str, *_: object) -> torch.Tensor:
+    return x.new_empty((*x.shape[:-1], shape_of(form)[0]))
+
+
+def _values(form: str, parts: Parts, dtype: torch.dtype) -> torch.Tensor:
+    return assemble(form, parts, dtype).dequantize().to(dtype).contiguous()
+
+
+def _values_shape(form: str, parts: Parts, dtype: torch.dtype) -> torch.Tensor:
+    return parts[0].new_empty(shape_of(form), dtype=dtype)
+
+
+_kitchen_linear_op = define_op(
+    f"kitchen_linear(Tensor x, Tensor? bias, {_PARTS}, {EXTRAS}) -> Tensor", _kitchen_linear, _kitchen_linear_shape
+)
+_values_op = define_op(f"kitchen_values({_PARTS}) -> Tensor", _values, _values_shape)
+_weight_values_op = define_op("weight_values(Tensor weight) -> Tensor")
+
+
+def traceable_linear(x: torch.Tensor, weight: QuantizedTensor, bias: torch.Tensor | None, *extras: Any) -> torch.Tensor:
+    """`F.linear` for a layout's handler, where `x` is a tensor subclass if it is being traced. It has no gradient."""
+    if type(x) is torch.Tensor:
+        return kitchen_linear(x, weight, bias, *from_extras(*extras))
+    return _kitchen_linear_op(x, bias, form_of(weight), parts_of(weight), weight.dtype, *extras)
+
+
+def traceable_values(weight: QuantizedTensor) -> torch.Tensor:
+    return _values_op(form_of(weight), parts_of(weight), weight.dtype)
+
+
+@register_layout_op(_weight_values_op, QuantizedLayout)
+def _unwrap_for_values(weight: QuantizedTensor, *_: Any) -> torch.Tensor:
+    """The op's only implementation, since compiled code cannot look into a weight that the host has just moved."""
+    return traceable_values(weight)
+
+
+def dequantize(weight: torch.Tensor) -> torch.Tensor:
+    """The values of a weight in any layout, in compiled code too. A float weight comes back as it is."""
+    if not isinstance(weight, QuantizedTensor):
+        return weight
+    return _weight_values_op(weight) if torch.compiler.is_compiling() else weight.dequantize()

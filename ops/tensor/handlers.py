@@ -20,7 +20,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ..decode import decode_rows
 from .custom_ops import linear_op
-from .writes import mode_for_views_of, read_only
+from .kitchen import with_dtype
+from .writes import CANNOT_EDIT, mode_for_views_of, read_only
 
 aten = torch.ops.aten
 
@@ -130,10 +131,7 @@ def _to_other(source: torch.Tensor, other: torch.Tensor, *args: Any, **kwargs: A
 
 def _refuse_update(target: torch.Tensor | list[torch.Tensor], *_: Any, **__: Any) -> Any:
     if any(isinstance(each, QuantizedTensor) for each in tree_leaves(target)):
-        raise RuntimeError(
-            "A node tried to edit a quantized weight in place, which would have had no effect. "
-            "Apply the change as a LoRA or model patch, or use a 16-bit checkpoint with that node."
-        )
+        raise RuntimeError(CANNOT_EDIT)
     return NotImplemented
 
 
@@ -146,11 +144,6 @@ def float_product(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> torch
     dtype = next(arg.dtype for arg in reversed(args) if torch.is_tensor(arg) and not isinstance(arg, QuantizedTensor))
     operands = [with_dtype(arg, dtype).dequantize() if isinstance(arg, QuantizedTensor) else arg for arg in args]
     return op(*operands, **kwargs)
-
-
-def with_dtype(weight: QuantizedTensor, dtype: torch.dtype) -> QuantizedTensor:
-    """The same memory, computing in another dtype."""
-    return weight._copy_with(params=replace(weight._params, orig_dtype=dtype))
 
 
 def _dispatch(op: Any, handler: Handler, _: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

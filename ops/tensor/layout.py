@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import zlib
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,9 +11,14 @@ from comfy_kitchen.tensor import BaseLayoutParams, QuantizedLayout, QuantizedTen
 
 from ..formats import CODE_TYPES, FORMATS, Format
 from ..packed import PackedWeight
+from ..quantize import quantize, requantize
 from ..scheme import Scheme
-from .custom_ops import NAMESPACE, dequantize_op
+from . import NAMESPACE
+from .custom_ops import dequantize_op
 from .handlers import register_handlers
+from .writes import GuardedTensor
+
+_SEED_BYTES = 4096
 
 
 @dataclass(frozen=True)
@@ -53,8 +59,6 @@ class PackedLayout(QuantizedLayout):
     def quantize(
         cls, tensor: torch.Tensor, like: PackedWeight | None = None, stochastic_rounding: int | None = None, **_: Any
     ) -> tuple[torch.Tensor, PackedParams]:
-        from ..quantize import quantize, requantize
-
         if like is None:
             weight = quantize(tensor, next(iter(cls.FORMAT.variants)))
         else:
@@ -123,10 +127,43 @@ def is_packed(tensor: object) -> bool:
 
 
 def as_parameter(tensor: QuantizedTensor) -> QuantizedTensor:
-    """Marks the tensor itself as a parameter.
+    """Marks the tensor itself as a parameter, in any layout. From then on a write to it works or raises.
 
-    `nn.Parameter(tensor)` detaches it, which copies every scale, and raises if it was made on the other side of
-    `inference_mode`.
+    `nn.Parameter(tensor)` would copy every scale, and raise if it was made on the other side of `inference_mode`.
     """
+    if not isinstance(tensor, GuardedTensor):
+        GuardedTensor.adopt(tensor)
     tensor._is_param = True
     return tensor
+
+
+def _rounding_seed(qdata: torch.Tensor) -> int:
+    """From the weight's own codes, since each host has other names for a layer. All then round it alike."""
+    codes = qdata.reshape(-1).view(torch.uint8)
+    sample = codes[:: max(1, len(codes) // _SEED_BYTES)].cpu().contiguous()
+    return zlib.crc32(sample.numpy().data) + 1
+
+
+def _unsmooth(values: torch.Tensor, pre_quant_scale: torch.Tensor | None) -> torch.Tensor:
+    if pre_quant_scale is None:
+        return values
+    smoothing = pre_quant_scale.to(values.device, torch.float32)
+    return torch.where(smoothing == 0, 0, values / smoothing)  # No input reaches a column with a zero here.
+
+
+def merge_into(values: torch.Tensor, weight: PackedWeight, pre_quant_scale: torch.Tensor | None = None) -> PackedWeight:
+    """Rounds values / pre_quant_scale to the grid of `weight`. `values` is its [N, K] floats, with patches added.
+
+    Rounding is stochastic: the old values sit on that grid, so rounding to nearest would erase a small LoRA.
+    """
+    return requantize(_unsmooth(values, pre_quant_scale), weight, seed=_rounding_seed(weight.qdata))
+
+
+def merge_into_tensor(
+    values: torch.Tensor, weight: QuantizedTensor, pre_quant_scale: torch.Tensor | None = None
+) -> QuantizedTensor:
+    """`merge_into` for a weight in any layout. Kitchen's own are rounded by kitchen."""
+    if is_packed(weight):
+        return wrap(merge_into(values, unwrap(weight), pre_quant_scale), weight.dtype)
+    values, seed = _unsmooth(values, pre_quant_scale), _rounding_seed(weight._qdata)
+    return weight.requantize_from_float(values, scale="recalculate", stochastic_rounding=seed).to(weight.dtype)

@@ -3,15 +3,18 @@
 FSDP cuts parameters by rows, but swizzled scales, tiles and codebooks do not follow rows. So a weight's tensors are
 laid end to end, and those bytes are dealt out evenly over its rows. A share means nothing alone. Gathered, the bytes
 are the same tensors again, as views, in every format.
+
+FSDP has no hook for cutting a loaded parameter. It calls `chunk`, asks the parameter for zeros of the first piece's
+shape, and copies its rank's piece into those. `note_pieces` and `new_share` make that sequence end in a share.
 """
 
 from __future__ import annotations
 
 import math
-import sys
+import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -19,14 +22,12 @@ import torch.nn.functional as F
 from comfy_kitchen.float_utils import roundup
 from comfy_kitchen.tensor import QuantizedTensor
 
-from .parts import assembled, form_of, parts_of, shape_of
-from .weight import Weight
-from .writes import mode_for_views_of
+from .kitchen import assemble, form_of, parts_of, shape_of
+from .writes import FloatView, mode_for_views_of
 
 aten = torch.ops.aten
 
 _ALIGNMENT = 256  # The most that a GEMM asks of an operand's address.
-_FSDP_MODULES = ("torch.distributed.fsdp._fully_shard.", "torch.distributed._composable.fsdp.")
 _BY_ROWS = "A quantized weight can be sharded only by rows, with fully_shard's default placement."
 
 
@@ -36,10 +37,12 @@ class Packing:
 
     form: str
     parts: tuple[tuple[tuple[int, ...], torch.dtype], ...]
+    weight_class: type[QuantizedTensor] = field(compare=False)
 
     @classmethod
     def of(cls, weight: QuantizedTensor) -> Packing:
-        return cls(form_of(weight), tuple((tuple(part.shape), part.dtype) for part in parts_of(weight)))
+        parts = tuple((tuple(part.shape), part.dtype) for part in parts_of(weight))
+        return cls(form_of(weight), parts, type(weight))
 
     def spans(self) -> Iterator[tuple[int, int]]:
         stop = 0
@@ -53,10 +56,11 @@ class Packing:
         *_, (_, total) = self.spans()
         return roundup(-(-total // shape_of(self.form)[0]), 4)  # So that the gathered bytes can be viewed as floats.
 
-    def weight_in(self, data: torch.Tensor, dtype: torch.dtype) -> Weight:
+    def weight_in(self, data: torch.Tensor, dtype: torch.dtype) -> QuantizedTensor:
         pieces = [data.view(-1)[start:stop] for start, stop in self.spans()]
         parts = [piece.view(kind).view(shape) for piece, (shape, kind) in zip(pieces, self.parts, strict=True)]
-        return Weight(assembled(self.form, parts, dtype))
+        weight = assemble(self.form, parts, dtype)
+        return self.weight_class(weight._qdata, weight._layout_cls, weight._params)
 
 
 class WeightShard(torch.Tensor):
@@ -92,7 +96,7 @@ class WeightShard(torch.Tensor):
 
     def fsdp_post_all_gather(
         self, gathered: tuple[torch.Tensor], _: None, dtype: torch.dtype, *, out: torch.Tensor | None = None
-    ) -> tuple[Weight, tuple[torch.Tensor]] | None:
+    ) -> tuple[QuantizedTensor, tuple[torch.Tensor]] | None:
         """FSDP frees and refills the same storage on each pass, so the first pass's views stay right."""
         return (self.packing.weight_in(gathered[0], dtype), gathered) if out is None else None
 
@@ -135,6 +139,8 @@ def _on_shard(op: Any, shard: WeightShard, *args: Any, **kwargs: Any) -> Any:
         return like(op(share, *args))
     if op in (aten.new_zeros.default, aten.new_empty.default):
         return like(share.new_zeros((args[0][0], share.shape[1])))
+    if op is aten.copy_.default and isinstance(args[0], FloatView) and args[0].cut_from is not None:
+        return shard.copy_(as_shard(*args[0].cut_from))
     if op is aten.copy_.default and isinstance(args[0], WeightShard) and args[0].packing == shard.packing:
         share.copy_(args[0].share)
         return shard
@@ -161,9 +167,25 @@ def as_shard(weight: QuantizedTensor, rows: range | None = None) -> WeightShard:
     return WeightShard(share.view(len(rows), packing.row_bytes), packing, weight.dtype)
 
 
-def called_by_fsdp() -> bool:
-    """FSDP has no hook for cutting a parameter: it calls `chunk` and `new_zeros`, from which all others need floats."""
-    frame: Any = sys._getframe(1)
-    while frame is not None and frame.f_globals.get("__package__") == __package__:
-        frame = frame.f_back
-    return frame is not None and frame.f_globals.get("__name__", "").startswith(_FSDP_MODULES)
+def note_pieces(weight: QuantizedTensor, pieces: Sequence[torch.Tensor]) -> None:
+    """Remembers which rows `chunk` gave each piece. They are floats, as every caller but FSDP needs."""
+    in_process_group = torch.distributed.is_available() and torch.distributed.is_initialized()
+    if not in_process_group or not isinstance(pieces[0], FloatView):
+        return
+    weight.first_piece = weakref.ref(pieces[0])
+    start = 0
+    for piece in pieces:
+        piece.cut_from = weight, range(start, start + len(piece))  # type: ignore[attr-defined]
+        start += len(piece)
+
+
+def new_share(_: Any, weight: QuantizedTensor, size: Sequence[int], **options: Any) -> Any:
+    """`weight.new_zeros`: an empty share if it is to take one of the weight's pieces, else NotImplemented."""
+    piece = weight.first_piece() if hasattr(weight, "first_piece") else None
+    if piece is None or piece.shape != tuple(size) or options.get("dtype"):
+        return NotImplemented
+    if size[1] != weight.shape[1]:
+        raise RuntimeError(_BY_ROWS)
+    packing = Packing.of(weight)
+    share = torch.zeros((size[0], packing.row_bytes), dtype=torch.uint8, device=weight.device)
+    return WeightShard(share, packing, weight.dtype)

@@ -1,7 +1,6 @@
-"""The `QuantizedTensor` that scripts get: one that can also be copied, pickled, offloaded and sharded.
+"""The `QuantizedTensor` that scripts get: one that can also be pickled, shared between processes and sharded.
 
-PyTorch and accelerate ask these things of a tensor's class, where a layout has no say. ComfyUI's hosts rebuild plain
-`QuantizedTensor`s, and do not use this.
+PyTorch and accelerate ask these things of a tensor's class, where a layout has no say.
 """
 
 from __future__ import annotations
@@ -14,11 +13,12 @@ from typing import Any
 import torch
 from comfy_kitchen.tensor import QuantizedTensor
 
-from .handlers import MOVES, PRODUCTS, float_product, with_dtype
-from .layout import as_parameter, is_packed
-from .parts import assembled, form_of, have_one_form, mapped, parts_of
-from .traceable import traceable_linear, traceable_values
-from .writes import CANNOT_EDIT, mode_for_views_of, read_only, written_by
+from . import shards
+from .custom_ops import traceable_linear, traceable_values
+from .handlers import MOVES, PRODUCTS, float_product
+from .kitchen import assemble, form_of, map_parts, parts_of
+from .layout import is_packed
+from .writes import GuardedTensor, alias, mode_for_views_of
 
 aten = torch.ops.aten
 
@@ -26,49 +26,18 @@ RECORD_KEY, RECORD_VERSION = "quantloader_weight", 1
 _TORCH_SAVE_PROTOCOL = 2
 
 
-class Weight(QuantizedTensor):
-    @staticmethod
-    def __new__(cls: type[Weight], source: Any, layout: str = "", params: Any = None, **_: Any) -> Weight:
-        if params is None:
-            source, layout, params = source._qdata, source._layout_cls, source._params
-        return QuantizedTensor.__new__(cls, source, layout, params)
-
-    def __init__(self, source: Any, layout: str = "", params: Any = None, *, requires_grad: bool | None = None) -> None:
-        """From kitchen's three arguments, or from a quantized tensor, whose memory it shares.
-
-        With `requires_grad` it is a parameter: accelerate calls a parameter's class as it would `nn.Parameter`.
-        """
-        if params is None:
-            source, layout, params = source._qdata, source._layout_cls, source._params
-        super().__init__(source, layout, params)
-        if requires_grad is not None:
-            as_parameter(self).requires_grad_(requires_grad)
-
-    def _copy_with(self, *args: Any, **kwargs: Any) -> Weight:
-        return _adopted(super()._copy_with(*args, **kwargs))
-
+class Weight(GuardedTensor):
     @staticmethod
     def __tensor_unflatten__(*args: Any) -> Weight:
-        return _adopted(QuantizedTensor.__tensor_unflatten__(*args))
+        return Weight.adopt(QuantizedTensor.__tensor_unflatten__(*args))
 
     def dequantize(self) -> torch.Tensor:
         is_traced = type(self._qdata) is not torch.Tensor
         return traceable_values(self) if is_traced and not is_packed(self) else super().dequantize()
 
-    @property
-    def data(self) -> Weight:
-        return self.detach()
-
-    @data.setter
-    def data(self, value: torch.Tensor) -> None:
-        """Offloading hooks move a parameter this way. Torch alone would take the new device and keep the old codes."""
-        if not isinstance(value, QuantizedTensor):
-            raise RuntimeError(CANNOT_EDIT)
-        with mode_for_views_of(self), torch._C._DisableTorchDispatch():
-            torch._C.TensorBase.data.__set__(self, Weight(value))  # type: ignore[attr-defined]
-        for name in [name for name in vars(self) if name.startswith("_param_")]:  # Kitchen's copies, for tracing.
-            delattr(self, name)
-        self._qdata, self._layout_cls, self._params = value._qdata, value._layout_cls, value._params
+    def _has_values_of(self, other: QuantizedTensor) -> bool:
+        """Offloading hooks move weights by `.data =` at every call. Kernels know a script's weight by its codes."""
+        return other.device != self.device or super()._has_values_of(other)
 
     def storage(self) -> Any:
         """safetensors asks for this before it writes as many bytes as floats would take, from past the codes' end."""
@@ -79,17 +48,11 @@ class Weight(QuantizedTensor):
 
     def share_memory_(self) -> Weight:
         if self.device.type == "cpu" and not self.is_shared():
-            self.data = mapped(self, lambda part: part.clone().share_memory_())  # Codes may be a mapped file.
+            self.data = map_parts(self, lambda part: part.clone().share_memory_())  # Codes may be a mapped file.
         return self
 
     def is_shared(self) -> bool:
         return all(part.is_shared() for part in parts_of(self))
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> Weight:
-        return Weight(mapped(self, torch.clone), requires_grad=self._as_parameter_needs_grad())
-
-    def _as_parameter_needs_grad(self) -> bool | None:
-        return self.requires_grad if isinstance(self, torch.nn.Parameter) else None
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """Safe `torch.load` builds no class that is not on torch's global list, so a state dict gets plain records."""
@@ -103,7 +66,7 @@ class Weight(QuantizedTensor):
         }
         if protocol == _TORCH_SAVE_PROTOCOL and not isinstance(self, torch.nn.Parameter):
             return OrderedDict, (), None, None, iter(record.items())
-        return from_record, (record, self._as_parameter_needs_grad())
+        return from_record, (record, self._requires_grad_if_parameter())
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -111,22 +74,10 @@ class Weight(QuantizedTensor):
         handler = _HANDLERS.get(func)
         if handler is not None and (result := handler(func, *args, **kwargs)) is not NotImplemented:
             return result
-        if func._schema.is_mutable and any(isinstance(each, cls) for each in written_by(func, args, kwargs)):
-            raise RuntimeError(CANNOT_EDIT)
-        if not (func.is_view and isinstance(args[0], cls)):
-            return super().__torch_dispatch__(func, types, args, kwargs)
-        with mode_for_views_of(args[0]):
-            result = super().__torch_dispatch__(func, types, args, kwargs)
-            return _as_view(result) if torch.is_tensor(result) else [_as_view(each) for each in result]
-
-
-def _adopted(tensor: QuantizedTensor) -> Weight:
-    tensor.__class__ = Weight
-    return tensor
-
-
-def _as_view(tensor: torch.Tensor) -> torch.Tensor:
-    return _adopted(tensor) if isinstance(tensor, QuantizedTensor) else read_only(tensor)
+        result = super().__torch_dispatch__(func, types, args, kwargs)
+        if func in (aten.chunk.default, aten.split.Tensor):
+            shards.note_pieces(args[0], result)
+        return result
 
 
 def _picklable(part: torch.Tensor) -> torch.Tensor:
@@ -144,39 +95,12 @@ def from_record(record: Mapping[str, Any], requires_grad: bool | None = None) ->
     if record[RECORD_KEY] != RECORD_VERSION:
         raise ValueError("A newer quantloader saved this weight. Please update the pack.")
     parts = [part.view(dtype) for part, dtype in zip(record["parts"], record["part_dtypes"], strict=True)]
-    return Weight(assembled(record["form"], parts, record["dtype"]), requires_grad=requires_grad)
-
-
-def _alias(_: Any, weight: Weight) -> Weight:
-    """Kitchen's `detach` shares the codes and copies the scales, so a write to it would reach half of the weight."""
-    with mode_for_views_of(weight):
-        return Weight(weight)
+    return Weight(assemble(record["form"], parts, record["dtype"]), requires_grad=requires_grad)
 
 
 def _as_strided(op: Any, weight: Weight, size: Sequence[int], stride: Sequence[int], offset: int | None = None) -> Any:
     is_same = tuple(size) == weight.shape and tuple(stride) == weight.stride() and not offset
-    return _alias(op, weight) if is_same else NotImplemented
-
-
-def _copy(_: Any, target: torch.Tensor, source: torch.Tensor, non_blocking: bool = False) -> torch.Tensor:
-    if not isinstance(target, QuantizedTensor):
-        return target.copy_(with_dtype(source, torch.float32).dequantize(), non_blocking)
-    if not isinstance(source, QuantizedTensor):
-        raise RuntimeError(CANNOT_EDIT)
-    if not have_one_form(target, source):
-        raise RuntimeError("Cannot copy between quantized weights of two formats. Use the module's load_state_dict.")
-    for old, new in zip(parts_of(target), parts_of(source), strict=True):
-        old.copy_(new, non_blocking)
-    return target
-
-
-def _record_stream(op: Any, weight: Weight, stream: torch.Stream) -> None:
-    for part in parts_of(weight):
-        op(part, stream)
-
-
-def _pin(op: Any, weight: Weight, *args: Any) -> Weight:
-    return _adopted(mapped(weight, lambda part: op(part, *args)))
+    return alias(op, weight) if is_same else NotImplemented
 
 
 def _cast(op: Any, *args: Any, **kwargs: Any) -> Any:
@@ -184,11 +108,7 @@ def _cast(op: Any, *args: Any, **kwargs: Any) -> Any:
     return op.decompose(*args, **kwargs)
 
 
-def _unchanged(_: Any, weight: Weight, *__: Any) -> Weight:
-    return weight
-
-
-def _flipped(weight: Weight) -> Weight:
+def _flip(weight: Weight) -> Weight:
     params = weight._params
     flipped = replace(params, orig_shape=params.orig_shape[::-1], transposed=not params.transposed)
     with mode_for_views_of(weight):
@@ -196,7 +116,7 @@ def _flipped(weight: Weight) -> Weight:
 
 
 def _kitchen_t(_: Any, weight: Weight) -> Any:
-    return _flipped(weight) if hasattr(weight._params, "transposed") else NotImplemented
+    return _flip(weight) if hasattr(weight._params, "transposed") else NotImplemented
 
 
 def _kitchen_product(op: Any, *args: Any, **kwargs: Any) -> Any:
@@ -212,27 +132,16 @@ def _kitchen_product(op: Any, *args: Any, **kwargs: Any) -> Any:
     is_layer = weight is quantized[0] and is_transposed != (op is aten.linear.default)
     if not is_layer or kwargs or (bias is not None and bias.dim() != 1):
         return float_product(op, args, kwargs)
-    params = replace((_flipped(weight) if is_transposed else weight)._params, orig_dtype=x.dtype)
+    params = replace((_flip(weight) if is_transposed else weight)._params, orig_dtype=x.dtype)
     upright = QuantizedTensor(weight._qdata, weight._layout_cls, params)
     return traceable_linear(x, upright, None if bias is None else bias.to(x.dtype))
 
 
-def _for_fsdp(op: Any, weight: Weight, *args: Any, **kwargs: Any) -> Any:
-    from .shards import as_shard, called_by_fsdp  # It imports this module.
-
-    return op(as_shard(weight), *args, **kwargs) if called_by_fsdp() else NotImplemented
-
-
 # A handler gets the op and its arguments, and returns NotImplemented to leave it to the layout.
 _HANDLERS: dict[Any, Callable[..., Any]] = {
-    **dict.fromkeys((aten.detach.default, aten.alias.default), _alias),
     aten.as_strided.default: _as_strided,
-    aten.copy_.default: _copy,
-    aten.record_stream.default: _record_stream,
-    **dict.fromkeys((aten.pin_memory.default, aten._pin_memory.default), _pin),
     **dict.fromkeys((*MOVES, aten.to.dtype, aten.to.dtype_layout), _cast),
-    **dict.fromkeys((aten.detach_.default, aten.requires_grad_.default), _unchanged),  # They write no value.
     aten.t.default: _kitchen_t,
     **dict.fromkeys(PRODUCTS, _kitchen_product),
-    **dict.fromkeys((aten.chunk.default, aten.split.Tensor, aten.new_zeros.default), _for_fsdp),
+    aten.new_zeros.default: shards.new_share,
 }
