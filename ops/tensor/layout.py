@@ -84,7 +84,7 @@ class PackedLayout(QuantizedLayout):
 
     @classmethod
     def get_logical_shape_from_storage(cls, storage_shape: tuple[int, ...]) -> tuple[int, ...]:
-        return storage_shape[0], storage_shape[1] * CODE_TYPES[cls.FORMAT.codes].per_byte
+        return cls.FORMAT.value_shape(storage_shape)
 
     @classmethod
     def state_dict_tensors(cls, qdata: torch.Tensor, params: PackedParams) -> dict[str, torch.Tensor]:
