@@ -22,8 +22,8 @@ _WIDEST_FUSED = 16384  # The longest K that kitchen rotates and quantizes in one
 _ACTIVATED_AT_ONCE = 1 << 27  # Input values, where the activation cannot be fused. A whole video's take gigabytes.
 
 # A column's norm, as a share of the root mean square of all.
-_BALANCE_BELOW = 0.5
-_SMALLEST_BALANCE = 2.0**-10  # A column of zeros has no norm to divide by.
+_BALANCE_BELOW = 0.5  # Even columns give 41 dB, and no input can cost a layer more than this factor of that.
+_SMALLEST_SHARE, _LARGEST_SHARE = 2.0**-9, 4.0  # A column of zeros has no norm to divide by.
 
 _HADAMARD = ((1, 1, 1, -1), (1, 1, -1, 1), (1, -1, 1, 1), (-1, 1, 1, 1))  # Kitchen's are its Kronecker powers.
 
@@ -59,13 +59,13 @@ def find_balance(norms: torch.Tensor) -> torch.Tensor | None:
     """A factor for each column, to divide the weight by and multiply the input by. None if the layer needs none.
 
     A rotation spreads the rounding error of an input's largest channels over all columns. Trained layers meet such
-    channels with small weights, and lose up to 15 dB once the error reaches the large ones. The factors are powers of
-    two, so they round nothing, and at most 1, so no input overflows.
+    channels with small weights, and lose up to 15 dB once the error reaches the large ones. The factors are the
+    norms themselves, scaled to at most 1 so that no input overflows, and rounded so that any 16-bit float holds them.
     """
     shares = norms / norms.square().mean().sqrt()
     if not shares.min() < _BALANCE_BELOW:
         return None
-    return shares.clamp_(_SMALLEST_BALANCE, 1).log2_().round_().exp2_()
+    return (shares.clamp_(_SMALLEST_SHARE, _LARGEST_SHARE) / _LARGEST_SHARE).bfloat16().float()
 
 
 def _column_norms(call: Call[PackedWeight], backend: Backend) -> torch.Tensor:

@@ -16,6 +16,7 @@ from comfy_kitchen.float_utils import roundup
 
 from ..decode import decode
 from ..formats import FP8_DTYPES
+from ..gguf_encode import encode_blocks
 from ..kernels.backend import Backend, Change, Dequantize, Int8Weight
 from ..kernels.call import Call
 from ..lora.side_branch import SideBranch
@@ -54,6 +55,10 @@ def sample_weight(scheme: Scheme, generator: torch.Generator, is_uneven: bool = 
     (outputs, inputs), group = scheme.shape, scheme.format.group
     padding = (0, roundup(inputs, group) - inputs, 0, roundup(outputs, group) - outputs)
     small = slice(0, inputs if is_uneven else 0, 4)
+    if scheme.format.gguf:
+        values = _integers(-448, 449, scheme.shape, generator).float() / 2048
+        values[:, small] /= 8
+        return PackedWeight(scheme, encode_blocks(values, scheme.format.gguf), values.new_ones((1, 1)))
     if scheme.code_type.per_byte == 2:
         nibbles = _integers(0, 16, scheme.shape, generator).to(torch.uint8)
         nibbles[:, small] &= 0b1001

@@ -80,10 +80,10 @@ def test_the_default_kernel_keeps_to_the_noise_limit(gpu, options, formats, dist
             assert decibels(packed_linear(x, weight, None), x.double() @ values) >= limit, format
 
 
-def test_only_uneven_columns_are_balanced_and_by_factors_that_round_nothing():
+def test_only_uneven_columns_are_balanced_and_by_factors_that_any_input_can_hold():
     original, x = gaussian_layer()
     assert find_balance(original.norm(dim=0)) is None
     assert find_balance(torch.zeros(512)) is None
     dead_columns(original, x)
     balance = find_balance(original.norm(dim=0))
-    assert (balance.frexp().mantissa == 0.5).all() and balance.max() <= 1
+    assert torch.equal(balance.half().bfloat16().float(), balance) and balance.max() <= 1

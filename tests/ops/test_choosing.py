@@ -50,7 +50,7 @@ LONG_INPUTS = [
     (B200, {"triton": False}, "fp8-scaled fp8-scaled exact exact mxfp8 nvfp4"),
     (RTX_50, PORTABLE, "int8 int8 int8 int8 int8 nvfp4"),
     (RTX_50, NO_KITCHEN, "fp8-mx fp8-mx fp8-triton fp8-triton mxfp8 nvfp4"),
-    ("gfx1201", {"triton": False}, "fp8-scaled fp8-scaled exact exact expanded exact"),
+    ("gfx1201", {}, "fp8-scaled fp8-scaled exact exact expanded exact"),
     ("gfx1100", {}, "exact " * 6),
     ("mps", {}, "exact " * 6),
 ]
@@ -87,7 +87,7 @@ def test_f_linear_reaches_a_gpu_kernel_under_autocast(mode, kernel_calls):
     ("gpu", "options", "scheme", "kernel", "reason", "remedy"),
     [
         (RTX_40, BARE | {"windows": True}, fp8((1, 64)), "exact", "Triton is not", "triton-windows==3.8"),
-        (RTX_40, BARE, fp8(), "fp8-scaled", "Triton is not", "pip install"),
+        (RTX_40, BARE, fp8(), "fp8-rowwise", "Triton is not", "pip install"),
         (RTX_50, NO_KITCHEN | {"torch_version": "2.7.1"}, nvfp4(), "exact", "2.7.1 is too old", "2.8 or later"),
         (H100, {"cuda": "12.6"}, FORMATS[3], "exact", "CUDA 12.6", "cu130"),
         (RTX_30, {}, fp8(full_precision=True), "exact", "full precision", "matmul to fast"),

@@ -120,6 +120,7 @@ def test_the_libraries_accept_a_kernels_calls(kernel_id, backend):
     skip_without(backend)
     kernel = KERNELS[kernel_id]
     gpus = [gpu_for(capability, backend) for capability in CAPABILITIES]
+    gpus += [replace(gpu, runtime="12.9") for gpu in gpus]  # For a kernel that needs a newer cuBLAS.
     gpu = next(gpu for gpu in gpus if any(served(kernel, gpu)))
     run(kernel, backend, gpu, list(served(kernel, gpu)))
 

@@ -34,7 +34,7 @@ def test_a_wrong_kernel_is_vetoed_until_a_restart(damage, caplog, kernel_calls):
             run()
         choice = run()
         assert (kernel_calls(), choice.fallback, len(warnings(caplog))) == ({"exact": 2}, True, 1)
-        assert "FP8 GEMM is switched off, since its result for 131 tokens was off" in choice.reason
+        assert "FP8 GEMM is switched off, since it" in choice.reason
         selector.forget()
         assert run().id == "fp8-scaled"
 

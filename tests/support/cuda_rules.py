@@ -205,7 +205,7 @@ class Vendor:
         require(len(weight) % 8 == 0, "cuBLAS's INT8 GEMM needs N in multiples of 8")
         self.calls.append("int8")
         codes, x_scale = _int8_rows(x, convrot_groupsize if convrot else 0, dtype)
-        y = (codes @ weight.float().t()).mul_(x_scale).mul_(weight_scale.view(1, -1))
+        y = codes @ weight.float().t() * x_scale * weight_scale.view(1, -1)
         return (y if bias is None else y + bias.float()).to(out_dtype).view(*shape, -1)
 
     def quantize_int8_convrot_weight(self, weight, group_size, stochastic_rounding=0):
