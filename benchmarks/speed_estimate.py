@@ -1,6 +1,6 @@
 """Estimates a block's time as a share of stock ComfyUI's, by tracing both. Run it with ComfyUI's Python.
 
-It needs no GPU, and measures none: docs/speed.md gives the method.
+It needs no GPU, and measures none: docs/results.md gives the method.
 """
 
 import argparse
@@ -11,13 +11,13 @@ import checkout  # noqa: F401
 import support.comfy_host  # noqa: F401
 
 # isort: split
-from estimate import survey, tables
+from estimate import tables
 from estimate.blocks import BLOCKS
 from estimate.cases import DTYPES, Case, Comparison, compare
 from estimate.files import FILES
 from estimate.rates import GPUS, Gpu, Machine
 
-PARTS = ("shares", "breakdown", "routes")
+PARTS = ("shares", "breakdown")
 
 
 def factor(text: str) -> tuple[str, float]:
@@ -45,6 +45,13 @@ def comparisons(arguments: argparse.Namespace, gpus: list[Gpu]) -> list[Comparis
     found = []
     for gpu, file, triton in product(gpus, arguments.files, (True, False)):
         cases = [Case(*each) for each in product(arguments.blocks, arguments.dtypes, (False, True))]
+        if triton:
+            found += compare(
+                Machine.usual(gpu, triton, not arguments.cu128),
+                file,
+                [Case(block, "fp16", False, sums_in_half=True) for block in arguments.blocks]
+                + [Case(block, "bf16", False, balanced=True) for block in arguments.blocks],
+            )
         found += compare(Machine.usual(gpu, triton, not arguments.cu128), file, cases)
     return found
 
@@ -67,15 +74,13 @@ def main() -> None:
     arguments = parse_arguments()
     gpus = [GPUS[name].scaled(dict(arguments.scale)) for name in arguments.gpus]
     print("An ESTIMATE from traced calls and published rates. Nothing here ran on a GPU.")
-    found = comparisons(arguments, gpus) if {"shares", "breakdown"} & set(arguments.parts) else []
+    found = comparisons(arguments, gpus)
     if "shares" in arguments.parts:
         print_shares(found, arguments.blocks)
     if "breakdown" in arguments.parts:
         slowest = max(found, key=lambda each: each.share)
         for comparison in filter(tables.misses, found) if arguments.explain_misses else [slowest]:
             print_breakdown(comparison)
-    if "routes" in arguments.parts:
-        print(f"\nWhat wins the first-use timing\n\n{survey.report(gpus, arguments.files)}")
 
 
 if __name__ == "__main__":

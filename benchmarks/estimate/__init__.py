@@ -1,1 +1,1 @@
-"""The parts of `speed_estimate.py`. docs/speed.md gives the method."""
+"""The parts of `speed_estimate.py`. docs/results.md gives the method."""

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 from comfy.ldm.flux.layers import DoubleStreamBlock
+from comfy.ldm.minimax.model import DiTBlock
 from comfy.ldm.wan.model import WanAttentionBlock
 
 from support.fake_layers import empty
@@ -13,6 +14,7 @@ from support.fake_tensors import CUDA
 TEXT_TOKENS = 512
 VIDEO_TOKENS = 32760  # 81 frames of 832x480.
 IMAGE_TOKENS = 4096  # 1024x1024.
+H3_TOKENS = 60000
 _HEAD = 128
 
 
@@ -43,8 +45,25 @@ def _flux_inputs(dtype: torch.dtype) -> tuple[torch.Tensor, ...]:
     return image, text, empty(1, 3072, dtype=dtype), rotations
 
 
-BLOCKS = {"wan": Block(_wan, _wan_inputs, is_video=True), "flux": Block(_flux, _flux_inputs, is_video=False)}
+def _h3(operations: Any, dtype: torch.dtype) -> torch.nn.Module:
+    return DiTBlock(5376, 56, _HEAD, 14336, 2688, 1e-5, 1e-5, dtype=dtype, device=CUDA, operations=operations)
+
+
+def _h3_inputs(dtype: torch.dtype) -> tuple[Any, ...]:
+    rotations = empty(1, H3_TOKENS, 1, 48, 2, 2, dtype=dtype)
+    return empty(H3_TOKENS, 5376, dtype=dtype), empty(1, 2688, dtype=dtype), [(0, H3_TOKENS, 0)], rotations
+
+
+BLOCKS = {
+    "wan": Block(_wan, _wan_inputs, is_video=True),
+    "flux": Block(_flux, _flux_inputs, is_video=False),
+    "h3": Block(_h3, _h3_inputs, is_video=True),
+}
 
 
 def linear_layers(block: torch.nn.Module) -> dict[str, torch.nn.Module]:
     return {name: layer for name, layer in block.named_modules() if hasattr(layer, "in_features")}
+
+
+def bias_of(layer: torch.nn.Module) -> dict[str, torch.Tensor]:
+    return {} if layer.bias is None else {"bias": layer.bias}

@@ -24,6 +24,8 @@ class Case(NamedTuple):
     block: str
     dtype: str
     lora: bool
+    sums_in_half: bool = False  # `--fast fp16_accumulation`, on both sides.
+    balanced: bool = False  # Every layer on `int8` has uneven columns.
 
 
 @dataclass
@@ -33,15 +35,19 @@ class Comparison:
     case: Case
     ours: list[Launch]
     stock: list[Launch]
-    selector: Counter[str]
+    kernels: Counter[str]
+
+    @property
+    def gpu(self) -> Gpu:
+        return self.machine.gpu.summing_in_half() if self.case.sums_in_half else self.machine.gpu
 
     @property
     def stock_seconds(self) -> float:
-        return self.machine.gpu.seconds(self.stock)
+        return self.gpu.seconds(self.stock)
 
     @property
     def share(self) -> float:
-        return self.machine.gpu.seconds(self.ours) / self.stock_seconds
+        return self.gpu.seconds(self.ours) / self.stock_seconds
 
 
 @cache
@@ -68,7 +74,8 @@ def compare(machine: Machine, file: str, cases: list[Case]) -> list[Comparison]:
             block, dtype = BLOCKS[case.block], DTYPES[case.dtype]
             module = ours.our_block(block, FILES[file], dtype, case.lora)
             before = ours.kernel_calls()
-            launches = _second_call(module, block.inputs(dtype), calls)
-            selector = Counter({kernel: total // 2 for kernel, total in (ours.kernel_calls() - before).items()})
-            comparisons.append(Comparison(machine, file, case, launches, stock_launches, selector))
+            with ours.assuming(case.sums_in_half, case.balanced):
+                launches = _second_call(module, block.inputs(dtype), calls)
+            kernels = Counter({kernel: total // 2 for kernel, total in (ours.kernel_calls() - before).items()})
+            comparisons.append(Comparison(machine, file, case, launches, stock_launches, kernels))
     return comparisons

@@ -135,11 +135,16 @@ def _triton_launch(call: Call) -> Launch:
     nbytes = _distinct_bytes(arguments.values())
     if call.name == "gemm":
         flops = 2 * arguments["tokens"] * arguments["outputs"] * arguments["inputs"]
-        return Launch(name, nbytes, flops, "triton-mxfp8" if arguments["UNIT_SCALES"] else "triton-fp8")
+        return Launch(name, nbytes, flops, "triton-fp8")
     if call.name == "quantize":
         return _triton_quantizer(name, arguments)
     if call.name == "expand":
         return _reading_twice(Launch(name, nbytes), arguments["qdata"], arguments)
+    if call.name in ("to_int8", "add_to_int8"):
+        flops = 2 * arguments["outputs"] * arguments["inputs"] * arguments["rank"]
+        if arguments.get("MEASURE"):
+            nbytes -= tensor_bytes(arguments["result"])
+        return Launch(name, nbytes, flops, "triton-16-bit" if flops else "")
     if _has_dot(call.kernel):
         raise NotImplementedError(f"Triton's {call.name} multiplies matrices: add its FLOPs to {__file__}")
     return Launch(name, nbytes)

@@ -1,11 +1,17 @@
 """The kinds of file that are compared. Every linear layer of a block is in the file's format."""
 
+import json
 from typing import NamedTuple
 
+import torch
+
+from quantloader.loaders.save import layer_tensors
 from quantloader.ops.formats import FORMATS
 from quantloader.ops.packed import PackedWeight
 from quantloader.ops.scheme import Scheme
-from support.fake_layers import fake_weight
+from support.fake_layers import empty, fake_weight
+
+INT8 = "int8-convrot"
 
 
 class File(NamedTuple):
@@ -20,12 +26,24 @@ class File(NamedTuple):
     def weight(self, shape: tuple[int, int]) -> PackedWeight:
         return fake_weight(self.scheme(shape), self.has_input_scale)
 
+    def stored(self, shape: tuple[int, int]) -> dict[str, torch.Tensor]:
+        """A layer's tensors, as ComfyUI's own loader takes them."""
+        if self.format != INT8:
+            return layer_tensors("", self.weight(shape))
+        marker = json.dumps({"format": "int8_tensorwise", "convrot": True, "convrot_groupsize": 256}).encode()
+        return {
+            "weight": empty(*shape, dtype=torch.int8),
+            "weight_scale": empty(shape[0], 1, dtype=torch.float32),
+            "comfy_quant": torch.tensor(list(marker), dtype=torch.uint8),
+        }
+
 
 # MXFP8 has no input_scale to vary: neither side reads one.
 READ_BY_STOCK = {
     "fp8": File("fp8-tensor"),
     "fp8+scale": File("fp8-tensor", has_input_scale=True),
     "fp8-full": File("fp8-tensor", full_precision=True),
+    "int8": File(INT8),
     "mxfp8": File("mxfp8"),
     "nvfp4": File("nvfp4"),
     "nvfp4+scale": File("nvfp4", has_input_scale=True),

@@ -1,4 +1,4 @@
-"""Each GPU's rates, and the time that they give a launch. docs/speed.md says where each comes from."""
+"""Each GPU's rates, and the time that they give a launch. docs/results.md says where each comes from."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
@@ -33,6 +33,10 @@ class Gpu:
         in_flight = min(launch.bytes_a_warp * RESIDENT_WARPS * self.multiprocessors, launch.reread_bytes)
         return launch.nbytes + (launch.reread_bytes if in_flight > self.cache_bytes else 0)
 
+    def summing_in_half(self) -> "Gpu":
+        """fp16 accumulation doubles a GeForce's 16-bit GEMM. SageAttention has it already."""
+        return self.scaled({"16-bit": 2}) if self.is_geforce else self
+
     def scaled(self, factors: dict[str, float]) -> "Gpu":
         """With other assumptions: factors for "memory", "launch" or a unit's rate."""
         return replace(
@@ -61,7 +65,7 @@ class Machine:
 
 
 def _geforce(teraflops: dict[str, float]) -> dict[str, float]:
-    units = (unit for unit in ("16-bit", "fp8", "mxfp8") if unit in teraflops)
+    units = (unit for unit in ("16-bit", "fp8") if unit in teraflops)
     triton = {f"triton-{unit}": TRITON_SHARE * teraflops[unit] for unit in units}
     return teraflops | triton | {"attention": SAGE_ATTENTION_GAIN * teraflops["16-bit"]}
 
@@ -70,7 +74,7 @@ _RTX_3090 = _geforce({"fp32": 36, "16-bit": 71, "int8": 284})
 _RTX_4090 = _geforce({"fp32": 83, "16-bit": 165, "fp8": 330, "int8": 661})
 _RTX_5090 = _geforce({"fp32": 105, "16-bit": 246, "fp8": 480, "mxfp8": 660, "int8": 726, "nvfp4": 1306})
 _H100 = {"fp32": 67, "16-bit": 798, "fp8": 1300, "fp8-tiles": 1070, "int8": 820, "attention": 600}
-_H100 |= {"triton-fp8": 470, "triton-16-bit": 470}  # Our kernels' small tiles bound these.
+_H100 |= {"triton-16-bit": 470}  # Our kernels' small tiles bound these.
 
 GPUS = {
     "3090": Gpu("RTX 3090", (8, 6), 0.84e12, _RTX_3090, multiprocessors=82, cache_bytes=6 << 20),

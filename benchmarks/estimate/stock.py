@@ -7,10 +7,9 @@ import comfy.model_management
 import comfy.ops
 import torch
 
-from quantloader.loaders.save import layer_tensors
 from support.fake_tensors import CUDA
 
-from .blocks import Block, linear_layers
+from .blocks import Block, bias_of, linear_layers
 from .files import File
 
 
@@ -26,6 +25,5 @@ def stock_block(block: Block, file: File | None, dtype: torch.dtype) -> torch.nn
     module = block.build(_operations(dtype, file is not None), dtype)
     if file is not None:
         for layer in linear_layers(module).values():
-            stored = layer_tensors("", file.weight((layer.out_features, layer.in_features)))
-            layer.load_state_dict(stored | {"bias": layer.bias})
+            layer.load_state_dict(file.stored((layer.out_features, layer.in_features)) | bias_of(layer))
     return module

@@ -10,9 +10,8 @@ from .counting import Launch
 from .files import FILES, READ_BY_STOCK
 from .rates import Gpu
 
-# Without a LoRA, where a GPU should gain by the INT8 kernel. Elsewhere the target is stock's own time.
-_GAINS = {("RTX 3090", "fp8-tensor"): 0.70, ("RTX 4090", "fp8-tensor"): 0.90}
-_GAINS |= {("RTX 3090", "nvfp4"): 0.70, ("RTX 4090", "nvfp4"): 0.70}
+# For Wan without a LoRA, where a GPU should gain by INT8. Elsewhere the target is stock's own time.
+_GAINS = {("RTX 3090", "fp8-tensor"): 0.60, ("RTX 3090", "nvfp4"): 0.60, ("RTX 4090", "fp8-tensor"): 0.85}
 _VIDEO_WITH_LORA, _IMAGE_WITH_LORA = 1.02, 1.06
 
 
@@ -24,12 +23,12 @@ def markdown(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
 
 def target(comparison: Comparison) -> float | None:
     case, machine = comparison.case, comparison.machine
-    if comparison.file not in READ_BY_STOCK or (case.lora and not machine.triton):
+    if comparison.file not in READ_BY_STOCK or not machine.triton or case.sums_in_half or case.balanced:
         return None
     if case.lora:
         return _VIDEO_WITH_LORA if BLOCKS[case.block].is_video else _IMAGE_WITH_LORA
     file = FILES[comparison.file]
-    if file.full_precision or not machine.kitchen_cuda:  # No INT8 kernel for these.
+    if case.block != "wan" or file.full_precision or not machine.kitchen_cuda:
         return 1.0
     return _GAINS.get((machine.gpu.name, file.format), 1.0)
 
@@ -49,14 +48,32 @@ def shares(comparisons: list[Comparison]) -> str:
     """One block's. Each cell is the worse of the dtypes, followed by its target if it misses that."""
     rows = defaultdict(lambda: defaultdict(list))
     for each in comparisons:
-        rows[each.machine.gpu.name, each.file][each.machine.triton, each.case.lora].append(each)
+        variant = "half" if each.case.sums_in_half else "balanced" if each.case.balanced else each.case.lora
+        rows[each.machine.gpu.name, each.file][each.machine.triton, variant].append(each)
     lines = []
     for (gpu, file), cells in rows.items():
         plain = cells[True, False][0]
-        ratios = [_cell(cells[column]) for column in product((True, False), (False, True))]
-        kernel = plain.selector.most_common(1)[0][0]
+        ratios = [
+            _cell(cells[column])
+            for column in (*product((True, False), (False, True)), (True, "half"), (True, "balanced"))
+        ]
+        kernel = max(plain.kernels, key=plain.kernels.get, default="stock's")
         lines.append([gpu, file, f"{plain.stock_seconds * 1e3:.1f}", *ratios, kernel])
-    return markdown(["GPU", "File", "Stock, ms", "Triton", "and a LoRA", "No Triton", "and a LoRA", "Kernel"], lines)
+    return markdown(
+        [
+            "GPU",
+            "File",
+            "Stock, ms",
+            "Triton",
+            "and a LoRA",
+            "No Triton",
+            "and a LoRA",
+            "fp16 sums",
+            "Balanced",
+            "Kernel",
+        ],
+        lines,
+    )
 
 
 def _totals(launches: list[Launch], gpu: Gpu) -> list[str]:
@@ -72,7 +89,7 @@ def _label(launch: Launch) -> str:
 
 def breakdown(comparison: Comparison) -> str:
     """By kernel. The launches that both sides make alike share one row."""
-    gpu, ours, stock = comparison.machine.gpu, Counter(comparison.ours), Counter(comparison.stock)
+    gpu, ours, stock = comparison.gpu, Counter(comparison.ours), Counter(comparison.stock)
     kernels = defaultdict(lambda: ([], []))
     for side, launches in enumerate((ours - stock, stock - ours)):
         for launch in launches.elements():
@@ -87,6 +104,6 @@ def breakdown(comparison: Comparison) -> str:
 def title(comparison: Comparison) -> str:
     case = comparison.case
     lora = "with a LoRA" if case.lora else "no LoRA"
-    selector = ", ".join(f"{calls} on {kernel}" for kernel, calls in comparison.selector.most_common())
+    kernels = ", ".join(f"{calls} on {kernel}" for kernel, calls in comparison.kernels.most_common())
     model = f"{case.block}, {comparison.file}, {case.dtype}, {lora}"
-    return f"{comparison.machine}; {model}: {comparison.share:.3f} ({selector})"
+    return f"{comparison.machine}; {model}: {comparison.share:.3f} ({kernels})"

@@ -107,7 +107,7 @@ def _change_peaks(call: Call[Int8Weight]) -> torch.Tensor | None:
     """[N, 1]: no step's change to a row is larger. None if they are not finite."""
     assert call.branch is not None
     down, up = _rotated_down(call).float(), call.branch.up.to(call.x.device).float()
-    schedules = [tuple(column) for column in call.branch.gains.t().tolist()]
+    schedules = [tuple(column) for column in call.branch.gains.cpu().t().tolist()]
     peaks = up.new_zeros((up.shape[1], 1))
     for schedule in dict.fromkeys(schedules):  # One for each LoRA, at most.
         ranks = [rank for rank, each in enumerate(schedules) if each == schedule]
