@@ -15,9 +15,8 @@ from comfy_kitchen.tensor import QuantizedLayout, QuantizedTensor, register_layo
 from .dispatch import MaybeTensor, kitchen_linear, packed_linear
 from .kernels.call import activate, smooth
 from .lora.side_branch import SideBranch
-from .tensor.custom_ops import layer_op, linear_op
+from .tensor.custom_ops import layer_op, linear_op, traceable_linear
 from .tensor.layout import is_packed, unwrap
-from .tensor.traceable import traceable_linear
 
 
 @register_layout_op(layer_op, QuantizedLayout)

@@ -30,7 +30,8 @@ class File(NamedTuple):
         """A layer's tensors, as ComfyUI's own loader takes them."""
         if self.format != INT8:
             return layer_tensors("", self.weight(shape))
-        marker = json.dumps({"format": "int8_tensorwise", "convrot": True, "convrot_groupsize": 256}).encode()
+        group = next(size for size in (256, 64, 16) if shape[1] % size == 0)
+        marker = json.dumps({"format": "int8_tensorwise", "convrot": True, "convrot_groupsize": group}).encode()
         return {
             "weight": empty(*shape, dtype=torch.int8),
             "weight_scale": empty(shape[0], 1, dtype=torch.float32),
