@@ -196,7 +196,7 @@ def to_int8(call: Call[PackedWeight], balance: torch.Tensor | None) -> Int8Weigh
     if gains is None:
         values = dequantize(call.weight, torch.bfloat16)
     else:
-        gain = gains.weight
+        gain = gains.weight if balance is None else gains.weight / 16  # The balance needs room in float16 too.
         values = fold_branch(call, dequantize, gains, gain)
     if balance is not None:
         values.div_(balance)
