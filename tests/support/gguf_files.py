@@ -5,8 +5,8 @@ twin = write_gguf(tmp_path / "wan.gguf", state)  # `twin` is `state` with the va
 
 from itertools import cycle
 
-import gguf
 import numpy as np
+import pytest
 import torch
 
 from quantloader.ops.formats import GGUF_FORMATS
@@ -15,6 +15,8 @@ from quantloader.ops.packed import PackedWeight
 from quantloader.ops.scheme import Scheme
 
 from .reference import block_layers
+
+gguf = pytest.importorskip("gguf")
 
 TYPES = tuple(GGUF_FORMATS)
 GgmlType = gguf.GGMLQuantizationType
@@ -61,7 +63,7 @@ def write_gguf(path, state, types=TYPES, *, keys=None, architecture="wan", metad
     types: given in turn to the tensors in `keys`. One whose blocks do not fit a tensor's rows gives way to the next.
     keys: by default, the matrices of the model's blocks whose rows some type fits.
     """
-    writer, twin, turns = gguf.GGUFWriter(path, architecture or "", **options), dict(state), cycle(types)
+    writer, twin, turns = gguf.GGUFWriter(path, architecture or "none", **options), dict(state), cycle(types)
     if architecture is None:
         del writer.kv_data[0]["general.architecture"]
     for name, value in (metadata or {}).items():
