@@ -9,7 +9,7 @@ from collections.abc import Callable
 import torch
 from comfy_kitchen.tensor import QuantizedTensor
 
-from ..ops.tensor.kitchen import made_exact
+from ..ops.tensor.kitchen import make_exact
 from ..ops.tensor.layout import wrap
 from ..ops.tensor.weight import Weight
 from .checkpoint import Checkpoint, Notice
@@ -49,7 +49,7 @@ def materialize(
         for name, other in checkpoint.foreign.items():
             weight = other.load(dtype)
             exact = isinstance(weight, QuantizedTensor) and other.is_exact(options.matmul)
-            tensors[f"{name}.weight"] = made_exact(weight) if exact else weight
+            tensors[f"{name}.weight"] = make_exact(weight) if exact else weight
     check_unchanged(checkpoint.stamps)
     return tensors
 

@@ -1,6 +1,9 @@
 """This pack's own declaration, which `save.py` writes for layers that ComfyUI's formats cannot hold."""
 
+import torch
+
 from ...ops.formats import FORMATS, PER_CHANNEL, PER_TENSOR, Format
+from ...ops.packed import PackedWeight
 from ...ops.scheme import Scheme
 from ..checkpoint import LayerSpec
 from ..errors import shortened
@@ -9,7 +12,7 @@ from ..files.header import ASK_AUTHOR
 from ..save import OWN_FORMAT, OWN_FORMAT_VERSION
 from ..stored.grouped import usual_grouped
 from ..stored.layer import ANY_FORMAT, Dialect, Specs, StoredFile, StoredLayer
-from ..stored.specs import fp8_spec, matrix_shape
+from ..stored.specs import fp8_spec, matrix_shape, one
 
 
 def claims(layer: StoredLayer) -> bool:
@@ -39,12 +42,24 @@ def _fp8(layer: StoredLayer, format: Format, block: tuple[int, int]) -> LayerSpe
     return fp8_spec(layer, codes, layer.floats(scale), block, layer.input_scale())
 
 
+def _gguf(layer: StoredLayer, format: Format) -> LayerSpec:
+    """The blocks of a layer that came from a GGUF file."""
+    codes = layer.need("weight")
+    stored = matrix_shape(layer, codes)
+    scheme = Scheme(format.name, format.codes, format.value_shape(stored), full_precision=layer.full_precision)
+    if codes.dtype != torch.uint8 or format.code_shape(scheme.shape) != stored:
+        raise layer.error(f"Its weight, {codes.type_name} {list(stored)}, is not rows of whole {format.name} blocks.")
+    return LayerSpec(scheme, scheme.nbytes, lambda: PackedWeight(scheme, layer.tensor(codes), one().reshape(1, 1)))
+
+
 def read(layers: list[StoredLayer], source: StoredFile) -> Specs:
     source.producers["quantloader"] += len(layers)
     grouped = []
     for layer in layers:
         format, block = _declared(layer)
-        if format.is_grouped:
+        if format.gguf:
+            yield layer, _gguf(layer, format)
+        elif format.is_grouped:
             grouped.append(usual_grouped(layer, format))
             yield layer, grouped[-1].spec(swizzled=True)
         else:

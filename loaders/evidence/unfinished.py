@@ -109,7 +109,7 @@ def _is_torn(file: HeldFile, entry: Entry, edge: int, zeros_follow: bool, spans_
     """
     row, itemsize = _row_bytes(entry), entry.dtype.itemsize
     inside = edge - entry.offset
-    if len(entry.shape) < 2 or row > _LONGEST_ROW_BYTES:
+    if len(entry.shape) < 2 or row > _LONGEST_ROW_BYTES or inside > entry.nbytes:  # GGUF pads between tensors.
         return False
     inside += -inside % itemsize if zeros_follow else -(inside % itemsize)
     edge = entry.offset + inside
@@ -211,7 +211,8 @@ class _ZeroCheck:
         return [entry.key for entry in zeroed] if signs >= 3 else []
 
 
-def refuse_unfinished(source: StoredFile, layers: Iterable[StoredLayer]) -> None:
+def refuse_unfinished(source: StoredFile, layers: Iterable[StoredLayer], is_strict: bool = False) -> None:
+    """`is_strict` also refuses several suspect weights. It is for GGUF, in which nobody saves an untrained model."""
     files, check = source.files, _ZeroCheck(source, layers)
     by_file: dict[HeldFile, list[Entry]] = {}
     for entry in sorted(files.entries.values(), key=lambda entry: entry.offset):
@@ -226,6 +227,8 @@ def refuse_unfinished(source: StoredFile, layers: Iterable[StoredLayer]) -> None
                 name, suffix = source.vocabulary.split(damaged.key)
                 raise CheckpointError(file.path, _UNFINISHED.format(f"this layer's {suffix}"), _FINISH, name or suffix)
             suspects += check.find_suspects(file, covered, run)
+    if len(suspects) > 1 and is_strict:
+        raise CheckpointError(files.path, _UNFINISHED.format(list_briefly(suspects)), _FINISH)
     if suspects:
         message = f"{list_briefly(suspects)}: long runs of zeros, as in an unfinished download."
         source.warnings.append(Notice(message, "If the result is wrong, delete the file and download it again."))

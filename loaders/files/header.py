@@ -57,7 +57,6 @@ _WEB_PAGE = (
     "Use the site's download button, signed in if the model asks for that.",
 )
 _SIGNATURES = {
-    b"gguf": ("It is a GGUF file.", 'Load it with "Unet Loader (GGUF)" or "CLIPLoader (GGUF)" from ComfyUI-GGUF.'),
     b"version https://git-lfs": (
         "It is a Git LFS pointer, not the model that it points to.",
         "Run `git lfs pull`, or use the site's download button.",

@@ -9,6 +9,7 @@ from contextlib import suppress
 from pathlib import Path, PureWindowsPath
 
 from ..errors import CheckpointError, shortened
+from .gguf_header import GGUF_SUFFIX, is_gguf, read_gguf_header
 from .header import (
     ASK_AUTHOR,
     DOWNLOAD_AGAIN,
@@ -185,10 +186,13 @@ def _pick_in(folder: Path) -> Path:
     exported = [model for model in models if _EXPORT_NAME.fullmatch(model.name)]
     indexes = _indexes_in(folder)
     choices = list(filter(_lists_a_file, indexes)) or exported or sorted(first_shards.values()) or indexes
+    choices = choices or [file for file in _files_in(folder) if file.suffix.lower() == GGUF_SUFFIX]
     if len(choices) == 1:
         return choices[0]
     if not choices:
-        raise CheckpointError(folder, "This folder holds no safetensors file.", "Name the model's own file or folder.")
+        raise CheckpointError(
+            folder, "This folder holds no safetensors or GGUF file.", "Name the model's own file or folder."
+        )
     cause = f"This folder holds several models: {shortened(', '.join(choice.name for choice in choices))}."
     raise CheckpointError(folder, cause, "Name one of them.")
 
@@ -198,7 +202,7 @@ def read_headers(path: Path) -> dict[Path, Header]:
         path = _pick_in(path)
     if path.suffix.lower() == ".json":
         return _read_indexed(path, _weight_map(path, read_text_file(path)))
-    return _read_file(path)
+    return {path: read_gguf_header(path)} if is_gguf(path) else _read_file(path)
 
 
 def fingerprint(path: str | os.PathLike[str]) -> str:

@@ -19,12 +19,14 @@ from ..evidence import declarations, unknown_settings
 from ..evidence.blocks import check_blocks
 from ..evidence.unfinished import refuse_unfinished
 from ..files import config
+from ..files.gguf_header import GGUF_SUFFIX
 from ..files.model_files import ModelFiles, OpenFile
 from ..files.shards import MODEL_SUFFIXES
 from ..options import Options
 from ..stored.grouped import formats_held
 from ..stored.layer import StoredFile, StoredLayer, Vocabulary
 from ..stored.specs import take_low_rank
+from .gguf import add_gguf_tensors, gguf_entries
 from .leftovers import read_leftovers
 
 _Spec = LayerSpec | KitchenLayerSpec | TensorSpec
@@ -151,6 +153,18 @@ def _fill(checkpoint: Checkpoint, source: StoredFile, layers: dict[str, StoredLa
     checkpoint.tensors.update(read_leftovers(source, layers, quantized))
 
 
+def _read_gguf(source: StoredFile, whole: bool, load_warnings: list[Notice]) -> Checkpoint:
+    """Its header gives each tensor's type, so no dialect has a part in it."""
+    files, layers = source.files, _group_by_layer(source)
+    refuse_unfinished(source, layers.values(), is_strict=True)
+    _refuse_other_kinds(source, layers)
+    check_blocks(source, layers, refuse=whole)
+    checkpoint = Checkpoint(files.path, files.file_bytes, files.metadata, "GGUF", {}, {}, {}, stamps=files.stamps)
+    checkpoint.warnings, checkpoint.load_warnings = source.warnings, load_warnings
+    add_gguf_tensors(checkpoint, files)
+    return checkpoint
+
+
 def _read(source: StoredFile, whole: bool, load_warnings: list[Notice]) -> Checkpoint:
     files = source.files
     if len(files.files) > 1:
@@ -186,7 +200,7 @@ def _read(source: StoredFile, whole: bool, load_warnings: list[Notice]) -> Check
 
 
 def _open_with_host(open_file: OpenFile, warnings: list[Notice], path: Path) -> dict[str, torch.Tensor] | None:
-    if path.suffix.lower() not in MODEL_SUFFIXES:  # A host would take a file with any other suffix for a pickle.
+    if path.suffix.lower() not in (*MODEL_SUFFIXES, GGUF_SUFFIX):  # A host would take any other for a pickle.
         return None
     try:
         return open_file(path)
@@ -207,7 +221,7 @@ def read_checkpoint(
     host_formats: Collection[str] = (),
     whole: bool = True,
 ) -> Checkpoint:
-    """Reads a safetensors file, any one of its shards, a shard index or a folder, without loading weights.
+    """Reads a GGUF or safetensors file, any one of its shards, a shard index or a folder, without loading weights.
 
     `open_file` lets a host map each shard its own way, and `streams` maps none whole. `host_formats` are further
     `comfy_quant` formats that the host can load: layers in those become `KitchenLayerSpec`s. Without `whole`, missing
@@ -224,7 +238,8 @@ def read_checkpoint(
         raise
     source = StoredFile(files, config.Sidecar(files), Vocabulary(DIALECTS), dialect, host_formats)
     try:
-        return _read(source, whole, load_warnings)
+        read = _read_gguf if gguf_entries(files) else _read
+        return read(source, whole, load_warnings)
     except CheckpointError:
         files.close()  # The error's traceback would hold the files, and Windows could not then replace them.
         raise

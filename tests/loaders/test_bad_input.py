@@ -53,7 +53,6 @@ NOT_MODELS = {
     "web page": (b"\xef\xbb\xbf\r\n<!DOCTYPE html><html><body>Sign in</body></html>", "web page"),
     "json error": (b'{"error":"Unauthorized"}', "web page"),
     "lfs": (b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n", "Git LFS"),
-    "gguf": (b"GGUF\x03\0\0\0" + bytes(64), "GGUF.*ComfyUI-GGUF"),
     "zip": (b"PK\x03\x04" + bytes(64), "pickle"),
     "pickle": (pickle.dumps({"a": 1}, 2), "pickle"),
     "broken json": (with_header(b'{"a": '), "not valid JSON"),
