@@ -26,7 +26,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")  # A Windows code page lacks most of the world's letters.
 
-    parser = argparse.ArgumentParser(prog="quantloader", description="Tools for FP8 and NVFP4 checkpoints.")
+    parser = argparse.ArgumentParser(prog="quantloader", description="Tools for quantized checkpoints.")
     parser.add_argument("--version", action="version", version=f"quantloader {__version__}")
     subparsers = parser.add_subparsers(dest="command", required=True)
     for name, summary in COMMANDS.items():

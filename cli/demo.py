@@ -84,6 +84,6 @@ def run(args: argparse.Namespace) -> None:
         return
     print(report)
     print(f"File: {size_text(report.file_bytes)}, against {size_text(report.bf16_bytes)} in BF16")
-    print("Kernel calls:", ", ".join(f"{count} on {route}" for route, count in results["calls"].items()))
+    print("Kernel calls:", ", ".join(f"{count} on {kernel}" for kernel, count in results["calls"].items()))
     print(f"Relative error against the unquantized model: {results['error']:.2e}")
     print(f"Relative error against its own dequantized weights: {results['kernel_error']:.2e}")

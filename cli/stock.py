@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from functools import partial
+from logging.handlers import BufferingHandler
 
 import torch
 import torch.nn.functional as F
@@ -14,6 +18,7 @@ from ..ops import devices
 from ..ops.formats import FP8, MXFP8, PER_TENSOR, VARIANTS
 from ..ops.packed import PackedWeight
 from ..ops.scheme import Scheme
+from ..ops.select.reasons import error_text
 
 
 def stock_reads(format: str) -> bool:
@@ -34,13 +39,13 @@ def comfyui_backends() -> Iterator[None]:
 
 
 def has_gemm(packed: PackedWeight) -> bool:
-    """Whether ComfyUI quantizes this layer's input. It does on a card with tensor cores for the format."""
-    card, traits = devices.identify(packed.qdata.device), packed.scheme.format
-    if traits is FP8:
-        return bool(card.family)
-    if traits is MXFP8 and devices.release(card.torch) < (2, 10):
+    """Whether ComfyUI quantizes this layer's input. It does on a GPU with tensor cores for the format."""
+    gpu, format = devices.identify(packed.qdata.device), packed.scheme.format
+    if format is FP8:
+        return bool(gpu.family)
+    if format is MXFP8 and devices.release(gpu.torch) < (2, 10):
         return False
-    return card.family.startswith("blackwell")
+    return gpu.family.startswith("blackwell")
 
 
 def calibrated_scale(peak: float, scheme: Scheme, device: torch.device) -> torch.Tensor | None:
@@ -73,3 +78,25 @@ def stock_linear(packed: PackedWeight, bias: torch.Tensor) -> Callable[[torch.Te
     if scale is None and packed.scheme.format is FP8:
         scale = packed.scale.new_ones(())
     return lambda x: F.linear(QuantizedTensor.from_float(x, layout, scale=scale), weight, bias)
+
+
+def warm_stock_call(
+    weight: PackedWeight, bias: torch.Tensor, x: torch.Tensor
+) -> tuple[Callable[[], torch.Tensor] | None, str]:
+    """Stock's call, run once, or None if it fails. With it, what went wrong.
+
+    Where stock cannot read the weight's scales, it gets the same codes under one: the file that its user would take.
+    """
+    weight = replace(weight, scheme=replace(weight.scheme, block=PER_TENSOR), scale=weight.scale[:1, :1].clone())
+    log, warnings = logging.getLogger("comfy_kitchen"), BufferingHandler(capacity=100)
+    warnings.setLevel(logging.WARNING)
+    log.addHandler(warnings)  # When its GEMM raises, kitchen warns and dequantizes.
+    try:
+        call = partial(stock_linear(weight, bias), x)
+        call()
+    except Exception as error:
+        devices.synchronize(x.device)  # Raises if the GPU is lost.
+        return None, f"stock's way failed with {error_text(error)}"
+    finally:
+        log.removeHandler(warnings)
+    return call, f"stock's way warned: {warnings.buffer[0].getMessage()}" if warnings.buffer else ""

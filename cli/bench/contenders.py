@@ -12,7 +12,9 @@ import torch.nn.functional as F
 
 from ...ops.formats import FP8_DTYPES, MXFP8, NVFP4
 from ...ops.linear import linear
-from ...ops.lora.side_branch import LowRank, SideBranch
+from ...ops.lora.adapter import Adapter
+from ...ops.lora.forms import LowRank
+from ...ops.lora.side_branch import SideBranch
 from ...ops.packed import PackedWeight
 from ...ops.quantize import requantize
 from ...ops.select import selector
@@ -52,9 +54,8 @@ class Layer:
 def _ours(layer: Layer) -> tuple[Linear, str]:
     weight, branch = wrap(layer.packed, layer.weight.dtype), None
     if layer.lora is not None:
-        branch = SideBranch([layer.lora], layer.packed.scheme.shape, layer.weight.device, layer.weight.dtype)
-        branch.set_strengths([[1.0]])
-    return lambda x: linear(x, weight, layer.bias, branch=branch), ""  # Its route is counted, not assumed.
+        branch = SideBranch.of([Adapter(layer.lora)], layer.packed.scheme.shape, weight.device, weight.dtype)
+    return lambda x: linear(x, weight, layer.bias, branch=branch), ""  # Its kernel is counted, not assumed.
 
 
 def _unquantized(layer: Layer) -> tuple[Linear, str]:

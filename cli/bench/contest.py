@@ -1,9 +1,9 @@
-"""Runs the contenders on a workload and turns what they did into rows."""
+"""The workloads of `quantloader bench`, one layer or a Wan block, and the run of its contenders on one."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -12,16 +12,56 @@ import torch
 import torch.nn.functional as F
 
 from ...loaders.errors import shortened
-from ...ops.lora.side_branch import LowRank
+from ...ops.lora.forms import LowRank
 from ...ops.quantize import quantize
 from ...ops.select import selector
 from ..stock import calibrated_scale, comfyui_backends
 from .contenders import CONTENDERS, Layer, Linear, reads
 from .measure import CLOCKS, median_seconds, peak_bytes
-from .workloads import Workload
 
+WAN_BLOCKS = {"wan-1.3b": (1536, 8960), "wan-14b": (5120, 13824)}  # Model width, feed-forward width.
+HEAD_WIDTH = 128
+TEXT_TOKENS = 512
+VIDEO_TOKENS = 32_760  # Wan at 832x480, 81 frames.
+LORA_RANK = 64
 COMPARED_TOKENS = 1024  # Enough for the error, and spares a GPU a float32 copy of a video's activations.
 LORA_SHARE = 0.02  # Of the weight's norm.
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    shapes: tuple[tuple[int, int], ...]  # (outputs, inputs) of each linear layer. The first takes the input.
+    forward: Callable[[Sequence[Linear], torch.Tensor], torch.Tensor]
+    tokens: tuple[int, ...]
+
+
+def single_layer(shape: tuple[int, int], tokens: Sequence[int]) -> Workload:
+    return Workload(f"{shape[0]}x{shape[1]}", (shape,), lambda linears, x: linears[0](x), tuple(tokens))
+
+
+def wan_block(width: int, hidden: int, tokens: Sequence[int]) -> Workload:
+    if width % HEAD_WIDTH:
+        raise ValueError(f"A Wan block's width must be a multiple of {HEAD_WIDTH}, not {width}.")
+    shapes = ((width, width),) * 8 + ((hidden, width), (width, hidden))
+    return Workload(f"Wan block {width}/{hidden}", shapes, _wan_forward, tuple(tokens))
+
+
+def _attention(linears: Sequence[Linear], x: torch.Tensor, context: torch.Tensor) -> torch.Tensor:
+    query, key, value, output = linears
+    parts = F.rms_norm(query(x), x.shape[1:], eps=1e-6), F.rms_norm(key(context), x.shape[1:], eps=1e-6), value(context)
+    q, k, v = (part.unflatten(1, (-1, HEAD_WIDTH)).transpose(0, 1).unsqueeze(0) for part in parts)
+    return output(F.scaled_dot_product_attention(q, k, v)[0].transpose(0, 1).flatten(1))
+
+
+def _wan_forward(linears: Sequence[Linear], x: torch.Tensor) -> torch.Tensor:
+    """Self-attention, attention to the text, and the feed-forward. Rotary embedding and modulation are left out."""
+    # Every contender must see the same text, and only its size matters: the first video tokens stand in for it.
+    text = x[torch.arange(TEXT_TOKENS, device=x.device) % len(x)]
+    normed = F.layer_norm(x, x.shape[1:])
+    x = x + _attention(linears[:4], normed, normed)
+    x = x + _attention(linears[4:8], F.layer_norm(x, x.shape[1:]), text)
+    return x + linears[9](F.gelu(linears[8](F.layer_norm(x, x.shape[1:])), approximate="tanh"))
 
 
 @dataclass(frozen=True)
@@ -42,7 +82,7 @@ class Row:
     tokens: int
     format: str
     contender: str
-    route: str = ""
+    kernel: str = ""  # For ours, those that were counted. For the others, how they were called.
     seconds: float | None = None
     peak_bytes: int | None = None  # Beyond the weights and the input. The result is part of it.
     error: float | None = None  # Relative, against the unquantized weights and their LoRAs in float32.
@@ -77,7 +117,7 @@ def _random_lora(shape: tuple[int, int], settings: Settings, seed: int) -> LowRa
     (outputs, inputs), rank = shape, settings.lora_rank
     down = random_values((rank, inputs), 1000 + 2 * seed, settings, spread=inputs**-0.5)
     up = random_values((outputs, rank), 1001 + 2 * seed, settings, spread=LORA_SHARE * rank**-0.5)
-    return LowRank(down, up)
+    return LowRank(up, down)
 
 
 def _in_float32(layer: Layer, x: torch.Tensor) -> torch.Tensor:
@@ -112,15 +152,15 @@ def _measure(
     for name, linears in models.items():
         row, call = rows[name], partial(workload.forward, linears, x)
         with _noting_failure(row):
-            call()  # Compiles kernels, and lets our routes run their first-use checks.
+            call()  # Compiles kernels, and has ours checked.
             before, loras_before = selector.call_totals(), selector.lora_calls.copy()
             error = float((call()[:COMPARED_TOKENS] - truth).norm() / truth.norm())
             if not math.isfinite(error):
                 raise ArithmeticError("the result holds NaN or infinity")
             row.error, row.peak_bytes = error, peak_bytes(call, settings.device)
-            row.route = " + ".join(sorted(selector.call_totals() - before)) or row.route
+            row.kernel = " + ".join(sorted(selector.call_totals() - before)) or row.kernel
             if ways := selector.lora_calls - loras_before:
-                row.route += f", LoRA {' + '.join(sorted(ways))}"
+                row.kernel += f", LoRA {' + '.join(sorted(ways))}"
             calls[name] = call
     for name, seconds in median_seconds(calls, settings.device, settings.repeats, CLOCKS[settings.clock]).items():
         rows[name].seconds = seconds
@@ -147,7 +187,7 @@ def compare(workload: Workload, format: str, settings: Settings) -> list[Row]:
             built = [CONTENDERS[name](layer) for layer in (layers if name == "ours" else merged)]
             models[name] = [linear for linear, _ in built]
             for row in own_rows:
-                row.route = built[0][1]
+                row.kernel = built[0][1]
     for tokens, group in rows.items():
         with _noting_failure(*group.values()):
             x = random_values((tokens, workload.shapes[0][1]), 0, settings)

@@ -1,4 +1,4 @@
-"""Tries `transfers` on a real card: whether weights arrive whole, how fast, and how much of that hides behind work."""
+"""Tries `transfers` on a real GPU: whether weights arrive whole, how fast, and how much of that hides behind work."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ from ...ops.scheme import Scheme
 from ...ops.tensor.layout import wrap
 from ...ops.transfers import CopyStream, PinnedWeight, PinningFailed, Transfer, parts_of
 
+MEGABYTES = 256
 _COLUMNS = 4096
 _ROUNDS = 4
 _MOST_PRODUCTS = 200
@@ -25,7 +26,7 @@ class TransferCheck:
     pinning_error: str  # If it is not empty, the last two figures are for pageable memory too.
     pageable_gbps: float
     pinned_gbps: float
-    hidden_share: float  # Of a copy's time, while the card multiplies for about as long. 1 is all of it.
+    hidden_share: float  # Of a copy's time, while the GPU multiplies for about as long. 1 is all of it.
 
 
 def _random_weight(rows: int, seed: int) -> torch.Tensor:
@@ -51,7 +52,7 @@ def _seconds(work: Callable[[], object], stream: CopyStream) -> float:
     return min(times)
 
 
-def check(device: torch.device, megabytes: int = 256) -> TransferCheck:
+def check(device: torch.device, megabytes: int = MEGABYTES) -> TransferCheck:
     """Takes a few seconds, three times `megabytes` of VRAM and four times that of RAM."""
     if not transfers.can_overlap(device):
         raise ValueError(f"Copies to {device} have no stream of their own, so there is nothing to check.")

@@ -1,4 +1,4 @@
-"""A worker process: takes its tasks from a folder, and adds a line to a file there as each one ends."""
+"""A process of `doctor --full`. It checks and times one kernel's rows, and adds a line to a file as each one ends."""
 
 from __future__ import annotations
 
@@ -8,31 +8,137 @@ import json
 import os
 import sys
 import time
-import zlib
-from dataclasses import asdict
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import torch
 
 from ...ops import devices
-from ...ops.kernels import tiles
-from ...ops.select.wording import error_text
-from ..stock import comfyui_backends
-from . import transfer_check as transfers_check
-from .checking import WrongResult
-from .route_check import check_route
-from .tasks import CRASHED, NO_ROOM, PASSED, RAISED, TASK_TYPES, WRONG, Outcome, RouteTask, Task, TileTask
-from .tile_check import check_tile
+from ...ops.decode import decode
+from ...ops.kernels.call import Call
+from ...ops.quantize import scheme_for
+from ...ops.select import check, table
+from ...ops.select.case import Case, Length
+from ...ops.select.plan import EXACT, Plan, dequantizer
+from ...ops.select.reasons import error_text
+from ..bench.measure import median_seconds
+from ..flags import DTYPES
+from ..stock import calibrated_scale, comfyui_backends, warm_stock_call
+from . import transfer_check
 
 JOB, ANSWERS = "job.json", "answers.jsonl"
-READY, DONE = "ready", "done"  # The first and the last line of the answers.
+TRANSFERS = "transfers"  # In place of a kernel's id.
 
+PASSED = "passed"
+WRONG, RAISED, CRASHED, HUNG = FAILURES = "wrong", "raised", "crashed", "hung"
+NO_ROOM, CUT, SKIPPED = "out of memory", "cut", "skipped"  # These say nothing about the kernel.
+
+_ROUNDS = 3
+_DISTINCT = 256  # Rows of the timed weight and input. They repeat, which a GEMM's time does not depend on.
+_ACTIVATION_BYTES, _WEIGHT_BYTES = 8, 12  # Generous, for each element of a layer's input and output, and of its weight.
 _NO_ERROR_DIALOGS = 0x0003  # SEM_FAILCRITICALERRORS | SEM_NOGPFAULTERRORBOX
 
 
-def _die_quickly() -> None:
-    """A crash says where it was, and waits for no dialog and no dump of gigabytes."""
+@dataclass
+class Row:
+    """One kernel on one layer, and what came of it."""
+
+    kernel: str
+    backend: str = ""
+    format: str = ""
+    shape: Sequence[int] = ()
+    dtype: str = ""
+    activations: str = "auto"
+    tokens: Sequence[int] = ()
+    state: str = CUT  # Until a worker has got to it.
+    detail: str = ""
+    figures: dict[str, Any] = field(default_factory=dict)
+
+    def case(self, device: torch.device, tokens: int, matmul: str = "fast") -> Case:
+        """`fast` admits every kernel."""
+        scheme = scheme_for(self.format, (self.shape[0], self.shape[1])).with_policy(matmul, self.activations)
+        return Case(scheme, device, DTYPES[self.dtype], Length.of(tokens))
+
+
+def free_bytes(device: torch.device) -> float:
+    return torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else float("inf")
+
+
+def _fitting_tokens(row: Row, device: torch.device) -> list[int]:
+    """Fewer if the GPU is short of room. Windows would spill into shared memory, and we would time the bus."""
+    room = (free_bytes(device) - _WEIGHT_BYTES * row.shape[0] * row.shape[1]) / (_ACTIVATION_BYTES * sum(row.shape))
+    lengths = [tokens if tokens <= room else int(room) // 128 * 128 for tokens in row.tokens]
+    if min(lengths) < 1 or list(map(Length.of, lengths)) != list(map(Length.of, row.tokens)):
+        raise MemoryError("too little of the GPU's memory is free")
+    return lengths
+
+
+def _measure(plan: Plan, case: Case, tokens: int) -> tuple[dict[str, Any], float, str]:
+    """The seconds for each call, the accuracy in dB on a Gaussian input, and any trouble with stock's call."""
+    (outputs, inputs), device, generator = case.scheme.shape, case.device, check.own_generator()
+    sample = check.sample_weight(replace(case.scheme, shape=(min(outputs, _DISTINCT), inputs)), generator)
+    distinct = torch.randn((min(tokens, _DISTINCT), inputs), generator=generator).to(case.dtype)
+    input_scale = calibrated_scale(float(distinct.abs().max()), case.scheme, device)
+    weight = replace(check.repeat_rows(sample.to(device), outputs), input_scale=input_scale)
+    x = distinct.to(device).repeat(-(-tokens // _DISTINCT), 1)[:tokens]
+    bias = x.new_zeros(outputs)
+    plain = Call(x, weight, bias, weight.qdata, is_long=case.length is Length.LONG)
+    with_lora = replace(plain, branch=check.sample_branch(case.scheme.shape, 1e-4, device, case.dtype))
+
+    truth = distinct.double() @ decode(sample, torch.float32).double().t()
+    error = plan.run(plain)[:_DISTINCT, :_DISTINCT].cpu().double() - truth
+    accuracy = -20 * float((error.norm() / truth.norm()).clamp_min(1e-10).log10())
+    plan.run(with_lora)
+    calls = {"seconds": lambda: plan.run(plain), "lora_seconds": lambda: plan.run(replace(with_lora, lora_way=""))}
+    stock, remark = warm_stock_call(weight, bias, x)
+    seconds = median_seconds(calls if stock is None else calls | {"stock_seconds": stock}, device, _ROUNDS)
+    return {"tokens": tokens, "stock_seconds": None, **seconds, "lora_way": with_lora.lora_way}, accuracy, remark
+
+
+def _examine_kernel(row: Row, device: torch.device) -> Row:
+    gpu, kernel = devices.identify(device), table.KERNELS.get(row.kernel)
+    plan, lengths = Plan(gpu, kernel, row.backend, row.kernel), _fitting_tokens(row, device)
+    matmul = "exact" if row.kernel == EXACT and not gpu.is_gpu else "fast"
+    cases = [(row.case(device, tokens, matmul), tokens) for tokens in lengths]
+    if fault := check.check_dequantizer(dequantizer(row.backend, gpu), cases[0][0]):
+        return replace(row, state=WRONG, detail=fault)
+    for case, tokens in cases:
+        for has_lora in (False, True) if case.length is Length.LONG else (False,):
+            rounds_weight = kernel is not None and kernel.rounds_weight
+            if fault := check.check_kernel(plan.run, case._replace(has_lora=has_lora), tokens, rounds_weight):
+                return replace(row, state=WRONG, detail=f"with a LoRA, {fault}" if has_lora else fault)
+    timings, accuracies, remarks = zip(*(_measure(plan, case, tokens) for case, tokens in cases), strict=True)
+    figures = {"accuracy_db": round(min(accuracies), 1), "least_db": None, "timings": timings}
+    return replace(row, state=PASSED, detail=max(remarks), figures=figures)
+
+
+def _examine_transfers(row: Row, device: torch.device) -> Row:
+    figures = asdict(transfer_check.check(device))
+    if not figures.pop("correct"):
+        return replace(row, state=WRONG, detail="weights arrived with other values than were sent")
+    return replace(row, state=PASSED, detail=figures.pop("pinning_error"), figures=figures)
+
+
+@torch.inference_mode()
+@comfyui_backends()
+def examine(row: Row, device: torch.device) -> Row:
+    try:
+        with devices.activate(device):
+            row = _examine_transfers(row, device) if row.kernel == TRANSFERS else _examine_kernel(row, device)
+    except Exception as error:
+        row = replace(row, state=NO_ROOM if devices.is_out_of_memory(error) else RAISED, detail=error_text(error))
+    try:
+        devices.synchronize(device)
+        torch.cuda.empty_cache()  # The next row has other sizes.
+    except RuntimeError as error:  # CUDA does not recover from a bad memory access.
+        return replace(row, state=CRASHED, detail=row.detail or error_text(error))
+    return row
+
+
+def serve(folder: Path) -> NoReturn:
+    # A crash says where it was, and waits for no dialog and no dump of gigabytes.
     faulthandler.enable()
     if sys.platform == "win32":
         ctypes.windll.kernel32.SetErrorMode(_NO_ERROR_DIALOGS)
@@ -41,54 +147,12 @@ def _die_quickly() -> None:
 
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 
-
-def _check(task: Task, device: torch.device) -> Outcome:
-    # Data of its own, or a kernel that writes nothing could pass on the last task's result, left in reused memory.
-    generator = torch.Generator().manual_seed(zlib.crc32(str(task).encode()))
-    if isinstance(task, RouteTask):
-        return check_route(task, device, generator)
-    if isinstance(task, TileTask):
-        return check_tile(task, device, generator)
-    figures = asdict(transfers_check.check(device, task.megabytes))
-    if not figures.pop("correct"):
-        raise WrongResult("weights arrived with other values than were sent")
-    return Outcome(PASSED, figures.pop("pinning_error"), figures)
-
-
-def _outcome(task: Task, device: torch.device) -> Outcome:
-    try:
-        outcome = _check(task, device)
-    except WrongResult as error:
-        outcome = Outcome(WRONG, str(error))
-    except Exception as error:
-        outcome = Outcome(NO_ROOM if devices.is_out_of_memory(error) else RAISED, error_text(error))
-    try:
-        devices.synchronize(device)
-        if device.type == "cuda":
-            torch.cuda.empty_cache()  # The next task has other sizes.
-    except RuntimeError as error:  # CUDA does not recover from a bad memory access.
-        return Outcome(CRASHED, outcome.detail or error_text(error))
-    return outcome
-
-
-def serve(folder: Path) -> NoReturn:
     job = json.loads((folder / JOB).read_bytes())
-    _die_quickly()
-
-    def answer(line: object) -> None:
-        with open(folder / ANSWERS, "a", encoding="utf-8") as answers:
-            answers.write(json.dumps(line) + "\n")
-        # This watchdog needs no GIL. It says where we hung, and ends us even if the parent is gone.
-        faulthandler.dump_traceback_later(job["patience"], exit=True)
-
-    device = torch.device(job["device"])
-    with torch.inference_mode(), comfyui_backends(), devices.activate(device):
-        tiles.use_tiles(devices.identify(device), {name: tiles.Tile(*tile) for name, tile in job["tiles"].items()})
-        answer(READY)
-        for kind, fields in job["tasks"]:
-            outcome = _outcome(TASK_TYPES[kind](**fields), device)
-            answer(asdict(outcome))
-            if outcome.state == CRASHED or time.time() >= job["turn_ends"]:
+    with open(folder / ANSWERS, "w", encoding="utf-8") as answers:
+        for fields in job["rows"]:
+            faulthandler.dump_traceback_later(job["patience"], exit=True)  # It needs no GIL, and says where we hung.
+            row = examine(Row(**fields), torch.device(job["device"]))
+            print(json.dumps(asdict(row)), file=answers, flush=True)
+            if row.state == CRASHED or time.time() >= job["turn_ends"]:
                 break
-        answer(DONE)
-        os._exit(0)  # Putting a lost card back in order would raise, or hang.
+    os._exit(0)  # Putting a lost GPU back in order would raise, or hang.
