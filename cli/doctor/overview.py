@@ -80,9 +80,7 @@ def _examine_format(scheme: Scheme, device: torch.device, dtype: torch.dtype) ->
                 packed_linear(torch.ones((tokens, scheme.shape[1]), dtype=dtype, device=device), weight, None)
         except RuntimeError as error:
             if devices.is_out_of_memory(error):
-                raise ValueError(
-                    f"{device} ran out of memory. Close other programs, and try again."
-                ) from None
+                raise ValueError(f"{device} ran out of memory. Close other programs, and try again.") from None
             raise ValueError(f"{device} stopped working on {scheme.variant}. {str(error).splitlines()[0]}") from error
     choice = asdict(selector.describe(scheme, device))
     return {"format": scheme.variant, "route": choice.pop("id"), **choice, "timings": []}

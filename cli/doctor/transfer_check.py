@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 
-from ...ops import transfers
 from ...ops.packed import PackedWeight
 from ...ops.scheme import Scheme
+from ...ops.select.reasons import error_text
+from ...ops.tensor.kitchen import map_parts, parts_of
 from ...ops.tensor.layout import wrap
-from ...ops.transfers import CopyStream, PinnedWeight, PinningFailed, Transfer, parts_of
+from ...ops.transfers import CopyStream, Transfer
+from ..bench.measure import median_seconds
 
 MEGABYTES = 256
 _COLUMNS = 4096
@@ -42,27 +43,24 @@ def _fingerprint(weight: torch.Tensor) -> torch.Tensor:
 
 
 def _seconds(work: Callable[[], object], stream: CopyStream) -> float:
-    times = []
-    for _ in range(_ROUNDS):
-        stream.computing.synchronize()
-        start = time.perf_counter()
+    """Each call is waited for, or the next would overlap it."""
+
+    def finish() -> None:
         work()
         stream.computing.synchronize()
-        times.append(time.perf_counter() - start)
-    return min(times)
+
+    finish()
+    return median_seconds({"": finish}, stream.device, _ROUNDS)[""]
 
 
 def check(device: torch.device, megabytes: int = MEGABYTES) -> TransferCheck:
     """Takes a few seconds, three times `megabytes` of VRAM and four times that of RAM."""
-    if not transfers.can_overlap(device):
-        raise ValueError(f"Copies to {device} have no stream of their own, so there is nothing to check.")
     stream = CopyStream(device)
     pageable = [_random_weight(megabytes * 2**20 // _COLUMNS, seed) for seed in range(2)]
     try:
-        pinned = [PinnedWeight(weight, stream) for weight in pageable]
-        sources, error = [each.weight for each in pinned], ""
-    except PinningFailed as failure:
-        sources, error = pageable, str(failure)
+        sources, error = [map_parts(weight, lambda part: part.pin_memory()) for weight in pageable], ""
+    except RuntimeError as failure:
+        sources, error = pageable, error_text(failure)
 
     def copied(weight: torch.Tensor, meanwhile: Callable[[], object] = lambda: None) -> torch.Tensor:
         transfer = Transfer([weight], stream)
