@@ -131,6 +131,8 @@ class RowDecoder:
         qdata, bits = weight.qdata[start : start + len(values)], self._bits[: len(values)]
         if scheme.format.gguf:
             return decode_blocks(qdata, scheme.format.gguf, weight.scale, values)
+        if scheme.codes == "int8":
+            return _apply_scales(weight, values.copy_(qdata.view(torch.int8)), start, 1.0)
         _TO_HALF[scheme.codes](qdata, bits)
         return _apply_scales(weight, values.copy_(bits.view(torch.float16)), start, scheme.code_type.half_gain)
 

@@ -5,7 +5,7 @@ from functools import cache
 import torch
 from comfy_kitchen.float_utils import roundup
 
-from .formats import FP8_DTYPES
+from .formats import CODE_TYPES
 from .gguf_blocks import decode_blocks
 from .packed import PackedWeight
 from .swizzle import TILE_ROWS, unswizzle
@@ -26,7 +26,7 @@ def code_table(codes: str, device: torch.device) -> torch.Tensor:
         elif codes == "e8m0":
             table = torch.exp2(every_byte.double() - 127).float().masked_fill_(every_byte == 255, torch.nan)
         else:
-            table = every_byte.to(torch.uint8).view(FP8_DTYPES[codes]).float()
+            table = every_byte.to(torch.uint8).view(CODE_TYPES[codes].dtype or torch.uint8).float()
         return table.to(device)
 
 

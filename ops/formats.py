@@ -45,11 +45,12 @@ CODE_TYPES = {
         CodeType("e4m3", 8, 3, -6, largest=448.0, lowest_nan=0x7F, dtype=torch.float8_e4m3fn),
         CodeType("e5m2", 8, 2, -14, largest=57344.0, lowest_nan=0x7C, dtype=torch.float8_e5m2),
         CodeType("e2m1", 4, 1, 0, largest=6.0),
+        CodeType("int8", 8, 7, 7, largest=127.0, dtype=torch.int8),  # Spaced as a minifloat's subnormals are.
         CodeType("e8m0", 8, 0, -127, largest=2.0**127, lowest_nan=0xFF),  # A bare exponent, for scales only.
         CodeType("blocks", 8, 0, 0, largest=math.inf),  # GGUF's bytes, which mix codes and scales.
     )
 }
-FP8_DTYPES = {name: codes.dtype for name, codes in CODE_TYPES.items() if codes.dtype is not None}
+FP8_DTYPES = {name: codes.dtype for name, codes in CODE_TYPES.items() if codes.dtype and codes.dtype.is_floating_point}
 CODE_MAX = {name: codes.largest for name, codes in CODE_TYPES.items()}
 
 
@@ -163,6 +164,17 @@ NVFP4 = Format(
 )
 
 
+# Signed bytes under any of FP8's blocks, for the INT8 that kitchen's layout cannot hold. It is read, and no target.
+INT8 = Format(
+    "int8",
+    codes="int8",
+    quantizer="",
+    variants={"int8-tensor": PER_TENSOR, "int8-channel": PER_CHANNEL, "int8-block": (1, 64), "int8-tile": (128, 128)},
+    comfy_labels={},
+    kitchen_layout="",
+)
+
+
 # By GGUF's name for the type. They are read, and never offered as a target, so they have no variants.
 GGUF_FORMATS = {
     kind.name: Format(
@@ -179,5 +191,6 @@ GGUF_FORMATS = {
 }
 
 
-FORMATS = {format.name: format for format in (FP8, MXFP8, NVFP4, *GGUF_FORMATS.values())}
-VARIANTS = {name: format for format in FORMATS.values() for name in format.variants}  # By the names that users see.
+FORMATS = {format.name: format for format in (FP8, MXFP8, NVFP4, INT8, *GGUF_FORMATS.values())}
+# What can be quantized to, by the names that users see.
+VARIANTS = {name: format for format in FORMATS.values() if format.quantizer for name in format.variants}

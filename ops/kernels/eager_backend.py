@@ -72,7 +72,7 @@ def _unscaled(weight: PackedWeight) -> torch.Tensor:
     if scheme.code_type.dtype is None:
         values = _e2m1_values(weight.qdata)
     else:
-        values = weight.qdata.view(FP8_DTYPES[scheme.codes]).to(torch.bfloat16)
+        values = weight.qdata.view(scheme.code_type.dtype).to(torch.bfloat16)
     if weight.block_scale is not None:
         grouped = values.view(len(values), -1, scheme.format.group)
         groups = unswizzle(weight.block_scale)[: len(values), : grouped.shape[1], None]

@@ -41,6 +41,8 @@ def decode(codes: tl.tensor, CODES: tl.constexpr) -> tl.tensor:
         values = half_of(bits << 8)
     elif CODES == "e2m1":
         values = half_of((bits & 7) << 9 | (bits & 8) << 12) * 16384.0
+    elif CODES == "int8":
+        values = ((bits ^ 0x80) - 0x80).to(tl.float32)
     else:
         # e8m0. The same mantissa bit makes its smallest value, which is subnormal, and its NaN.
         values = float_of(bits << 23 | tl.where((bits == 0) | (bits == 255), 1 << 22, 0))

@@ -27,7 +27,7 @@ def _unscaled(
         places = start // 2 + tl.arange(0, COLUMNS // 2)[None, :]
         pairs = tl.load(qdata + rows * row_bytes + places, places < row_bytes, 0).to(tl.int32)
         values = decode(tl.reshape(tl.join(pairs >> 4, pairs & 15), (ROWS, COLUMNS)), CODES)
-    elif CODES == "e4m3" or CODES == "e5m2":
+    elif (CODES == "e4m3" or CODES == "e5m2") or CODES == "int8":
         places = start + tl.arange(0, COLUMNS)[None, :]
         values = decode(tl.load(qdata + rows * row_bytes + places, places < row_bytes, 0), CODES)
     else:
