@@ -146,14 +146,17 @@ def expand(
 
 
 @triton.jit
-def _rotate_digit(values: tl.tensor, ROWS: tl.constexpr, STRIDE: tl.constexpr) -> tl.tensor:
-    """Multiplies each four columns that are `STRIDE` apart by the 4x4 Hadamard matrix: y[i] = sum(x) - 2 x[3 - i].
+def _rotate(values: tl.tensor, ROWS: tl.constexpr) -> tl.tensor:
+    """[ROWS, 256] times the Hadamard matrix, which is the Kronecker square of a 16x16 one.
 
-    Sums over the two bits of i stand in for the reversal, which Triton has no cheap operation for.
+    Tensor cores do it in half the instructions of sums across threads. TF32's error is 20 dB below INT8's.
     """
-    x = tl.reshape(values, (ROWS * 64 // STRIDE, 2, 2, STRIDE))
-    high, low = tl.sum(x, 1, keep_dims=True), tl.sum(x, 2, keep_dims=True)
-    return tl.reshape(2 * (high + low - x) - tl.sum(high, 2, keep_dims=True), (ROWS, 256))
+    differences = tl.arange(0, 16)[:, None] ^ tl.arange(0, 16)[None, :]
+    matrix = tl.where((differences % 4 == 3) != (differences // 4 == 3), -1.0, 1.0)
+    for _ in tl.static_range(2):
+        values = tl.dot(tl.reshape(values, (ROWS * 16, 16)), matrix, input_precision="tf32")
+        values = tl.reshape(tl.permute(tl.reshape(values, (ROWS, 16, 16)), (0, 2, 1)), (ROWS, 256))
+    return values
 
 
 @triton.jit
@@ -228,8 +231,7 @@ def to_int8(
         values += _change(down, up, gains, places, columns, outputs, inputs, rank)
     factors = 1 / (16 * tl.load(balance + columns, columns < inputs, 1.0))  # 16 makes the rotation orthogonal.
     values = tl.where(columns < inputs, values * factors, 0.0)
-    values = _rotate_digit(_rotate_digit(values, ROWS, 1), ROWS, 4)
-    values = _rotate_digit(_rotate_digit(values, ROWS, 16), ROWS, 64)
+    values = _rotate(values, ROWS)
 
     is_row = places < result_rows
     if MEASURE:
