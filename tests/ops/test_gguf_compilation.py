@@ -1,0 +1,40 @@
+"""The Triton kernels that read GGUF's blocks compile for each GPU without spills."""
+
+import json
+
+import pytest
+
+from quantloader.ops.formats import GGUF_FORMATS
+
+pytest.importorskip("triton", minversion="3.6")
+
+SHARED_BYTES = 99 << 10
+PROGRAM = """
+import json, sys, torch
+from quantloader.ops.kernels import triton_backend
+from quantloader.ops.formats import GGUF_FORMATS
+from quantloader.ops.scheme import Scheme
+from support.offline_compiler import SHAPE, compile_for, usage
+
+triton_backend.fold_gains = lambda *_: True  # It would judge a weight that no kernel has written.
+target, *names = sys.argv[1:]
+layers = [(Scheme(GGUF_FORMATS[name].name, "blocks", SHAPE), torch.bfloat16, 64) for name in names]
+(compiled,) = compile_for(target, [300], layers)
+print(json.dumps([usage(*each) for each in compiled]))
+"""
+
+
+@pytest.mark.parametrize(
+    ("target", "names"),
+    [
+        ("sm_86", ["Q4_K"]),
+        *(pytest.param(each, list(GGUF_FORMATS), marks=pytest.mark.release) for each in ("sm_86", "sm_89", "sm_120")),
+    ],
+)
+def test_gguf_kernels_compile(target, names, run_python):
+    result = run_python("-c", PROGRAM, target, *names, env={"TRITON_INTERPRET": "0"})
+    assert result.returncode == 0, result.stderr
+    kernels = [kernel for kernel in json.loads(result.stdout) if "CODES" in kernel["constants"]]
+    found = {(kernel["constants"]["CODES"], kernel["kernel"], kernel["has_lora"]) for kernel in kernels}
+    assert found >= {(name, *job) for name in names for job in (("dequantize", False), ("to_int8", True))}
+    assert [kernel for kernel in kernels if kernel["spills"] or kernel["shared"] > SHARED_BYTES] == []
