@@ -13,7 +13,7 @@ from ...ops.formats import PER_TENSOR, WHOLE
 from ...ops.packed import PackedWeight
 from ...ops.quantize import NotFiniteError, quantize
 from ...ops.scheme import Scheme
-from ...ops.tensor.merging import merged
+from ...ops.tensor.layout import merge_into
 from ..checkpoint import LayerSpec, TensorSpec
 from .values import LayerValues, not_finite
 
@@ -105,11 +105,11 @@ class Conversion:
             weight = replace(old, scheme=self.scheme, scale=_spread(old, self.scheme))
             if source.patch is None:
                 return weight
-            return merged(source.values(device), weight, None if source.smoothing is None else source.smoothing.load())
+            return merge_into(source.values(device), weight, None if source.smoothing is None else source.smoothing.load())
         if source.patch is not None and source.is_quantized:
             unpatched = self._unpatched_if_lossless(device)
             if unpatched is not None:
-                return merged(source.values(device), unpatched)
+                return merge_into(source.values(device), unpatched)
         return self._quantized(source.values(device))
 
     def _unpatched_if_lossless(self, device: torch.device) -> PackedWeight | None:

@@ -104,6 +104,8 @@ def _half_bits(values: torch.Tensor, codes: str) -> torch.Tensor:
 
 def encode_(values: torch.Tensor, codes: str) -> torch.Tensor:
     """The bytes of values that `round_` gave, which it overwrites."""
+    if codes == "int8":
+        return values.to(torch.int8).view(torch.uint8)
     bits = _half_bits(values, codes)
     if CODE_TYPES[codes].per_byte == 2:
         return _nibbles(bits.view(torch.int32))
@@ -137,6 +139,8 @@ def without_overflow(packed: PackedWeight, peak: torch.Tensor, dtype: torch.dtyp
             break
         lower = torch.zeros(packed.padded_shape, dtype=torch.uint8, device=too_large.device)
         lower[:rows, :columns] = too_large
+        if codes.name == "int8":
+            lower *= packed.qdata.view(torch.int8).sign().view(torch.uint8)
         for place in range(codes.per_byte):
             packed.qdata -= lower[:, place :: codes.per_byte] << codes.bits * (codes.per_byte - 1 - place)
     return packed

@@ -26,7 +26,7 @@ from .rounding import (
 )
 
 # Up to here, clipping one value costs less than moving its whole block to a new scale.
-_CLIP_UP_TO = {"e4m3": 464.0, "e5m2": 61440.0, "e2m1": 6.5}
+_CLIP_UP_TO = {"e4m3": 464.0, "e5m2": 61440.0, "e2m1": 6.5, "int8": 128.5}
 
 
 def _values(codes: str, data: torch.Tensor) -> torch.Tensor:
