@@ -5,6 +5,7 @@ from typing import Any
 
 from comfy_api.latest import io, ui
 
+from .runs import files_of_this_run
 from .widgets import CATEGORY
 
 _IDENTICAL_PSNR = 100.0  # The FLOAT output's stand-in for infinity, which JSON cannot carry.
@@ -71,5 +72,8 @@ class Compare(io.ComfyNode):
             "latents": are_latents,
         }
         psnr, report = min(result.mean_psnr, _IDENTICAL_PSNR), str(result)
-        shown = {"text": [report], "panel": [panel]}
+        shown = {"text": [report], "panel": [panel], "files": files_of_this_run()}
         return io.NodeOutput(result.difference, report, psnr, result.mean_correlation, ui=shown)
+
+
+NODES = [Compare]

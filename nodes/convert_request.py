@@ -1,4 +1,4 @@
-"""What the Convert node's widgets ask for, in the converter's terms."""
+"""What the Convert node's widgets ask for in the converter's terms, and what its panel says of that before a run."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -7,11 +7,22 @@ from typing import Any
 import folder_paths
 
 from ..convert.recipe import MIXED_WITH, NOT_FOR_STOCK, Recipe, parse_layer_formats
-from ..loaders.options import MIXED
-from . import calibrations, folders
-from .convert_inputs import LORA_SLOTS, NO_LORA
+from ..loaders.options import MIXED, Options
+from . import calibrate, folders
+from .messages import error_fields, for_panel
+from .widgets import FORMAT_NOTES, format_advice
+
+NO_LORA = "none"
+LORA_SLOTS = (1, 2, 3)
+MOST_GIGABYTES = 10000.0
 
 _PASSED_ON = ("search", "block_size", "for_stock", "dialect", "overwrite", "dry_run")
+_LORAS = tuple(f"lora_{slot}" for slot in LORA_SLOTS)
+_TEXTS = ("model_name", "format", "output_name", "calibration", "keep", "include", "layer_formats", *_LORAS)
+
+
+def runs_text(count: object) -> str:
+    return "1 run" if count == 1 else f"{count} runs"
 
 
 class ConvertRequest:
@@ -32,7 +43,7 @@ class ConvertRequest:
 
     def calibration(self) -> Path | None:
         name = self.widgets.get("calibration", "")
-        return calibrations.find(name) if name.strip() else None
+        return calibrate.find(name) if name.strip() else None
 
     def loras(self) -> list[tuple[str, float]]:
         slots = [(self.widgets.get(f"lora_{n}", NO_LORA), self.widgets.get(f"strength_{n}", 1.0)) for n in LORA_SLOTS]
@@ -43,15 +54,16 @@ class ConvertRequest:
 
     def recipe(self) -> Recipe:
         rules = [rule for rule in self.widgets.get("layer_formats", "").split(",") if rule.strip()]
-        gigabytes, is_mixed = self.widgets.get("target_size_gb"), self.format == MIXED
+        gigabytes = self.widgets.get("target_size_gb")
+        mixed_with = self.widgets.get("mixed_with", MIXED_WITH[0])
         return Recipe(
             self.format,
             keep=self._patterns("keep"),
             include=self._patterns("include"),
-            target_bytes=round(gigabytes * 1e9) if gigabytes and is_mixed else None,
+            target_bytes=round(gigabytes * 1e9) if gigabytes else None,
             stock=self.widgets.get("for_stock", False),
             layer_formats=tuple(parse_layer_formats(rules).items()),
-            mixed_with=self.widgets.get("mixed_with", MIXED_WITH[0]),
+            mixed_with=mixed_with if self.format == MIXED else MIXED_WITH[0],
         )
 
     def options(self) -> dict[str, Any]:
@@ -67,15 +79,72 @@ class ConvertRequest:
             "mixed_with": recipe.mixed_with,
         }
 
-    def ignored_target(self) -> list[tuple[str, str]]:
-        """A warning and its remedy, if there is one. It is no error, since saved workflows have such targets."""
-        if not self.widgets.get("target_size_gb") or self.format == MIXED:
-            return []
-        return [(f"The target size is ignored, since {self.format} has only one size.", "Pick mixed, or set it to 0.")]
+    def discarded_runs(self) -> int:
+        """The runs that the file at the destination is tuned to, if this conversion has no calibration. Else 0."""
+        from ..convert.record import provenance_of
 
-    def unreadable_by_stock(self) -> list[tuple[str, str]]:
-        return [
-            (f"ComfyUI's own loader cannot read {format}.", "Load the file with this pack, or pick fp8-tensor.")
-            for format in NOT_FOR_STOCK
-            if format in self.recipe().asked_formats
-        ]
+        if self.widgets.get("calibration", "").strip() or self.widgets.get("dry_run"):
+            return 0
+        existing = provenance_of(self.destination()[0])
+        return 0 if existing is None else int(existing.record.get("calibration_runs") or 0)
+
+    def refuse_to_discard_calibration(self) -> None:
+        """`overwrite` is often left on, and a bypassed Calibrate node takes the calibration away unnoticed."""
+        runs = self.discarded_runs()
+        if runs and not self.widgets.get("discard_calibration"):
+            raise FileExistsError(
+                f"{self.destination()[1]} already exists and is tuned to {runs_text(runs)}, while this conversion has "
+                "no calibration. Link or pick one, choose another name, or turn on overwrite and discard_calibration."
+            )
+
+
+def _check_types(widgets: Mapping[str, Any]) -> None:
+    if not all(isinstance(value, str) for name, value in widgets.items() if name in _TEXTS):
+        raise ValueError(f"These must be text: {', '.join(_TEXTS)}.")
+    gigabytes = widgets.get("target_size_gb", 0)
+    if not (isinstance(gigabytes, int | float) and 0 <= gigabytes <= MOST_GIGABYTES):
+        raise ValueError(f"target_size_gb must be a number from 0 to {MOST_GIGABYTES:.0f}.")
+
+
+def _describe_patterns(request: ConvertRequest, answer: dict[str, Any]) -> None:
+    from ..convert.patterns import pattern_matches
+    from ..loaders.open import open_checkpoint
+
+    recipe = request.recipe()
+    if not (recipe.keep or recipe.include or recipe.layer_formats):
+        return
+    checkpoint = open_checkpoint(
+        request.source(), Options(dialect=request.widgets.get("dialect", "auto")), rename=True, stream=True
+    )
+    for match in pattern_matches(checkpoint, recipe):
+        if match.layers:
+            answer["patterns"].append(str(match))
+        else:
+            answer["warnings"].append((f"{match}.", "The Inspect node lists the names."))
+        answer["warnings"] += [(notice.message, notice.remedy) for notice in match.notices()]
+
+
+def convert_preview(widgets: Mapping[str, Any]) -> dict[str, Any]:
+    """No weight is read. `widgets` lacks those that are set through a link."""
+    _check_types(widgets)
+    if not (widgets.get("model_name") and widgets.get("format") in FORMAT_NOTES):
+        return {}
+    request = ConvertRequest(widgets)
+    note = f"{request.format}: {FORMAT_NOTES[request.format]} {format_advice()}"
+    answer: dict[str, Any] = {"note": note, "patterns": [], "warnings": []}
+    try:
+        for format in NOT_FOR_STOCK:
+            if format in request.recipe().asked_formats:
+                remedy = "Load the file with this pack, or pick fp8-tensor."
+                answer["warnings"].append((f"ComfyUI's own loader cannot read {format}.", remedy))
+        if "output_name" in widgets:
+            path, answer["file"] = request.destination()
+            answer["exists"] = path.exists()
+            answer["discarded_runs"] = request.discarded_runs() if "calibration" in widgets else 0
+        _describe_patterns(request, answer)
+        request.loras()
+        if calibration := request.calibration():
+            answer["calibration"] = calibrate.summary(calibration)
+    except (ValueError, OSError) as error:
+        answer["error"] = error_fields(error)
+    return dict(for_panel(answer))

@@ -5,22 +5,25 @@ from typing import Any
 from comfy_api.latest import io
 
 from ..loaders.options import Options
-from .previews import INSPECTOR, file_report, inspector_files, inspector_path
-from .widgets import CATEGORY, option_inputs
+from . import folders
+from .reports import INSPECTOR, file_report, inspector_path
+from .widgets import CATEGORY, FORMAT_ALIASES, option_inputs
 
 
 class Inspect(io.ComfyNode):
     @classmethod
     def define_schema(cls) -> io.Schema:
+        files = [f"{folder}/{name}" for folder in folders.MODEL_FOLDERS for name in folders.list_files(folder)]
         return io.Schema(
             node_id=INSPECTOR,
             display_name="Inspect FP8/NVFP4 Checkpoint",
+            search_aliases=["GGUF", *FORMAT_ALIASES],
             category=CATEGORY,
             description="Shows each layer's format, and the kernel that it gets on this machine, without loading it.",
             inputs=[
                 io.Combo.Input(
                     "file",
-                    options=inspector_files(),
+                    options=files,
                     tooltip="A file from the diffusion_models, text_encoders or checkpoints folder.",
                 ),
                 io.Boolean.Input(
@@ -37,11 +40,9 @@ class Inspect(io.ComfyNode):
 
     @classmethod
     def fingerprint_inputs(cls, file: str | None = None, **_: object) -> object:
-        from ..loaders.files.shards import fingerprint
-
         if file is None:  # It comes through a link, so it is not known yet.
             return float("nan")
-        return fingerprint(inspector_path(file))
+        return folders.fingerprints([inspector_path(file)])
 
     @classmethod
     def execute(cls, file: str, list_layers: bool = False, **options: Any) -> io.NodeOutput:

@@ -1,5 +1,6 @@
 """The loaders for native graphs. Their inputs are named as the stock loaders' are."""
 
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
@@ -8,38 +9,102 @@ import nodes
 from comfy_api.latest import io
 
 from ..loaders.options import Options
-from .last_runs import Record, recording
-from .loaded_files import loaded_files
-from .loader_inputs import CHECKPOINT, MODEL, NO_FILE, TEXT_ENCODER, chosen_files, chosen_options, file_fingerprints
-from .widgets import CATEGORY, option_inputs, precise_steps_input
+from . import folders
+from .runs import Reporter
+from .widgets import CATEGORY, FORMAT_ALIASES, option_inputs, precise_steps_input
+
+NO_FILE = "none"
+MODEL, WAN_MODEL, CHECKPOINT = "QuantLoaderModel", "QuantLoaderWanVideoModel", "QuantLoaderCheckpoint"
+TEXT_ENCODER = "QuantLoaderTextEncoder"
+MUSUBI, MUSUBI_FORMAT = "QuantLoaderMusubiJit", "fp8-block"
+
+# A node needs its first file. The others may be NO_FILE.
+FILE_INPUTS = {
+    MODEL: {"unet_name": "diffusion_models"},
+    MUSUBI: {"unet_name": "diffusion_models"},
+    WAN_MODEL: {"model": "diffusion_models"},
+    CHECKPOINT: {"ckpt_name": "checkpoints"},
+    TEXT_ENCODER: {
+        "clip_name": "text_encoders",
+        "clip_name2": "text_encoders",
+        "clip_name3": "text_encoders",
+        "clip_name4": "text_encoders",
+        "ckpt_name": "checkpoints",
+    },
+}
+
+
+def chosen_files(node: str, inputs: Mapping[str, Any]) -> list[tuple[str, Any]]:
+    """The folder and the name of each file that the node will load."""
+    (first, first_folder), *others = FILE_INPUTS[node].items()
+    further = [(folder, inputs[name]) for name, folder in others if inputs.get(name, NO_FILE) != NO_FILE]
+    return [(first_folder, inputs.get(first)), *further]
+
+
+def chosen_options(node: str, inputs: Mapping[str, Any]) -> Options:
+    if node == TEXT_ENCODER:
+        return Options.from_inputs({"matmul": "exact", **inputs, "precise_steps": 0.0})  # It has no sampling steps.
+    if node == MUSUBI:
+        return Options(quantize=MUSUBI_FORMAT)
+    return Options.from_inputs(inputs)
+
+
+class _LoadedFiles:
+    """Notices that any loaded file has been replaced, for a loader whose file name comes through a link.
+
+    ComfyUI asks for a node's fingerprint before it computes links, so that node cannot tell which file is its own.
+    """
+
+    def __init__(self) -> None:
+        self._fingerprints: dict[str, str] = {}
+        self._replacements = 0
+
+    def add(self, path: str) -> None:
+        self._fingerprints.setdefault(path, *folders.fingerprints([path]))
+
+    def times_replaced(self) -> int:
+        now = dict(zip(self._fingerprints, folders.fingerprints(self._fingerprints), strict=True))
+        if now != self._fingerprints:
+            self._fingerprints = now
+            self._replacements += 1
+        return self._replacements
+
+
+_loaded_files = _LoadedFiles()
+
+
+def path_to_load(folder: str, name: str) -> str:
+    path: str = folder_paths.get_full_path_or_raise(folder, name)
+    _loaded_files.add(path)
+    return path
 
 
 def _file_input(name: str, folder: str, tooltip: str) -> Any:
-    return io.Combo.Input(name, options=folder_paths.get_filename_list(folder), tooltip=tooltip)
+    return io.Combo.Input(name, options=folders.list_files(folder), tooltip=tooltip)
 
 
 def _further_file_input(name: str, folder: str, tooltip: str, advanced: bool = True) -> Any:
-    files = [NO_FILE, *folder_paths.get_filename_list(folder)]
+    files = [NO_FILE, *folders.list_files(folder)]
     return io.Combo.Input(name, options=files, default=NO_FILE, optional=True, advanced=advanced, tooltip=tooltip)
 
 
-def _watch(record: Record, model: Any = None, clip: Any = None) -> None:
+def _watch(reporter: Reporter, model: Any = None, clip: Any = None) -> None:
     from ..hosts.comfyui import uses
 
     if model is not None:
-        record.watch("model", uses.module_of_model(model), partial(uses.after_sampling, model))
+        reporter.watch("model", uses.module_of_model(model), partial(uses.after_sampling, model))
     if clip is not None:
-        record.watch("clip", uses.module_of_clip(clip), partial(uses.when_encoding, clip))
+        reporter.watch("clip", uses.module_of_clip(clip), partial(uses.when_encoding, clip))
 
 
 class Loader(io.ComfyNode):
     @classmethod
     def fingerprint_inputs(cls, **inputs: Any) -> list[str] | int:
         """A file that has been written over or replaced loads again by itself."""
-        node = cls.define_schema().node_id
-        if any(name is None for _, name in chosen_files(node, inputs)):  # It comes through a link.
-            return loaded_files.times_replaced()
-        return file_fingerprints(node, inputs)
+        files = chosen_files(cls.define_schema().node_id, inputs)
+        if any(name is None for _, name in files):  # It comes through a link.
+            return _loaded_files.times_replaced()
+        return folders.fingerprints(filter(None, (folder_paths.get_full_path(*file) for file in files)))
 
 
 class ModelLoader(Loader):
@@ -49,9 +114,9 @@ class ModelLoader(Loader):
         return io.Schema(
             node_id=MODEL,
             display_name="Load FP8/NVFP4 Model",
-            search_aliases=["Load Diffusion Model", "UNET loader", "load quantized model"],
+            search_aliases=["Load Diffusion Model", "UNET loader", "load quantized model", "GGUF", *FORMAT_ALIASES],
             category=CATEGORY,
-            description="Loads a diffusion model in any FP8 or NVFP4 format, in place of Load Diffusion Model.",
+            description="Loads an FP8, NVFP4, INT8 or GGUF diffusion model, in place of Load Diffusion Model.",
             inputs=[_file_input("unet_name", "diffusion_models", tooltip), *option_inputs(), precise_steps_input()],
             outputs=[io.Model.Output()],
         )
@@ -60,10 +125,10 @@ class ModelLoader(Loader):
     def execute(cls, unet_name: str, **options: Any) -> io.NodeOutput:
         from ..hosts.comfyui.loading import load_diffusion_model
 
-        path = folder_paths.get_full_path_or_raise("diffusion_models", unet_name)
-        with recording(MODEL, {"unet_name": unet_name}) as record:
-            model = load_diffusion_model(path, Options(**options))
-        _watch(record, model)
+        reporter = Reporter()
+        with reporter.loading():
+            model = load_diffusion_model(path_to_load("diffusion_models", unet_name), Options(**options))
+        _watch(reporter, model)
         return io.NodeOutput(model)
 
 
@@ -75,9 +140,9 @@ class TextEncoderLoader(Loader):
         return io.Schema(
             node_id=TEXT_ENCODER,
             display_name="Load FP8/NVFP4 Text Encoder",
-            search_aliases=["Load CLIP", "DualCLIPLoader", "load text encoder"],
+            search_aliases=["Load CLIP", "DualCLIPLoader", "load text encoder", *FORMAT_ALIASES],
             category=CATEGORY,
-            description="Loads up to four text encoders in any FP8 or NVFP4 format, in place of Load CLIP.",
+            description="Loads up to four text encoders in FP8, NVFP4 or INT8, in place of Load CLIP.",
             inputs=[
                 _file_input("clip_name", "text_encoders", "A text encoder from the text_encoders folder."),
                 io.Combo.Input("type", options=list(types), tooltip="The family of the model that you will prompt."),
@@ -90,7 +155,7 @@ class TextEncoderLoader(Loader):
                     default="default",
                     optional=True,
                     advanced=True,
-                    tooltip="cpu keeps the text encoder off the graphics card: slower, but it takes no VRAM.",
+                    tooltip="cpu keeps the text encoder off the GPU: slower, but it takes no VRAM.",
                 ),
                 *option_inputs(matmul="exact"),  # T5's activations reach the thousands.
                 _further_file_input("clip_name3", "text_encoders", "A third text encoder, for SD3 and HiDream."),
@@ -115,10 +180,11 @@ class TextEncoderLoader(Loader):
         from ..hosts.comfyui.loading import load_text_encoder
 
         inputs = options | {"clip_name": clip_name, "clip_name2": clip_name2, "matmul": matmul}
-        paths = [folder_paths.get_full_path_or_raise(*file) for file in chosen_files(TEXT_ENCODER, inputs)]
-        with recording(TEXT_ENCODER, inputs) as record:
+        reporter = Reporter()
+        with reporter.loading():
+            paths = [path_to_load(*file) for file in chosen_files(TEXT_ENCODER, inputs)]
             clip = load_text_encoder(paths, type, device == "cpu", chosen_options(TEXT_ENCODER, inputs))
-        _watch(record, clip=clip)
+        _watch(reporter, clip=clip)
         return io.NodeOutput(clip)
 
 
@@ -129,9 +195,9 @@ class CheckpointLoader(Loader):
         return io.Schema(
             node_id=CHECKPOINT,
             display_name="Load FP8/NVFP4 Checkpoint",
-            search_aliases=["Load Checkpoint", "checkpoint loader"],
+            search_aliases=["Load Checkpoint", "checkpoint loader", *FORMAT_ALIASES],
             category=CATEGORY,
-            description="Loads an all-in-one checkpoint in any FP8 or NVFP4 format, in place of Load Checkpoint.",
+            description="Loads an all-in-one checkpoint in FP8, NVFP4 or INT8, in place of Load Checkpoint.",
             inputs=[_file_input("ckpt_name", "checkpoints", tooltip), *option_inputs(), precise_steps_input()],
             outputs=[io.Model.Output(), io.Clip.Output(), io.Vae.Output()],
         )
@@ -140,10 +206,10 @@ class CheckpointLoader(Loader):
     def execute(cls, ckpt_name: str, **options: Any) -> io.NodeOutput:
         from ..hosts.comfyui.loading import load_checkpoint
 
-        path = folder_paths.get_full_path_or_raise("checkpoints", ckpt_name)
-        with recording(CHECKPOINT, {"ckpt_name": ckpt_name}) as record:
-            model, clip, vae = load_checkpoint(path, Options(**options))
-        _watch(record, model, clip)
+        reporter = Reporter()
+        with reporter.loading():
+            model, clip, vae = load_checkpoint(path_to_load("checkpoints", ckpt_name), Options(**options))
+        _watch(reporter, model, clip)
         return io.NodeOutput(model, clip, vae)
 
 

@@ -1,4 +1,4 @@
-"""What stands in for the loaders of ComfyUI-QuantOps and ComfyUI-musubi once those packs are uninstalled.
+"""What stands in for the loaders of ComfyUI-QuantOps, ComfyUI-musubi and ComfyUI-GGUF where those are not installed.
 
 Their format, backend and block size widgets have no counterpart, since we read all that from the file.
 """
@@ -10,8 +10,7 @@ import nodes
 from comfy_api.latest import io
 
 from ..loaders.files.stamps import FileStamp
-from .loader_inputs import MUSUBI, MUSUBI_FORMAT
-from .loaders import Loader, ModelLoader
+from .loaders import MUSUBI, MUSUBI_FORMAT, Loader, ModelLoader
 from .widgets import CATEGORY
 
 _NO_LORA = "none"
@@ -90,6 +89,8 @@ REPLACEMENTS = [
     ),
     _replacement("EfficientVAELoader", "VAELoader", {"vae_name": "vae_name"}),
     _replacement("QuantizedVAELoader", "VAELoader", {"vae_name": "vae_name"}),
+    _replacement("UnetLoaderGGUF", "QuantLoaderModel", {"unet_name": "unet_name"}),
+    _replacement("UnetLoaderGGUFAdvanced", "QuantLoaderModel", {"unet_name": "unet_name"}),
     _replacement("MusubiUNETLoader", "QuantLoaderModel", {"unet_name": "unet_name"}),
     _replacement(
         "MusubiUNETJitLoader",

@@ -1,18 +1,16 @@
-"""The nodes for WanVideoWrapper graphs. The loader's inputs are `WanVideoModelLoader`'s, in the same order."""
+"""The loader for WanVideoWrapper graphs. Its inputs are `WanVideoModelLoader`'s, in the same order."""
 
 from functools import partial
 from typing import Any
 
-import folder_paths
 from comfy_api.latest import io
 
 from ..hosts.wanvideo.internals.loader import PRECISIONS, attention_modes
 from ..loaders.options import OPTION_NAMES, Options
-from .calibrate import WanVideoCalibrate
-from .last_runs import recording
-from .loader_inputs import WAN_MODEL
-from .loaders import Loader
-from .widgets import CATEGORY, option_inputs, precise_steps_input
+from . import folders
+from .loaders import WAN_MODEL, Loader, path_to_load
+from .runs import Reporter
+from .widgets import CATEGORY, FORMAT_ALIASES, option_inputs, precise_steps_input
 
 _MODEL = io.Custom("WANVIDEOMODEL")
 _LINKS = {
@@ -20,9 +18,9 @@ _LINKS = {
     "block_swap_args": ("BLOCKSWAPARGS", "From WanVideo Block Swap: keeps part of the model in RAM to save VRAM."),
     "lora": ("WANVIDLORA", "From WanVideo Lora Select. LoRAs keep their full effect, with merge_loras on or off."),
     "vram_management_args": ("VRAM_MANAGEMENTARGS", "For 16-bit files only. With a quantized one, use block swap."),
-    "extra_model": ("VACEPATH", "A module to add to the model, such as VACE. It may be in any FP8 or NVFP4 format."),
+    "extra_model": ("VACEPATH", "A module to add to the model, such as VACE. It may be quantized too."),
     "fantasytalking_model": ("FANTASYTALKINGMODEL", "From the FantasyTalking model loader."),
-    "multitalk_model": ("MULTITALKMODEL", "A MultiTalk or InfiniteTalk model. It may be in any FP8 or NVFP4 format."),
+    "multitalk_model": ("MULTITALKMODEL", "A MultiTalk or InfiniteTalk model. It may be quantized too."),
     "fantasyportrait_model": ("FANTASYPORTRAITMODEL", "From the FantasyPortrait model loader."),
 }
 
@@ -33,14 +31,14 @@ class WanVideoModelLoader(Loader):
         return io.Schema(
             node_id=WAN_MODEL,
             display_name="Load FP8/NVFP4 Model (WanVideoWrapper)",
-            search_aliases=["WanVideo Model Loader"],
+            search_aliases=["WanVideo Model Loader", "GGUF", *FORMAT_ALIASES],
             category=CATEGORY,
-            description="Loads a Wan model in any FP8 or NVFP4 format, in place of WanVideo Model Loader. "
+            description="Loads an FP8, NVFP4, INT8 or GGUF Wan model, in place of WanVideo Model Loader. "
             "Needs ComfyUI-WanVideoWrapper.",
             inputs=[
                 io.Combo.Input(
                     "model",
-                    options=folder_paths.get_filename_list("diffusion_models"),
+                    options=folders.list_files("diffusion_models"),
                     tooltip="A Wan model from the diffusion_models folder. Its format is detected for you.",
                 ),
                 io.Combo.Input(
@@ -53,7 +51,7 @@ class WanVideoModelLoader(Loader):
                     "load_device",
                     options=["main_device", "offload_device"],
                     default="offload_device",
-                    tooltip="Where the model waits between runs. main_device keeps it in VRAM, so it needs a big card.",
+                    tooltip="Where the model waits between runs. main_device keeps it in VRAM, so it needs a big GPU.",
                 ),
                 io.Combo.Input(
                     "attention_mode",
@@ -84,12 +82,13 @@ class WanVideoModelLoader(Loader):
         from ..hosts.wanvideo.uses import after_first_pass
 
         wrappers_own = {name: value for name, value in inputs.items() if name not in OPTION_NAMES}
-        path = folder_paths.get_full_path_or_raise("diffusion_models", model)
-        with recording(WAN_MODEL, {"model": model}) as record:
+        reporter = Reporter()
+        with reporter.loading():
+            path = path_to_load("diffusion_models", model)
             patcher = load_wan_model(path, Options.from_inputs(inputs), model=model, **wrappers_own)
         transformer = transformer_of(patcher)
-        record.watch("model", transformer, partial(after_first_pass, transformer))
+        reporter.watch("model", transformer, partial(after_first_pass, transformer))
         return io.NodeOutput(patcher)
 
 
-NODES = [WanVideoModelLoader, WanVideoCalibrate]
+NODES = [WanVideoModelLoader]

@@ -16,8 +16,21 @@ export function coloured(tag, format, properties = {}) {
   return element;
 }
 
-/** A file's name, with a chance for a line break after each separator. */
-export const breakable = (name) => name.split(/(?<=[_./\\-])/).flatMap((part) => [part, el("wbr")]);
+/** Lines break inside a word only if it is too long for one, as a file's name may be, and then after a separator. */
+function prose(text) {
+  const breakable = (word) => word.split(/(?<=[_./\\-])/).flatMap((part) => [part, el("wbr")]);
+  return text.split(/(\S{24,})/).flatMap((part, index) => (index % 2 ? breakable(part) : part));
+}
+
+export const line = (text, tag = "div") => el(tag, {}, prose(text));
+
+export const button = (label, title, onclick) => el("button.button", { type: "button", title, onclick }, label);
+
+/** A coloured box. `kind` is "error", "warning" or "waiting". */
+export const notice = (kind, message, remedy) =>
+  el(`div.notice.${kind}`, {}, prose(message), remedy && line(remedy, "span.remedy"));
+
+export const errorNotice = ({ cause, remedy }) => notice("error", cause, remedy);
 
 export function sizeText(bytes) {
   for (const [unit, size] of [["GB", 1e9], ["MB", 1e6], ["kB", 1e3]]) {

@@ -2,6 +2,8 @@
 
 import { app } from "../../scripts/app.js";
 
+const [MUTED, BYPASSED] = [2, 4]; // A node's modes.
+
 export const allGraphs = () => [app.rootGraph, ...app.rootGraph.subgraphs.values()];
 
 export const allNodes = () => allGraphs().flatMap((graph) => graph.nodes);
@@ -15,18 +17,32 @@ export function promptIds(node) {
   return hostsOf(node.graph).flatMap(promptIds).map((host) => `${host}:${node.id}`);
 }
 
+/** Which node a panel is on, for the server. */
+export const placeOf = (node) => ({ workflow: app.rootGraph.id, ids: promptIds(node) });
+
 export function linkInto(node, widget) {
   const input = node.inputs?.find((each) => each.widget?.name === widget.name);
   return input?.link == null ? null : node.graph.getLink(input.link);
 }
 
+/** The node that a link comes from, through any Reroute nodes. Undefined if the prompt will not have that link. */
+export function activeOrigin(node, link) {
+  const origin = link && node.graph.getNodeById(link.origin_id);
+  if (!origin || origin.mode === MUTED) return undefined;
+  if (origin.type !== "Reroute" && origin.mode !== BYPASSED) return origin;
+  const passedOn = origin.inputs.find((input) => input.link != null && [link.type, "*"].includes(input.type));
+  if (!passedOn) return undefined;
+  const further = node.graph.getLink(passedOn.link);
+  return further.originIsIoNode ? origin : activeOrigin(origin, further);
+}
+
 /** What a widget will be when the workflow runs, or undefined if another node computes it. */
 function effectiveValue(node, widget) {
   const link = linkInto(node, widget);
-  if (!link) return widget.value;
-  if (!link.originIsIoNode) {
-    const origin = node.graph.getNodeById(link.origin_id);
-    return origin?.type === "PrimitiveNode" ? origin.widgets?.[0]?.value : undefined;
+  if (!link?.originIsIoNode) {
+    const origin = activeOrigin(node, link);
+    if (!origin) return widget.value;
+    return origin.type === "PrimitiveNode" ? origin.widgets?.[0]?.value : undefined;
   }
   // The widget is shown on the subgraph's own node, and its value lives there.
   const values = hostsOf(node.graph).map((host) => {

@@ -1,7 +1,7 @@
 // The inspector's map of blocks by layer, and its table.
 
-import { summary } from "./card.js";
 import { coloured, counted, el, sizeText } from "./dom.js";
+import { summary } from "./summary.js";
 
 // A language model with experts has tens of thousands of layers, which would freeze the canvas.
 const MOST_CELLS = 4000;

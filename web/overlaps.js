@@ -1,14 +1,14 @@
-// A node with a card is larger than the loader that it replaced, so its neighbours have to give way.
+// A node with a panel is larger than the loader that it replaced, so its neighbours have to give way.
 
 import { app } from "../../scripts/app.js";
-import { hasPanel, panelOf } from "./panels.js";
+import { hasPanel, panelOf } from "./panel.js";
 
 export const MAKE_ROOM = "Move covered nodes down";
 
 const GAP = 30;
 const [X, Y] = [0, 1];
-// A card of a few rows with an amber box, and the footers that Nodes 2.0 gives a node whose file is missing.
-const CARD_ROOM = 220;
+// A panel of a few rows with an amber box, and the footers that Nodes 2.0 gives a node whose file is missing.
+const PANEL_ROOM = 220;
 
 const isGroup = (item) => item instanceof LiteGraph.LGraphGroup;
 
@@ -66,15 +66,15 @@ const pushDown = (own) => push(own, Y, own.start[Y]);
 
 const fromTheTop = (one, other) => one.pos[Y] - other.pos[Y];
 
-/** `oldSizes` maps each new node to the size of the one it replaced. No card is drawn yet, so its height is allowed for. */
-export function makeRoomForCards(oldSizes) {
+/** `oldSizes` maps each new node to the size of the one it replaced. No panel is drawn yet, so its height is allowed for. */
+export function makeRoomForPanels(oldSizes) {
   const nodes = [...oldSizes.keys()].filter((node) => !node.flags.collapsed).sort(fromTheTop);
   for (const node of nodes) {
     const [width, height] = oldSizes.get(node);
     push(box(node, [node.size[X], height]), X, node.pos[X] + width / 2);
   }
   for (const node of nodes) {
-    pushDown(box(node, [node.size[X], node.computeSize()[Y] - panelOf(node).height + CARD_ROOM]));
+    pushDown(box(node, [node.size[X], node.computeSize()[Y] - panelOf(node).height + PANEL_ROOM]));
   }
   app.canvas.setDirty(true, true);
 }

@@ -2,6 +2,7 @@
 
 import { app } from "../../scripts/app.js";
 import { el } from "./dom.js";
+import { allNodes, savedWidgets } from "./graph.js";
 
 const MARGIN = 8;
 const FIRST_HEIGHT = 28;
@@ -18,7 +19,7 @@ export function after(owner, method, action) {
   };
 }
 
-/** A subclass fills `content` in its `update(force)`. */
+/** A subclass fills `content` in its `update(force)`. Without `force`, it asks the server only if it has changed. */
 export class Panel {
   height = FIRST_HEIGHT;
 
@@ -43,6 +44,7 @@ export class Panel {
     let savedHeight = node.size[1];
     after(node, "onSerialize", (saved) => (saved.size = [saved.size[0], savedHeight]));
     after(node, "onConfigure", (saved) => (savedHeight = saved.size?.[1] ?? savedHeight));
+    for (const widget of savedWidgets(node)) after(widget, "callback", () => this.refreshSoon());
     after(node, "onAdded", () => this.start());
     after(node, "onRemoved", () => this.observer.disconnect());
   }
@@ -58,8 +60,13 @@ export class Panel {
     setTimeout(() => this.refresh(false));
   }
 
+  /** Newer front ends keep the nodes of the other tabs alive. */
+  get isInOpenWorkflow() {
+    return allNodes().includes(this.node);
+  }
+
   refresh(force) {
-    if (!this.node.graph) return;
+    if (!this.isInOpenWorkflow) return;
     if (!this.started) this.finishReplacement();
     this.update(force);
   }
@@ -112,4 +119,22 @@ export class Panel {
     event.preventDefault();
     app.canvas.canvas.dispatchEvent(new WheelEvent("wheel", event));
   }
+}
+
+const makers = new Map();
+const panels = new WeakMap();
+
+/** `make(node)` gives the `Panel` for each node of this type. ComfyUI imports every script, so each registers its own. */
+export const registerPanel = (type, make) => makers.set(type, make);
+
+export const panelOf = (node) => panels.get(node);
+
+export const hasPanel = (node) => panels.has(node);
+
+export function addPanel(node) {
+  if (makers.has(node.comfyClass)) panels.set(node, makers.get(node.comfyClass)(node));
+}
+
+export function refreshPanels(force) {
+  for (const node of allNodes()) panels.get(node)?.refresh(force);
 }

@@ -1,9 +1,9 @@
 import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
 import { el } from "./dom.js";
-import { addPanel, refreshPanels } from "./panels.js";
 import { MAKE_ROOM, makeRoom, needsRoom } from "./overlaps.js";
-import { afterUnloading } from "./reports.js";
+import { addPanel, refreshPanels } from "./panel.js";
+import { afterUnloading } from "./requests.js";
 import { canSwap, swap, swappableNodes } from "./swap.js";
 
 const SWAP_ALL = {
@@ -11,10 +11,26 @@ const SWAP_ALL = {
   label: "Replace all loaders with FP8/NVFP4 loaders",
   function: () => swap(swappableNodes()),
 };
-// LoRAs reach a model when a sampler runs, long after its loader has finished.
-const REPORTS_CHANGE_ON = ["execution_success", "execution_error", "execution_interrupted", "reconnected"];
+const SETTLE_MS = 100;
 
 const roomItems = () => (needsRoom() ? [{ content: MAKE_ROOM, callback: makeRoom }] : []);
+
+let timer;
+
+/** Once for a burst of events, as when many prompts are queued. */
+function refreshAll() {
+  clearTimeout(timer);
+  timer = setTimeout(() => refreshPanels(true), SETTLE_MS);
+}
+
+/** A prompt that ComfyUI refuses, as it does when a file is gone, has no event. */
+function afterQueueing(action) {
+  const queuePrompt = app.queuePrompt;
+  app.queuePrompt = function (...values) {
+    // An `await` here would name this pack in the stack of every error.
+    return Promise.resolve(queuePrompt.apply(this, values)).finally(action);
+  };
+}
 
 let updateNotice; // The server offers this one node in place of ours when ComfyUI is too old for them.
 
@@ -31,9 +47,11 @@ app.registerExtension({
     if (updateNotice) return app.ui.dialog.show(updateNotice);
     document.head.append(el("link", { rel: "stylesheet", href: new URL("quantloader.css", import.meta.url) }));
     api.addEventListener("graphChanged", () => refreshPanels(false));
-    app.canvas.canvas.addEventListener("litegraph:set-graph", () => refreshPanels(false)); // A subgraph was opened.
-    for (const event of REPORTS_CHANGE_ON) api.addEventListener(event, () => refreshPanels(true));
-    afterUnloading(() => refreshPanels(true));
+    api.addEventListener("status", refreshAll); // A prompt has started, or has reached the history.
+    app.canvas.canvas.addEventListener("litegraph:set-graph", refreshAll); // Another tab or a subgraph was opened.
+    window.addEventListener("focus", refreshAll); // A file may have been replaced in another program.
+    afterQueueing(refreshAll);
+    afterUnloading(refreshAll);
   },
 
   /** ComfyUI shrinks a template until all of it is in view. Ours name a first view in which they can be read. */
@@ -50,10 +68,6 @@ app.registerExtension({
 
   refreshComboInNodes() {
     if (!updateNotice) refreshPanels(true);
-  },
-
-  onNodeOutputsUpdated() {
-    if (!updateNotice) setTimeout(() => refreshPanels(false));
   },
 
   getNodeMenuItems(node) {

@@ -1,12 +1,11 @@
-// The loaders' card and the inspector, which show the server's report on the node's file.
+// The loaders' panel and the inspector, which show the server's report on the node's file.
 
-import { app } from "../../scripts/app.js";
-import { notice, summary } from "./card.js";
-import { allNodes, effectiveValues, promptIds, savedWidgets } from "./graph.js";
+import { errorNotice } from "./dom.js";
+import { effectiveValues, placeOf, savedWidgets } from "./graph.js";
 import { inspector } from "./inspector.js";
-import { after, Panel } from "./panel.js";
-import { registerPanel } from "./panels.js";
-import { fetchReport } from "./reports.js";
+import { Panel, registerPanel } from "./panel.js";
+import { ask } from "./requests.js";
+import { summary } from "./summary.js";
 
 // A report depends on none of these, so it does not matter if another node computes them.
 const IRRELEVANT = [
@@ -22,7 +21,6 @@ class ReportPanel extends Panel {
   constructor(node, width, draw) {
     super(node, width);
     this.draw = draw;
-    for (const widget of savedWidgets(node)) after(widget, "callback", () => this.refreshSoon());
   }
 
   async update(force) {
@@ -40,18 +38,17 @@ class ReportPanel extends Panel {
 
     if (!this.content.firstChild) this.say("Reading the file…");
     else if (changed) this.content.ariaBusy = "true";
-    const place = { workflow: app.rootGraph.id, ids: promptIds(this.node) };
-    const answer = await fetchReport(this.node.type, values, place);
+    const answer = await ask("report", { node: this.node.type, inputs: values, place: placeOf(this.node) });
     if (request !== this.request) return;
     const { error } = answer;
-    this.show(answer, () => (error ? [notice("error", error.cause, error.remedy)] : this.draw(answer, this.viewState)));
+    this.show(answer, () => (error ? [errorNotice(error)] : this.draw(answer, this.viewState)));
     if (error) this.retry(request);
   }
 
   /** A download may finish at any time, and picking the same file again is no event. */
   retry(request) {
     setTimeout(() => {
-      if (request !== this.request || !allNodes().includes(this.node)) return;
+      if (request !== this.request || !this.isInOpenWorkflow) return;
       if (document.hidden || !this.content.offsetHeight) this.retry(request);
       else this.refresh(true);
     }, RETRY_MS);

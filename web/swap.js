@@ -3,13 +3,13 @@
 
 import { app } from "../../scripts/app.js";
 import { counted } from "./dom.js";
-import { refuseIfShared, showQuantizeInstead } from "./exposed.js";
-import { allGraphs, allNodes, savedWidgets } from "./graph.js";
-import { makeRoomForCards } from "./overlaps.js";
+import { allGraphs, allNodes, promptIds, savedWidgets } from "./graph.js";
+import { makeRoomForPanels } from "./overlaps.js";
 import { PACK_PROPERTIES } from "./panel.js";
-import { newName, planSwap, RULES } from "./swap_rules.js";
+import { newName, planSwap, refuseIfShared, RULES } from "./swap_rules.js";
 
-export const canSwap = (node) => RULES.has(node.type);
+// A node whose pack is not installed has no widgets to read.
+export const canSwap = (node) => RULES.has(node.type) && node.type in LiteGraph.registered_node_types;
 
 export const swappableNodes = () => allNodes().filter(canSwap);
 
@@ -52,18 +52,35 @@ function rewrite(workflow, { node, rule, replacement, settings }) {
   });
 }
 
+/** A `weight_dtype` that a subgraph shows on its own node becomes `quantize` there. */
+function showQuantizeInstead({ exposed, settings }) {
+  for (const { graph, input } of exposed.inputs) graph.renameInput(input, "quantize");
+  for (const widget of exposed.widgets) widget.value = settings.quantize;
+}
+
+/** The front end knows a failed node by its id, which the new one keeps. It has no public way to clear a failure. */
+function forgetFailures(nodes) {
+  const ids = nodes.flatMap(promptIds);
+  const errors = app.extensionManager._p?._s.get("executionError");
+  if (ids.includes(String(app.lastExecutionError?.node_id))) errors?.recordExecutionError?.(null);
+  const refused = Object.entries(app.lastNodeErrors ?? {});
+  const others = refused.filter(([id]) => !ids.includes(id));
+  if (others.length < refused.length) errors?.recordNodeErrors?.(Object.fromEntries(others));
+}
+
 /** Loads the edited workflow as Redo would, so that one Undo brings the old one back and the view stays put. */
 async function apply(plans) {
   const history = app.extensionManager.workflow.activeWorkflow.changeTracker;
   history.captureCanvasState();
   const places = plans.map(({ node }) => ({ graphId: node.graph.id, id: node.id, size: [...node.size] }));
   for (const plan of plans.filter(({ exposed }) => exposed)) showQuantizeInstead(plan);
+  forgetFailures(plans.map(({ node }) => node));
   const workflow = asJson(app.rootGraph);
   for (const plan of plans) rewrite(workflow, plan);
   history.redoQueue.splice(0, Infinity, workflow);
   await history.redo();
   const loadedNode = ({ graphId, id }) => allGraphs().find((graph) => graph.id === graphId).getNodeById(id);
-  makeRoomForCards(new Map(places.map((place) => [loadedNode(place), place.size])));
+  makeRoomForPanels(new Map(places.map((place) => [loadedNode(place), place.size])));
   history.activeState = asJson(app.rootGraph); // Neither that nor the tidying of a loaded workflow is a second step.
 }
 

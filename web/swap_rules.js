@@ -1,10 +1,10 @@
 // Which of our loaders stands in for each other one, and with which settings.
 
-import { exposure } from "./exposed.js";
-import { effectiveValues } from "./graph.js";
-import { fetchReport, UNQUANTIZED } from "./reports.js";
+import { effectiveValues, hostsOf, linkInto } from "./graph.js";
+import { ask } from "./requests.js";
+import { UNQUANTIZED } from "./summary.js";
 
-const CAST_FORMAT = "fp8-tensor"; // The size of the stock cast, and the FP8 that the most cards have a kernel for.
+const CAST_FORMAT = "fp8-tensor"; // The size of the stock cast, and the FP8 that the most GPUs have a kernel for.
 
 const isFp8 = (dtype) => String(dtype).startsWith("fp8");
 
@@ -27,6 +27,7 @@ const KJ_SETTINGS = {
 };
 
 const model = { type: "QuantLoaderModel", files: ["unet_name"], cast: "weight_dtype" };
+const gguf = { type: "QuantLoaderModel", files: ["unet_name"] }; // Its other settings tune a decoding that ours spares.
 const checkpoint = { type: "QuantLoaderCheckpoint", files: ["ckpt_name"] };
 const encoders = (files, fixed) => ({
   type: "QuantLoaderTextEncoder",
@@ -41,6 +42,8 @@ const encoders = (files, fixed) => ({
  */
 export const RULES = new Map([
   ["UNETLoader", model],
+  ["UnetLoaderGGUF", gguf],
+  ["UnetLoaderGGUFAdvanced", gguf],
   ["CheckpointLoaderSimple", checkpoint],
   ["CLIPLoader", encoders(["clip_name"])],
   ["DualCLIPLoader", encoders(["clip_name1", "clip_name2"])],
@@ -57,9 +60,42 @@ export const RULES = new Map([
 
 export const newName = (rule, name) => (name === rule.cast ? "quantize" : (rule.renamed?.[name] ?? name));
 
+/**
+ * The subgraph inputs that lead to the node's widget, from the innermost out, and the widgets that hold its value.
+ * Null if no subgraph shows it, or if a link feeds it from outside.
+ */
+function exposure(node, name) {
+  const widget = node.widgets?.find((each) => each.name === name);
+  const link = widget && linkInto(node, widget);
+  if (!link?.originIsIoNode) return null;
+  const found = { inputs: [{ graph: node.graph, input: node.graph.inputs[link.origin_slot] }], widgets: [] };
+  for (const host of hostsOf(node.graph)) {
+    const promoted = host.getWidgetFromSlot(host.inputs[link.origin_slot]);
+    if (!promoted) continue;
+    found.widgets.push(promoted);
+    if (!linkInto(host, promoted)) continue;
+    const outer = exposure(host, promoted.name);
+    if (!outer) return null;
+    found.inputs.push(...outer.inputs);
+    found.widgets.push(...outer.widgets);
+  }
+  return found;
+}
+
+/** An input can change its meaning only if all that it feeds is being replaced, and comes to the same `quantize`. */
+export function refuseIfShared(plan, _, plans) {
+  if (!plan.exposed) return plan;
+  const [innermost, ...outer] = plan.exposed.inputs.map(({ input }) => input);
+  const alike = plans.filter(
+    (other) => other.exposed?.inputs[0].input === innermost && other.settings.quantize === plan.settings.quantize,
+  );
+  if (alike.length === innermost.linkIds.length && outer.every(({ linkIds }) => linkIds.length === 1)) return plan;
+  const refused = `Its subgraph's ${plan.rule.cast} also feeds a node that would not follow. Disconnect it first.`;
+  return { node: plan.node, refused };
+}
+
 function refusal({ node, rule, replacement, exposed }, values) {
   for (const file of rule.files.map((name) => values[name])) {
-    if (/\.gguf$/i.test(file)) return `${file} is a GGUF file, which only its own loader reads.`;
     if (/\.(ckpt|pt2?|pth|bin|pkl)$/i.test(file)) return `${file} is not a safetensors file.`;
   }
   const names = replacement.inputs.map((input) => input.name);
@@ -80,7 +116,7 @@ function refusal({ node, rule, replacement, exposed }, values) {
 async function quantizing(rule, values) {
   if (!isFp8(values[rule.cast])) return { quantize: "none" };
   const [file] = rule.files;
-  const { report } = await fetchReport(rule.type, { [newName(rule, file)]: values[file] });
+  const { report } = await ask("report", { node: rule.type, inputs: { [newName(rule, file)]: values[file] } });
   if (!report) {
     const remark = `Its file could not be read. If it is a 16-bit one, set quantize to ${CAST_FORMAT} to load it as FP8.`;
     return { quantize: "none", remark };

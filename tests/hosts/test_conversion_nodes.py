@@ -74,24 +74,26 @@ def test_a_calibration_of_version_1_is_left_as_it_is(server, pair):
     assert (old / "model_00001.safetensors").read_bytes() == stored.read_bytes()
 
 
-def test_a_prompt_without_wait_for_runs_converts_at_once_and_later_runs_do_not_fail(server, pair):
-    convert = converter(pair[0], output_name="at-once", calibration=["calibrate", 1], after=["sampler", 0])
-    for seed, start in enumerate(("Wrote", "Kept")):
-        outputs = server.run(calibrating_graph(pair[0], "at-once", seed) | {"convert": convert})
+def test_a_prompt_waits_for_three_runs_and_later_runs_do_not_fail(server, pair):
+    convert = converter(pair[0], output_name="third", calibration=["calibrate", 1], after=["sampler", 0])
+    for seed, start in enumerate(("Waiting", "Waiting", "Wrote", "Kept")):
+        outputs = server.run(calibrating_graph(pair[0], "third", seed) | {"convert": convert})
         assert outputs["convert"]["text"][0].startswith(start)
 
 
 def test_a_file_made_without_a_calibration_is_kept_and_called_so(server, pair):
     report(server, pair[0], output_name="untuned")
     convert = converter(pair[0], output_name="untuned", calibration=["calibrate", 1], after=["sampler", 0])
+    convert["inputs"]["wait_for_runs"] = 1
     outputs = server.run(calibrating_graph(pair[0], "untuned") | {"convert": convert})
     assert "which was made without a calibration" in outputs["convert"]["text"][0]
 
 
 @pytest.mark.parametrize("wrong", [{"target_size_gb": "1"}, {"target_size_gb": 1e308}, {"lora_1": []}, {"keep": 1}])
 def test_a_malformed_preview_is_a_400(server, pair, wrong):
-    with pytest.raises(urllib.error.HTTPError, match="400"):
+    with pytest.raises(urllib.error.HTTPError, match="400") as refusal:
         server.request("/quantloader/convert_preview", {"inputs": {"model_name": pair[0], "format": "mixed"} | wrong})
+    assert "must be" in json.load(refusal.value)["error"]["cause"]
 
 
 def test_reset_deletes_only_calibrations(server, pair):
@@ -141,10 +143,11 @@ def test_sources_with_one_name_get_default_names_of_their_own(server):
     assert len(hashes) == 4
 
 
-def test_no_message_names_a_flag_and_an_ignored_target_is_reported(server):
+def test_no_message_names_a_flag_and_a_target_needs_mixed(server):
     name = server.add_model("worded.safetensors", {KEY: torch.randn(32, 32), "head.weight": torch.randn(8, 8)})
     for inputs in ({"keep": "nothing"}, {"for_stock": True}, {"keep": "q", "layer_formats": "q=mxfp8"}):
         with pytest.raises(PromptFailed, match="CheckpointError") as failure:
             report(server, name, **inputs)
         assert "--" not in str(failure.value)
-    assert "target size is ignored" in report(server, name, target_size_gb=1.0)
+    with pytest.raises(PromptFailed, match="A target size needs the format mixed"):
+        report(server, name, target_size_gb=1.0)

@@ -13,7 +13,7 @@ _FLAGS = (
     *("--disable-gpu", "--disable-quic", "--no-first-run"),
     *("--disable-background-networking", "--disable-component-update", "--disable-sync"),
 )
-_PATIENCE_MS = 120_000
+_PATIENCE_MS = 60_000
 _SETTINGS = {
     "Comfy.TutorialCompleted": True,
     "Comfy.Minimap.Visible": False,
@@ -42,8 +42,8 @@ def chromium():
         yield browser
 
 
-def served_text(server, route):
-    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(server.url + route, timeout=120) as response:
+def served_text(server, path):
+    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(server.url + path, timeout=120) as response:
         return response.read().decode()
 
 

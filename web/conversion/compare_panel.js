@@ -1,10 +1,43 @@
 // Two renders' figures, and the difference of one frame: the worst, until another is picked in the plot.
 
 import { api } from "../../../scripts/api.js";
-import { el } from "../dom.js";
-import { registerPanel } from "../panels.js";
-import { psnrPlot } from "./psnr_plot.js";
-import { line, RunPanel, withoutResult } from "./run_panel.js";
+import { el, line, notice } from "../dom.js";
+import { registerPanel } from "../panel.js";
+import { inputsChanged } from "./changes.js";
+import { RunPanel, withoutResult } from "./run_panel.js";
+
+const STEP_DB = 5;
+
+/**
+ * Columns that the pointer or the arrow keys pick from. `psnr` has null for an identical frame.
+ * Returns the plot, and a function that marks a frame in it.
+ */
+function psnrPlot(psnr, onPick) {
+  const finite = psnr.filter((value) => value !== null);
+  const low = STEP_DB * (Math.ceil(Math.min(...finite) / STEP_DB) - 1);
+  const high = STEP_DB * (Math.floor(Math.max(...finite) / STEP_DB) + 1);
+  let marked = 0;
+
+  const columns = psnr.map((value, frame) => {
+    const bar = el(value === null ? "span.identical" : "span");
+    bar.style.height = `${(100 * ((value ?? high) - low)) / (high - low)}%`;
+    return el("div.column", { onpointerenter: () => onPick(frame), onpointerdown: () => onPick(frame) }, bar);
+  });
+  const onkeydown = (event) => {
+    const step = { ArrowLeft: -1, ArrowRight: 1 }[event.key];
+    if (!step) return;
+    event.stopPropagation();
+    onPick(Math.min(Math.max(marked + step, 0), psnr.length - 1));
+  };
+  const axis = el("div.axis.dim", {}, el("span", {}, `${high} dB`), el("span", {}, `${low} dB`));
+  const area = el("div.columns", { tabIndex: 0, ariaLabel: "PSNR by frame", onkeydown }, columns);
+
+  function mark(frame) {
+    columns[marked].classList.remove("ql-marked");
+    columns[(marked = frame)].classList.add("ql-marked");
+  }
+  return [el("div.plot", {}, axis, area), mark];
+}
 
 function comparison({ summary: [mean, ...rest], psnr, pictures, amplify, latents }) {
   const figures = [line(mean, "b.title"), ...rest.map((text) => line(text))];
@@ -26,16 +59,22 @@ function comparison({ summary: [mean, ...rest], psnr, pictures, amplify, latents
 }
 
 class ComparePanel extends RunPanel {
-  draw({ run, isOutdated }) {
+  wiring() {
+    return [super.wiring(), inputsChanged(this.data?.run)];
+  }
+
+  async facts(_, run) {
+    return { links: super.wiring(), inputsChanged: inputsChanged(run) };
+  }
+
+  draw({ run, facts, isOutdated }) {
     const isLinked = ["reference", "images"].every((name) => this.node.isInputConnected(this.node.findInputSlot(name)));
     if (!isLinked) return [line("Link two renders, as frames or as latents.", "div.dim")];
     if (!run) return [line("The result will show here after a run.", "div.dim")];
-    if (run.state !== "finished") return [withoutResult(run)];
-    return [isOutdated && line("From before amplify was changed.", "div.dim"), comparison(run.output.panel[0])];
-  }
-
-  async facts() {
-    return { links: this.wiring() }; // So that a change of links draws it again.
+    const shown = run.state === "finished" ? comparison(run.output.panel[0]) : [withoutResult(run)];
+    if (run.state === "running" || !(isOutdated || facts.inputsChanged)) return shown;
+    const what = run.files_changed ? "A model's file has" : "The workflow has";
+    return [notice("warning", `Out of date. ${what} changed since this run.`, "Run again."), el("div.outdated", {}, shown)];
   }
 }
 

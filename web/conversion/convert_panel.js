@@ -2,35 +2,23 @@
 
 import { api } from "../../../scripts/api.js";
 import { app } from "../../../scripts/app.js";
-import { notice } from "../card.js";
-import { el } from "../dom.js";
-import { effectiveValues, savedWidgets } from "../graph.js";
-import { after } from "../panel.js";
-import { panelOf, registerPanel } from "../panels.js";
-import { calibrationLabel, calibrationList } from "./calibration_list.js";
-import { ask, button, line, prose, RunPanel, withoutResult } from "./run_panel.js";
+import { button, counted, el, errorNotice, line, notice } from "../dom.js";
+import { activeOrigin, effectiveValues } from "../graph.js";
+import { panelOf, registerPanel } from "../panel.js";
+import { ask } from "../requests.js";
+import { calibrationLabel, calibrationList } from "./calibrate_panel.js";
+import { wiringChanged } from "./changes.js";
+import { RunPanel, withoutResult } from "./run_panel.js";
 
-const warning = ([message, remedy]) => notice("warning", prose(message), remedy);
+const warning = ([message, remedy]) => notice("warning", message, remedy);
 
 const calibrationsNamed = async (name) => (await ask("calibrations", { name })).files ?? [];
 
-/** A workflow from before `wait_for_runs` converted after one run, and still does. */
-function keepOldBehaviour(node, saved) {
-  const widgets = savedWidgets(node);
-  const index = widgets.findIndex((widget) => widget.name === "wait_for_runs");
-  if (saved.widgets_values?.length <= index) widgets[index].value = 1;
-}
-
 class ConvertPanel extends RunPanel {
-  irrelevant = ["overwrite", "wait_for_runs"];
-
-  constructor(node) {
-    super(node);
-    after(node, "onConfigure", (saved) => keepOldBehaviour(node, saved));
-  }
+  irrelevant = ["overwrite", "wait_for_runs", "discard_calibration"];
 
   get calibrateNode() {
-    return this.node.getInputNode(this.node.findInputSlot("calibration"));
+    return activeOrigin(this.node, this.node.getInputLink(this.node.findInputSlot("calibration")));
   }
 
   /** The name that the linked Calibrate node has now, if there is such a node. */
@@ -39,13 +27,14 @@ class ConvertPanel extends RunPanel {
   }
 
   wiring() {
-    return [super.wiring(), this.recordingName];
+    return [super.wiring(), this.recordingName, wiringChanged(this.data?.run)];
   }
 
-  /** The calibration that came through the link last time, unless its Calibrate node has been given another name. */
+  /** The calibration that came through the link last time, unless the wiring or its Calibrate node's name is new. */
   async linkedCalibration(values, run) {
     if (values.calibration !== undefined) return undefined;
-    const name = run?.output?.panel?.[0].calibration ?? panelOf(this.calibrateNode)?.calibration;
+    const used = wiringChanged(run) ? undefined : run?.output?.panel?.[0].calibration;
+    const name = used ?? panelOf(this.calibrateNode)?.calibration;
     if (!name) return undefined;
     const [last] = await calibrationsNamed(name);
     if (this.recordingName === undefined) return last;
@@ -72,7 +61,7 @@ class ConvertPanel extends RunPanel {
       await api.queuePrompt(0, prompt, { partialExecutionTargets: [run.id] });
       this.view({ refusal: null });
     } catch (error) {
-      this.view({ refusal: String(error) });
+      this.view({ refusal: { cause: String(error) } });
     }
   }
 
@@ -81,6 +70,13 @@ class ConvertPanel extends RunPanel {
   }
 
   outcome({ values, run, facts }) {
+    if (run.state === "failed" && facts.exists && run.message.includes("discard_calibration")) {
+      const discard = () => this.convertOnce({ overwrite: true, discard_calibration: true });
+      return [
+        warning([`${facts.file} is calibrated, and was kept.`, "Replace it with a file that has no calibration?"]),
+        button("Replace it without a calibration", "The calibrated file is then gone.", discard),
+      ];
+    }
     if (run.state === "failed" && facts.exists && run.message.includes("already exists")) {
       return [withoutResult(run), this.replaceButton("Replace it")];
     }
@@ -103,10 +99,11 @@ class ConvertPanel extends RunPanel {
     ];
   }
 
-  plan({ note, file, exists, patterns }) {
+  plan({ note, file, exists, patterns, discarded_runs: runs }) {
     return [
       note && line(note, "div.dim"),
       file && line(exists ? `${file} is already in the output folder.` : `Will write ${file}`),
+      runs > 0 && line(`It is tuned to ${counted(runs, "run")}, and this conversion has no calibration.`, "div.slow"),
       ...patterns.map((text) => line(text)),
     ];
   }
@@ -118,9 +115,9 @@ class ConvertPanel extends RunPanel {
     const said = (result?.warnings ?? []).map(([message]) => message);
     const outcome = isCurrent && (!problem || run.state === "running") ? this.outcome(this.data) : [];
     return [
-      problem && line(problem, "div.notice.error"),
+      problem && errorNotice(problem),
       outcome,
-      this.viewState.refusal && line(this.viewState.refusal, "div.notice.error"),
+      this.viewState.refusal && errorNotice(this.viewState.refusal),
       !result?.lines && this.plan(facts),
       facts.warnings.filter(([message]) => !said.includes(message)).map(warning),
       facts.calibration && el("div.row.lora", {}, calibrationLabel(facts.calibration)),

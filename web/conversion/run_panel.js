@@ -2,36 +2,13 @@
 
 import { api } from "../../../scripts/api.js";
 import { app } from "../../../scripts/app.js";
-import { breakable, el } from "../dom.js";
-import { allNodes, effectiveValues, promptIds, savedWidgets } from "../graph.js";
+import { el, notice } from "../dom.js";
+import { effectiveValues, placeOf } from "../graph.js";
 import { after, Panel } from "../panel.js";
-import { panelOf } from "../panels.js";
-import { post } from "../reports.js";
+import { ask } from "../requests.js";
 
 const WIDTH = 380;
 const POLL_MS = 700;
-
-document.head.append(el("link", { rel: "stylesheet", href: new URL("conversion.css", import.meta.url) }));
-
-/** Resolves to the server's answer or to `{error}`, and never rejects. */
-export async function ask(route, body) {
-  try {
-    return await (await post(route, body)).json();
-  } catch {
-    return { error: "ComfyUI did not answer. Check that it is still running, and see its log." };
-  }
-}
-
-/** Lines break inside a word only if it is too long for one, and then after a separator. */
-export const prose = (text) => text.split(/(\S{24,})/).flatMap((part, index) => (index % 2 ? breakable(part) : part));
-
-export const line = (text, tag = "div") => el(tag, {}, prose(text));
-
-export const button = (label, title, onclick) => el("button.button", { type: "button", title, onclick }, label);
-
-function refreshRunPanels() {
-  for (const node of allNodes()) if (panelOf(node) instanceof RunPanel) panelOf(node).refresh(true);
-}
 
 /** ComfyUI checks a workflow before it queues it. What it refuses then never reaches the history. */
 function refusedRun(ids, inputs) {
@@ -42,19 +19,9 @@ function refusedRun(ids, inputs) {
   return { state: "refused", message: [fault.class_type, message, details].filter(Boolean).join(": "), inputs };
 }
 
-// A refusal has no event, and the front end has stored it only once this call has ended.
-// An `await` here would name this pack in the stack of every such error.
-const queuePrompt = app.queuePrompt;
-app.queuePrompt = function (...values) {
-  return Promise.resolve(queuePrompt.apply(this, values)).finally(() => app.lastNodeErrors && refreshRunPanels());
-};
-
 let live = {}; // What this page has heard of the running prompt, which the history will have only once it ends.
 
-api.addEventListener("execution_start", ({ detail }) => {
-  live = { prompt: detail.prompt_id, outputs: {} };
-  refreshRunPanels();
-});
+api.addEventListener("execution_start", ({ detail }) => (live = { prompt: detail.prompt_id, outputs: {} }));
 api.addEventListener("executed", ({ detail }) => {
   if (detail.prompt_id === live.prompt) live.outputs[detail.node] = detail.output;
 });
@@ -82,14 +49,14 @@ function progressRow({ first, now }) {
 /** What to show of a run that gave no result. */
 export function withoutResult({ state, message, progress }) {
   if (state === "running") return progress ? progressRow(progress) : el("div.dim", {}, "The workflow is running…");
-  if (state === "failed") return line(message, "div.notice.error");
+  if (state === "failed") return notice("error", message);
   const texts = {
     cancelled: "Cancelled before it finished.",
     "cancelled before": "Did not run, because the workflow was cancelled.",
     "failed before": `Did not run, because the workflow failed at ${message}.`,
     refused: `Did not run, because ComfyUI refused the workflow. Correct this, and run it again. ${message}`,
   };
-  return line(texts[state], "div.notice.warning");
+  return notice("warning", texts[state]);
 }
 
 /** A subclass may fetch `facts(values, run)`, and has `draw({values, run, facts, isOutdated})`. */
@@ -100,7 +67,6 @@ export class RunPanel extends Panel {
   constructor(node) {
     super(node, WIDTH);
     this.content.classList.add("ql-conversion");
-    for (const widget of savedWidgets(node)) after(widget, "callback", () => this.refreshSoon());
     after(node, "onConnectionsChange", () => this.refreshSoon());
   }
 
@@ -108,7 +74,7 @@ export class RunPanel extends Panel {
     return {};
   }
 
-  /** What the facts depend on, besides the node's own widgets. */
+  /** What the panel depends on, besides the node's own widgets. */
   wiring() {
     return this.node.inputs.map((input) => input.link);
   }
@@ -126,15 +92,16 @@ export class RunPanel extends Panel {
 
   /** Asks again for as long as the node's prompt runs. */
   async follow(request, values, facts) {
-    if (request !== this.request || !allNodes().includes(this.node)) return;
-    const place = { node: this.node.type, workflow: app.rootGraph.id, ids: promptIds(this.node) };
+    if (request !== this.request || !this.isInOpenWorkflow) return;
+    const place = { node: this.node.type, ...placeOf(this.node) };
     const { run: recorded, error } = await ask("last_run", place);
     const isRunning = recorded?.state === "running";
     if (!facts || !isRunning) facts = await this.facts(values, recorded);
     if (request !== this.request) return;
-    if (error) return this.say(error);
+    if (error) return this.say(`${error.cause} ${error.remedy}`);
     const run = (!isRunning && refusedRun(place.ids, values)) || withNews(recorded);
-    this.data = { values, run, facts, isOutdated: Boolean(run) && this.differs(values, run.inputs) };
+    const isOutdated = Boolean(run) && (run.files_changed || this.differs(values, run.inputs));
+    this.data = { values, run, facts, isOutdated };
     this.redraw();
     if (isRunning) setTimeout(() => this.follow(request, values, facts), POLL_MS);
   }

@@ -39,7 +39,7 @@ def browser():
         yield running
 
 
-@pytest.fixture(scope="module", params=["classic", "vue"])
+@pytest.fixture(scope="module", params=["classic", pytest.param("vue", marks=pytest.mark.release)])
 def open_editor(request, browser, stocked):
     editor = Editor(browser, stocked, request.param)
     yield editor

@@ -149,15 +149,17 @@ def test_a_calibration_is_picked_from_a_list_in_another_workflow(editor, name):
     expect(editor.panel).to_contain_text("Tuned to 1 run.")
 
 
-def test_a_workflow_from_before_wait_for_runs_converts_after_one_run(editor):
-    convert = add_convert(editor, format="mixed", overwrite=True)
-    inputs, workflow = editor.prompt()[convert]["inputs"], editor.saved()
-    editor.load(workflow)
-    assert editor.prompt()[convert]["inputs"]["wait_for_runs"] == 3
-    del workflow["nodes"][0]["widgets_values"][18:]
+def test_a_convert_node_saved_by_the_release_opens_with_its_values(editor):
+    convert = add_convert(editor)
+    released = [FLOAT, "mixed", "out", 0.5, "", "none", 1, "none", 1, "none", 1, "attn", "", True, 64, False, "auto"]
+    released += [True, "", "int8-convrot", False, 2]
+    workflow = editor.saved()
+    workflow["nodes"][0].update(widgets_values=released, inputs=[])
     workflow["nodes"][0].pop("widgets_values_named", None)
     editor.load(workflow)
-    assert editor.prompt()[convert]["inputs"] == inputs | {"wait_for_runs": 1}
+    inputs = editor.prompt()[convert]["inputs"]
+    assert list(inputs.values())[: len(released)] == released
+    assert (inputs["wait_for_runs"], inputs["mixed_with"], inputs["discard_calibration"]) == (2, "int8-convrot", False)
 
 
 def test_convert_shows_its_present_state_even_after_a_reload(editor, name):
@@ -205,9 +207,11 @@ def test_a_cancelled_conversion_leaves_no_progress_behind(editor, name):
 
 def test_convert_warns_before_it_runs(editor, name):
     convert = add_convert(editor, add_model(editor, name), keep="blocks.1", format="fp8-block", target_size_gb=0.2)
+    expect(editor.panel.locator(".ql-error")).to_contain_text("A target size needs the format mixed")
+    editor.set(convert, "target_size_gb", 0)
     expect(editor.panel).to_contain_text('keep "blocks.1" matches 3 layers, in blocks 1, 10-11')
     expect(editor.panel.locator(".ql-warning")).to_contain_text(
-        ["target size is ignored", "own loader cannot read fp8-block", 'write "blocks.1."']
+        ["own loader cannot read fp8-block", 'write "blocks.1."']
     )
     editor.set(convert, "keep", "blocks.1.")
     expect(editor.panel).to_contain_text("matches blocks.1.q")

@@ -35,7 +35,7 @@ def open_example(editor, name, state, writers):
         "diffusion_models": reference.quantize_state(state, writers)[0] if writers else state,
         "loras": models.lora(state),
     }
-    # Only the files that it offers to download, and before the cards make the server list their folders.
+    # Only the files that it offers to download, and before the panels make the server list their folders.
     for each in workflow["nodes"]:
         for model in each["properties"].get("models", []):
             assert model["url"].endswith(f"/{model['name']}")
@@ -131,8 +131,8 @@ def test_an_example_is_saved_with_todays_widgets(editor, name):
     assert saved == opened
 
 
-@pytest.mark.parametrize("renderer", ["classic", "vue"])
-def test_the_examples_open_readable_with_room_for_missing_files_and_amber_cards(browser, wrapper_server, renderer):
+@pytest.mark.parametrize("renderer", ["classic", pytest.param("vue", marks=pytest.mark.release)])
+def test_the_examples_open_readable_with_room_for_missing_files_and_amber_panels(browser, wrapper_server, renderer):
     wrapper_server.add_model("web-amber.safetensors", reference.quantize_state(models.wan())[0])
     request = {"node": "QuantLoaderModel", "inputs": {"unet_name": "web-amber.safetensors"}}
     amber = wrapper_server.request("/quantloader/report", request)
@@ -151,7 +151,7 @@ def test_the_examples_open_readable_with_room_for_missing_files_and_amber_cards(
     editor.close()
 
 
-def test_the_wrappers_loader_is_swapped_with_its_links_unless_its_file_is_gguf(editor):
+def test_the_wrappers_loader_is_swapped_with_its_links_and_on_a_gguf(editor):
     editor.server.add_model("web-float.safetensors", models.wan())
     editor.load()
     settings = {"base_precision": "fp16", "load_device": "main_device", "rms_norm_function": "pytorch"}
@@ -163,9 +163,10 @@ def test_the_wrappers_loader_is_swapped_with_its_links_unless_its_file_is_gguf(e
     before = editor.prompt()
 
     editor.command("quantloader.ReplaceAllLoaders")
-    editor.expect_message("Wan-Q4_K_M.gguf is a GGUF file")
+    editor.expect_message("Replaced 2 loaders")
     prompt = editor.prompt()
-    assert prompt[gguf] == before[gguf]
+    assert prompt[gguf]["class_type"] == "QuantLoaderWanVideoModel"
+    assert (prompt[gguf]["inputs"]["model"], prompt[gguf]["inputs"]["quantize"]) == ("Wan-Q4_K_M.gguf", "none")
     assert prompt[loader]["class_type"] == "QuantLoaderWanVideoModel"
     assert before[loader]["inputs"].pop("quantization") == "fp8_e4m3fn"
     assert (before[loader]["inputs"] | {"quantize": "fp8-tensor"}).items() <= prompt[loader]["inputs"].items()

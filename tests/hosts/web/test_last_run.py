@@ -1,4 +1,4 @@
-"""Which run a card shows. Prompts are sent as the browser sends them, and the card's route is asked directly."""
+"""Which run a panel shows. Prompts are sent as the browser sends them, and the panel's endpoint is asked directly."""
 
 import os
 import uuid
@@ -23,7 +23,7 @@ class Workflow:
         self.graph = graph
         return self.server.run(graph, self.id)
 
-    def card(self, id="loader", **changes):
+    def panel(self, id="loader", **changes):
         """For a node of the last graph that ran."""
         kind, inputs = self.graph[id]["class_type"], self.graph[id]["inputs"] | changes
         widgets = {name: value for name, value in inputs.items() if not isinstance(value, list)}
@@ -32,8 +32,8 @@ class Workflow:
 
     def loras(self, id="loader", **changes):
         """None for a preview."""
-        card = self.card(id, **changes)
-        return card["report"]["loras"] if card["loaded"] else None
+        panel = self.panel(id, **changes)
+        return panel["report"]["loras"] if panel["loaded"] else None
 
 
 def lora_on(source, name="web-lora.safetensors"):
@@ -49,7 +49,7 @@ def sampling(file=MIXED, lora=None):
     return graph | ({"lora": lora_on("loader", lora)} if lora else {})
 
 
-def test_each_loader_of_one_file_has_its_own_card(stocked):
+def test_each_loader_of_one_file_has_its_own_panel(stocked):
     graph = sampling(lora="web-lora.safetensors")
     graph["plain"] = graph["unwired"] = graph["loader"]
     # It refines the first sampler's latent, so both loaders lie upstream of it.
@@ -67,16 +67,25 @@ def test_each_loader_of_one_file_has_its_own_card(stocked):
     assert [other.loras(id) for id in ("loader", "plain")] == [SIDE_BRANCH, {}]
 
 
-def test_a_result_from_the_lru_cache_brings_back_its_own_card(tmp_path):
+def loras_when_switched_back_and_forth(server, lora):
+    workflow, seen = Workflow(server), []
+    for each in (None, lora, None, lora):
+        workflow.run(sampling(lora=each))
+        seen.append(workflow.loras())
+    return seen
+
+
+def test_a_panel_follows_prompts_that_come_back(stocked):
+    assert loras_when_switched_back_and_forth(stocked, "web-lora.safetensors") == [{}, SIDE_BRANCH, {}, SIDE_BRANCH]
+
+
+@pytest.mark.release
+def test_a_result_from_the_lru_cache_brings_back_its_own_panel(tmp_path):
     with Server(tmp_path, arguments=["--cache-lru", "50"]) as server:
         quantized, twin = reference.quantize_state(models.wan())
         server.add_model(MIXED, quantized)
         lora = server.add_model("lora.safetensors", models.lora(twin), "loras")
-        workflow, seen = Workflow(server), []
-        for each in (None, lora, None, lora):
-            workflow.run(sampling(lora=each))
-            seen.append(workflow.loras())
-        assert seen == [{}, SIDE_BRANCH, {}, SIDE_BRANCH]
+        assert loras_when_switched_back_and_forth(server, lora) == [{}, SIDE_BRANCH, {}, SIDE_BRANCH]
         assert server.log.count("Requested to load") == 2  # The last two prompts ran nothing.
 
 
@@ -90,7 +99,7 @@ def test_a_lora_on_unquantized_layers_has_a_line(stocked):
 
 
 @pytest.mark.parametrize(("file", "note"), [(MIXED, "side branch"), (FLOAT, "patched directly")])
-def test_a_text_encoders_card_shows_its_lora(stocked, file, note):
+def test_a_text_encoders_panel_shows_its_lora(stocked, file, note):
     name = "lora_te1_text_model_encoder_layers_3_mlp_fc1"
     tensors = {f"{name}.lora_down.weight": torch.ones(4, 64), f"{name}.lora_up.weight": torch.ones(128, 4)}
     lora = stocked.add_model("web-clip-lora.safetensors", tensors, "loras")
@@ -107,12 +116,12 @@ def test_a_text_encoders_card_shows_its_lora(stocked, file, note):
         assert workflow.loras() == expected
 
 
-def test_the_musubi_stand_in_has_a_card(stocked):
+def test_the_musubi_stand_in_has_a_panel(stocked):
     loader = node("QuantLoaderMusubiJit", unet_name=FLOAT, lora_name="web-lora.safetensors")
     workflow = Workflow(stocked)
     workflow.run(native_graph(loader) | shown())
     assert workflow.loras() == SIDE_BRANCH
-    preview = workflow.card(lora_name="none")
+    preview = workflow.panel(lora_name="none")
     assert not preview["loaded"] and preview["report"]["formats"]["fp8-block"] == 20
 
 
@@ -136,7 +145,7 @@ def test_the_musubi_stand_in_follows_a_replaced_lora(stocked):
         ("QuantLoaderMusubiJit", {"unet_name": "web-followed.safetensors", "lora_name": "none"}, "diffusion_models"),
     ],
 )
-def test_a_loader_and_its_card_follow_a_replaced_file(stocked, kind, widgets, folder):
+def test_a_loader_and_its_panel_follow_a_replaced_file(stocked, kind, widgets, folder):
     def put(seed):
         state = {f"model.diffusion_model.{key}": tensor for key, tensor in models.wan(seed=seed).items()}
         home = stocked.base / "models" / folder
@@ -146,9 +155,9 @@ def test_a_loader_and_its_card_follow_a_replaced_file(stocked, kind, widgets, fo
     put(seed=1)
     workflow.run(graph | shown())
     first, _ = stocked.sample(graph)
-    assert workflow.card()["loaded"]
+    assert workflow.panel()["loaded"]
     put(seed=2)
-    assert not workflow.card()["loaded"]
+    assert not workflow.panel()["loaded"]
     assert relative_error(stocked.sample(graph)[0], first) > 1e-3
 
 
@@ -170,14 +179,14 @@ def test_a_failed_load_shows_until_the_file_changes(stocked):
     workflow = Workflow(stocked)
     with pytest.raises(PromptFailed):
         workflow.run(sampling(name))
-    error = workflow.card()["error"]
+    error = workflow.panel()["error"]
     assert "does not recognise a diffusion model" in error["cause"] and "Pick a diffusion model" in error["remedy"]
     assert stocked.base.name not in str(error)
     stocked.add_model(name, models.wan())
     assert workflow.loras() is None
 
 
-def test_the_wrappers_card_shows_loras_on_16_bit_and_on_unquantized_layers(wrapper_server):
+def test_the_wrappers_panel_shows_loras_on_16_bit_and_on_unquantized_layers(wrapper_server):
     state = models.wan(**models.WRAPPER_WAN)
     quantized, twin = add_pair(wrapper_server, "web-pair", state)
     blocks = wrapper_server.add_model("web-blocks.safetensors", models.lora(state, layers=["blocks.0.ffn.0"]), "loras")

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from support.browser import Editor, expect
+from support.browser import expect
 
 QUANTIZED = re.compile(r"fp[48].*\.safetensors$|^fp8_e", re.IGNORECASE)
 # It is given a whole FP8 checkpoint, and reads only the audio VAE, which is not quantized.
@@ -64,17 +64,17 @@ def faults_of_swap(editor, workflow):
                 yield f"{name} of {kind} {id} became {after[id]['inputs'].get(name)!r}, from {value!r}"
 
 
-def test_every_fp8_and_fp4_loader_is_replaced_and_nothing_else_changes(browser, server):
-    workflows = templates()
-    assert len(workflows) >= 134
-    editor = Editor(browser, server)
+@pytest.mark.parametrize("step", [30, pytest.param(1, marks=pytest.mark.release)])
+def test_every_fp8_and_fp4_loader_is_replaced_and_nothing_else_changes(editor, step):
+    if editor.vue and step == 1:
+        step = 10  # The swap edits the saved workflow, so the renderer matters little.
+    assert len(templates()) >= 134
+    workflows = dict(list(templates().items())[::step])
     faults = {}
     for name, workflow in workflows.items():
         if found := list(faults_of_swap(editor, copy.deepcopy(workflow))):
             faults[name] = found
-    editor.close()
-    print(f"{len(workflows) - len(faults)} of {len(workflows)} templates")
-    assert (faults, editor.errors) == ({}, [])
+    assert faults == {}
 
 
 def test_the_wan_image_to_video_template_has_no_new_overlap_in_its_subgraph(editor):

@@ -1,4 +1,4 @@
-"""The loaders' card and the inspector, in the real front end."""
+"""The loaders' panel and the inspector, in the real front end."""
 
 import re
 
@@ -18,7 +18,7 @@ def legend(editor):
     return {format: int(count[1:]) for format, count, *_ in map(str.split, rows)}
 
 
-def test_picking_a_file_shows_its_card_before_anything_is_queued(editor):
+def test_picking_a_file_shows_its_panel_before_anything_is_queued(editor):
     loader = editor.add("QuantLoaderModel", unet_name="web-float.safetensors")
     expect(editor.panel).to_contain_text("200% of BF16")
     editor.pick(loader, "unet_name", MIXED)
@@ -32,7 +32,7 @@ def test_picking_a_file_shows_its_card_before_anything_is_queued(editor):
     expect(editor.panel.locator(".ql-group").first).not_to_have_text(before, use_inner_text=True)
 
 
-def test_after_a_run_the_card_shows_the_lora_and_then_its_removal(editor):
+def test_after_a_run_the_panel_shows_the_lora_and_then_its_removal(editor):
     loader = editor.add("QuantLoaderModel", unet_name=MIXED, activations="per-token" if editor.vue else "per-tensor")
     lora = editor.add("LoraLoaderModelOnly", (600, 200), lora_name="web-lora.safetensors")
     editor.connect(loader, 0, lora, "model")
@@ -47,7 +47,7 @@ def test_after_a_run_the_card_shows_the_lora_and_then_its_removal(editor):
     editor.js("app.graph.remove(node(id))", id=unwired)
 
     editor.connect(loader, 0, sampler, "model")
-    editor.queue()  # The loader is cached, so only the end of the prompt can tell the card.
+    editor.queue()  # The loader is cached, so only the end of the prompt can tell the panel.
     expect(editor.panel.locator(".ql-lora")).to_have_count(0)
     expect(editor.panel).to_contain_text("Last run")
     editor.command("Comfy.Memory.UnloadModels")
@@ -63,7 +63,7 @@ def test_a_loader_in_a_subgraph_shows_its_last_run(editor):
     expect(editor.panel).to_contain_text("Last run")
 
 
-def test_the_card_notices_a_download_that_finishes(editor):
+def test_the_panel_notices_a_download_that_finishes(editor):
     folder = editor.server.base / "models/diffusion_models"
     growing = folder / "web-growing.safetensors"
     growing.write_bytes((folder / "web-cut.safetensors").read_bytes())
@@ -73,7 +73,7 @@ def test_the_card_notices_a_download_that_finishes(editor):
     expect(editor.panel).to_contain_text("nvfp4")
 
 
-def test_a_right_click_on_the_card_opens_the_nodes_menu(editor):
+def test_a_right_click_on_the_panel_opens_the_nodes_menu(editor):
     loader = editor.add("QuantLoaderModel", unet_name=MIXED)
     editor.panel.locator(".ql-bar").click(button="right")
     # A menu that is still fading in ignores Escape and clicks beside it, and would cover the next tests' nodes.
@@ -125,13 +125,13 @@ def test_a_bad_file_shows_its_remedy(editor, name, cause, remedy):
 
 
 def test_warnings_and_fallbacks_show_with_their_remedies(editor):
-    def on_a_card_without_triton(route):
+    def on_a_gpu_without_triton(route):
         answer = route.fetch().json()
         answer["report"]["groups"][0] |= {"fallback": True, "reason": "Triton is missing", "remedy": "Install it."}
         answer["report"]["warnings"] = [{"message": f"Fault {n}.", "remedy": f"Remedy {n}."} for n in range(5)]
         route.fulfill(json=answer)
 
-    editor.page.route("**/quantloader/report", on_a_card_without_triton, times=1)
+    editor.page.route("**/quantloader/report", on_a_gpu_without_triton, times=1)
     editor.add("QuantLoaderModel", unet_name=MIXED)
     warnings = editor.panel.locator(".ql-warning:visible")
     expect(warnings).to_contain_text(["Triton is missing.Install it.", "Fault 0.Remedy 0.", "Fault 1", "Fault 2"])
@@ -139,7 +139,7 @@ def test_warnings_and_fallbacks_show_with_their_remedies(editor):
     expect(warnings.last).to_contain_text("Fault 4.Remedy 4.")
 
 
-def test_the_card_adds_nothing_to_the_workflow_and_comes_back_with_it(editor):
+def test_the_panel_adds_nothing_to_the_workflow_and_comes_back_with_it(editor):
     loader = editor.add("QuantLoaderModel", unet_name=MIXED)
     before = editor.saved()
     expect(editor.panel).to_contain_text("nvfp4")
@@ -159,7 +159,7 @@ def test_the_card_adds_nothing_to_the_workflow_and_comes_back_with_it(editor):
         "precise_steps",
     ]
 
-    name = f"card-{'vue' if editor.vue else 'classic'}"
+    name = f"panel-{'vue' if editor.vue else 'classic'}"
     editor.js("app.extensionManager.command.execute('Comfy.SaveWorkflowAs')")
     editor.page.get_by_role("dialog").locator("input").fill(name)
     with editor.page.expect_response(lambda response: name in response.url and response.request.method == "POST"):
@@ -170,7 +170,7 @@ def test_the_card_adds_nothing_to_the_workflow_and_comes_back_with_it(editor):
     assert editor.saved()["nodes"] == saved["nodes"]
 
 
-def test_the_card_follows_a_file_that_is_chosen_on_a_subgraph(editor):
+def test_the_panel_follows_a_file_that_is_chosen_on_a_subgraph(editor):
     loader = editor.add("QuantLoaderModel", unet_name="web-float.safetensors")
     host = editor.into_subgraph([loader], promote={loader: "unet_name"})
     editor.set(host, "unet_name", MIXED)
@@ -235,7 +235,7 @@ def test_text_from_a_file_stays_text(editor):
 
 
 @pytest.mark.parametrize("theme", ["light", "dark"])
-def test_the_card_is_legible_and_inside_its_node(editor, theme):
+def test_the_panel_is_legible_and_inside_its_node(editor, theme):
     editor.js("await app.extensionManager.setting.set('Comfy.ColorPalette', theme)", theme=theme)
     loader = editor.add("QuantLoaderModel", unet_name=MIXED)
     expect(editor.panel).to_contain_text("nvfp4")

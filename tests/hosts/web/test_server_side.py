@@ -1,4 +1,4 @@
-"""The report route, the inspector's text, node replacements and help, without a browser."""
+"""The report endpoint, the inspector's text, node replacements and help, without a browser."""
 
 import asyncio
 import json
@@ -63,7 +63,7 @@ def test_a_preview_leaves_the_file_unmapped_and_closed(stocked, monkeypatch, qua
 
     from quantloader.loaders.files import model_files as checkpoint
     from quantloader.loaders.options import Options
-    from quantloader.nodes.previews import file_report
+    from quantloader.nodes.reports import file_report
 
     mapped = []
     monkeypatch.setattr(comfy.utils, "load_torch_file", lambda path, **_: mapped.append(path))
@@ -75,19 +75,20 @@ def test_a_preview_leaves_the_file_unmapped_and_closed(stocked, monkeypatch, qua
     assert mapped == []
 
 
-def test_a_slow_disk_does_not_stall_the_event_loop(monkeypatch):
-    from quantloader.nodes import http_routes
+def test_a_slow_disk_does_not_stall_the_event_loop():
+    from quantloader.nodes import server
 
     class Request:
+        can_read_body, content_type = True, "application/json"
+
         async def json(self):
-            return {"node": "QuantLoaderModel", "inputs": {}}
+            return {}
 
     loop_ran = threading.Event()
-    monkeypatch.setattr(http_routes, "preview", lambda *_: loop_ran.wait(20))
 
     async def serve():
         asyncio.get_running_loop().call_later(0.05, loop_ran.set)
-        return await http_routes.report(Request())
+        return await server.handle(lambda _: loop_ran.wait(20), Request())
 
     assert asyncio.run(serve()).text == "true"
 
@@ -139,7 +140,7 @@ def test_each_replacement_fits_the_node_that_it_names(server):
     replacements = server.request("/node_replacements")
     known = server.request("/object_info")
     theirs = [f"Quantized{kind}Loader{end}" for kind in ("UNET", "Model", "CLIP", "DualCLIP") for end in ("", "Simple")]
-    for old in (*theirs, "EfficientVAELoader", "MusubiUNETLoader", "MusubiUNETJitLoader"):
+    for old in (*theirs, "EfficientVAELoader", "MusubiUNETLoader", "MusubiUNETJitLoader", "UnetLoaderGGUF"):
         (replacement,) = replacements[old]
         new = known[replacement["new_node_id"]]
         mapped = {entry["new_id"] for entry in replacement["input_mapping"]}

@@ -145,7 +145,7 @@ def test_a_swap_makes_room_inside_a_closed_subgraph(editor):
     assert editor.overlaps() == set()
 
 
-def test_the_menu_uncovers_a_node_under_a_card(editor):
+def test_the_menu_uncovers_a_node_under_a_panel(editor):
     loader = editor.add("QuantLoaderModel", unet_name=MIXED)
     editor.add("VAELoader", (150, 400))
     expect(editor.panel).to_contain_text("nvfp4")

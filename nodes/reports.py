@@ -8,14 +8,14 @@ from dataclasses import replace
 from functools import reduce
 from typing import TYPE_CHECKING, Any
 
-import folder_paths
-
 from ..hosts.comfyui.devices import model_device, text_encoder_device
 from ..loaders.errors import CheckpointError, shortened
 from ..loaders.options import Options
-from .browser_text import FOLDERS, error_fields, without_folders
-from .last_runs import LastRun, Place, last_run
-from .loader_inputs import CHECKPOINT, FILE_INPUTS, TEXT_ENCODER, chosen_files, chosen_options
+from . import folders
+from .loaders import CHECKPOINT, FILE_INPUTS, TEXT_ENCODER, chosen_files, chosen_options
+from .messages import error_fields, for_panel
+from .runs import PanelNode, loader_result
+from .widgets import option_notes
 
 if TYPE_CHECKING:
     from ..loaders.checkpoint import Checkpoint
@@ -27,29 +27,9 @@ _MOST_METADATA = 200
 _BUNDLED_ENCODERS = ("text_encoders.", "text_encoder.", "cond_stage_model.", "conditioner.")
 
 
-class NotListed(FileNotFoundError):
-    def __init__(self, folder: str, name: object) -> None:
-        self.cause = f"{shortened(str(name))} is not in ComfyUI's {shortened(folder)} folder."
-        self.remedy = "Put it there and press R to refresh the lists, or pick another file."
-        super().__init__(f"{self.cause} {self.remedy}")
-
-
-def listed_path(folder: str, name: Any) -> str:
-    """Only a name from ComfyUI's own list becomes a path."""
-    listed = folder in FOLDERS and name in folder_paths.get_filename_list(folder)
-    path = folder_paths.get_full_path(folder, name) if listed else None
-    if path is None:
-        raise NotListed(folder, name)
-    return str(path)
-
-
-def inspector_files() -> list[str]:
-    return [f"{folder}/{name}" for folder in FOLDERS for name in folder_paths.get_filename_list(folder)]
-
-
 def inspector_path(file: Any) -> str:
     folder, _, name = str(file).partition("/")
-    return listed_path(folder, name)
+    return folders.listed_path(folder, name)
 
 
 def _report_of(checkpoint: Checkpoint, options: Options, device: Any = None) -> Report:
@@ -95,39 +75,38 @@ def _planned_report(node: str, paths: list[str], options: Options, on_cpu: bool)
 
 def _public(report: Report) -> dict[str, Any]:
     fields = report.to_dict()
-    return fields | {
-        "path": os.path.basename(report.path),
-        "evidence": [without_folders(sentence) for sentence in report.evidence],
-        "warnings": [{key: without_folders(text) for key, text in notice.items()} for notice in fields["warnings"]],
-    }
+    texts = {name: for_panel(fields[name]) for name in ("evidence", "warnings")}
+    return fields | texts | {"path": os.path.basename(report.path)}
 
 
-def _card(report: Report) -> dict[str, Any]:
-    return _public(report) | {"layers": []}  # A card needs only the groups.
+def _inspector_answer(file: Any, options: Options) -> dict[str, Any]:
+    report, metadata = file_report(inspector_path(file), options)
+    entries = [[shortened(key), shortened(value, 2000)] for key, value in metadata.items()]
+    return {"report": _public(report), "loaded": False, "metadata": entries[:_MOST_METADATA]}
 
 
-def _answer(node: str, inputs: Mapping[str, Any], place: Place | None) -> dict[str, Any]:
-    options = chosen_options(node, inputs)
-    if node == INSPECTOR:
-        report, metadata = file_report(inspector_path(inputs.get("file")), options)
-        entries = [[shortened(key), shortened(value, 2000)] for key, value in metadata.items()]
-        return {"report": _public(report), "loaded": False, "metadata": entries[:_MOST_METADATA]}
+def _loader_answer(type: str, inputs: Mapping[str, Any], options: Options, node: PanelNode | None) -> dict[str, Any]:
+    """A loader's panel needs the groups, and not each layer."""
+    paths = [folders.listed_path(folder, name) for folder, name in chosen_files(type, inputs)]
+    result = None if node is None else loader_result(node, inputs)
+    if result is not None and result.report is not None:
+        return {"report": _public(result.report) | {"layers": [], "loras": dict(result.loras)}, "loaded": True}
+    planned = _planned_report(type, paths, options, inputs.get("device") == "cpu")  # Its error is the more exact one.
+    if result is not None:
+        return {"error": result.error}
+    return {"report": _public(planned) | {"layers": []}, "loaded": False}
 
-    if node not in FILE_INPUTS:
+
+def preview(type: str, inputs: Mapping[str, Any], node: PanelNode | None = None) -> dict[str, Any]:
+    """`{"report", "loaded", ...}`, or `{"error"}` for a file that is missing, unreadable or has failed to load."""
+    if type not in (*FILE_INPUTS, INSPECTOR):
         raise ValueError(f"node must be one of {', '.join([*FILE_INPUTS, INSPECTOR])}.")
-    paths = [listed_path(folder, name) for folder, name in chosen_files(node, inputs)]
-    run = place and last_run(node, inputs, place)
-    if isinstance(run, LastRun):
-        return {"report": _card(run.report) | {"loras": dict(run.loras)}, "loaded": True}
-    planned = _planned_report(node, paths, options, inputs.get("device") == "cpu")
-    return {"error": run} if run else {"report": _card(planned), "loaded": False}
-
-
-def preview(node: str, inputs: Mapping[str, Any], place: Place | None = None) -> dict[str, Any]:
-    """`{"report", "loaded"}`, or `{"error"}` for a file that is missing, cannot be read or has failed to load."""
+    options = chosen_options(type, inputs)
     try:
-        return _answer(node, inputs, place)
-    except NotListed as error:
-        return {"error": {"cause": error.cause, "remedy": error.remedy}}
-    except CheckpointError as error:
+        if type == INSPECTOR:
+            answer = _inspector_answer(inputs.get("file"), options)
+        else:
+            answer = _loader_answer(type, inputs, options, node)
+    except (folders.NotListedError, CheckpointError) as error:
         return {"error": error_fields(error)}
+    return answer | {"quantizes": options.quantize != "none", "notes": option_notes(options)}

@@ -1,19 +1,24 @@
-// The summary of a report: the whole of a loader's card, and the top of the inspector.
+// The summary of a report: the whole of a loader's panel, and the top of the inspector.
 
-import { coloured, counted, el, sizeText } from "./dom.js";
-import { UNQUANTIZED } from "./reports.js";
+import { coloured, counted, el, line, notice, sizeText } from "./dom.js";
+
+export const UNQUANTIZED = "unquantized";
 
 const MOST_WARNINGS = 3;
 
-export const notice = (kind, message, remedy) =>
-  el(`div.notice.${kind}`, {}, message, remedy && el("span.remedy", {}, remedy));
+/** Who wrote the file, unless the node has changed its format. */
+function origin(report, quantizes) {
+  const formats = Object.keys(report.formats).filter((format) => format !== UNQUANTIZED);
+  if (!quantizes || !formats.length) return report.producer;
+  return `${formats.join(" + ")}, quantized on load`;
+}
 
-function heading({ report, loaded }) {
+function heading({ report, loaded, quantizes }) {
   const stage = loaded
     ? { textContent: `Last run · ${report.device}`, title: "The model as this node's last run used it, LoRAs included." }
     : { textContent: `Preview · ${report.device}`, title: "Read from the file's header. Nothing has been loaded." };
-  const title = [report.producer, ...report.evidence].join("\n");
-  return el("div.row", {}, el("b.grow", { title }, report.producer), el(loaded ? "span.stage.loaded" : "span.stage", stage));
+  const title = [`The file: ${report.producer}`, ...report.evidence].join("\n");
+  return el("div.row", {}, el("b.grow", { title }, origin(report, quantizes)), el(loaded ? "span.stage.loaded" : "span.stage", stage));
 }
 
 /** The track stands for the model in BF16, so its empty part is what quantizing saves. */
@@ -33,6 +38,14 @@ function sizeBar(report) {
   const share = report.bf16_bytes > 0 && ` · ${Math.round((100 * report.loaded_bytes) / report.bf16_bytes)}% of BF16`;
   const title = `In memory. The file is ${sizeText(report.file_bytes)}; BF16 would be ${sizeText(report.bf16_bytes)}.`;
   return el("div.row", {}, el("div.bar", {}, segments), el("span.size", { title }, sizeText(report.loaded_bytes), share));
+}
+
+function whyLargerThanBf16({ report, loaded }) {
+  if (report.loaded_bytes < 1.1 * report.bf16_bytes) return undefined;
+  if (loaded && report.loaded_bytes > 1.1 * report.file_bytes) {
+    return `ComfyUI runs this model in 32 bits on ${report.device}, so it takes more memory than its file.`;
+  }
+  return "The file holds 32-bit weights, which take twice the memory of BF16.";
 }
 
 function groupRow(group) {
@@ -64,6 +77,7 @@ export function summary(answer) {
   const { report } = answer;
   const warnings = report.warnings.map(({ message, remedy }) => notice("warning", message, remedy));
   const rest = warnings.splice(MOST_WARNINGS);
+  const notes = [whyLargerThanBf16(answer), ...answer.notes].filter(Boolean);
   return [
     heading(answer),
     sizeBar(report),
@@ -71,6 +85,7 @@ export function summary(answer) {
     ...Object.entries(report.loras).map(([how, count]) =>
       el("div.lora", {}, el("b", {}, "LoRA "), `on ${counted(count, "layer")}: ${how}`),
     ),
+    ...notes.map((text) => line(text, "div.dim.note")),
     ...fallbacks(report.groups),
     ...warnings,
     ...(rest.length ? [el("details", {}, el("summary", {}, `${rest.length} more`), rest)] : []),
