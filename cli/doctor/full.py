@@ -18,7 +18,6 @@ from pathlib import Path
 import torch
 
 from ...ops import devices, transfers
-from ...ops.formats import VARIANTS
 from ...ops.kernels.backend import PLAIN, TRITON
 from ...ops.select import settings, table
 from ...ops.select.case import Case, Length
@@ -26,7 +25,7 @@ from ...ops.select.plan import CPU, EXACT, usable_backends
 from ...ops.select.reasons import error_text
 from ..bench.contest import VIDEO_TOKENS, WAN_BLOCKS
 from ..flags import DTYPES, SHORT_NAMES, default_dtype
-from .worker import ANSWERS, CRASHED, CUT, FAILURES, HUNG, JOB, NO_ROOM, PASSED, SKIPPED, TRANSFERS, Row
+from .worker import ANSWERS, CRASHED, CUT, FAILURES, FORMATS, HUNG, JOB, NO_ROOM, PASSED, SKIPPED, TRANSFERS, Row
 
 PACK = Path(__file__).resolve().parents[2]
 _WIDTH, _HIDDEN = WAN_BLOCKS["wan-14b"]
@@ -82,7 +81,7 @@ def plan_rows(
         fits = [each for each in lengths if kernel_id in (other.id for other in _fitting(row.case(device, each)))]
         return replace(row, tokens=lengths if kernel is None else fits)
 
-    rows = [fitted(Row(kernel_id, backends[0], format, SHAPES[0], dtypes[0], activations)) for format in VARIANTS]
+    rows = [fitted(Row(kernel_id, backends[0], format, SHAPES[0], dtypes[0], activations)) for format in FORMATS]
     for first in [row for row in rows if row.tokens][:1]:
         rows += [fitted(replace(first, dtype=dtype)) for dtype in dtypes[1:]]
         rows += [fitted(replace(first, shape=shape)) for shape in SHAPES[1:]]

@@ -17,6 +17,7 @@ import torch
 
 from ...ops import devices
 from ...ops.decode import decode
+from ...ops.formats import VARIANTS
 from ...ops.kernels.call import Call
 from ...ops.quantize import scheme_for
 from ...ops.select import check, table
@@ -28,6 +29,7 @@ from ..flags import DTYPES
 from ..stock import calibrated_scale, comfyui_backends, warm_stock_call
 from . import transfer_check
 
+FORMATS = tuple(VARIANTS)
 JOB, ANSWERS = "job.json", "answers.jsonl"
 TRANSFERS = "transfers"  # In place of a kernel's id.
 

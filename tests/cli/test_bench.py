@@ -5,8 +5,8 @@ import sys
 import pytest
 import torch
 
-from quantloader.cli import main, stock
-from quantloader.cli.bench import command, contenders, contest
+from quantloader.cli import bench, main, stock
+from quantloader.cli.bench import contenders, contest
 from quantloader.cli.bench.measure import median_seconds, peak_bytes
 from quantloader.ops.select import selector
 from support.emulator import RTX_40, RTX_50, emulate
@@ -22,7 +22,7 @@ def run_json(capsys, *words, status=0):
     return {row["contender"]: row for row in json.loads(capsys.readouterr().out)["rows"]}
 
 
-@pytest.mark.parametrize("format", command.FORMATS)
+@pytest.mark.parametrize("format", bench.FORMATS)
 @pytest.mark.parametrize("workload", [("--shapes", "150x200"), ("--block", "128x256")])
 def test_contenders_compute_the_same_thing(capsys, kernel_calls, workload, format):
     rows = run_json(capsys, *QUICK, *BUILT_IN, *workload, "--formats", format)
@@ -34,14 +34,14 @@ def test_contenders_compute_the_same_thing(capsys, kernel_calls, workload, forma
     assert [rows["ours"]["route"]] == list(kernel_calls())
 
 
-@pytest.mark.parametrize("format", command.FORMATS)
+@pytest.mark.parametrize("format", bench.FORMATS)
 def test_torchao_is_a_contender_where_installed(capsys, format):
     pytest.importorskip("torchao")
     rows = run_json(capsys, *QUICK, "--shapes", "128x256", "--formats", format)
     assert rows["torchao"]["error"] == pytest.approx(rows["ours"]["error"], rel=0.2)
 
 
-def test_kitchen_gets_quantized_activations_on_a_card_with_a_gemm(capsys):
+def test_kitchen_gets_quantized_activations_on_a_gpu_with_a_gemm(capsys):
     with emulate(RTX_40, triton=False) as vendor:
         rows = run_json(capsys, *ONE_LAYER, "--contenders", "kitchen", "dequantize", "--dtype", "bf16")
     assert set(vendor.calls) == {"tensor"}
@@ -62,7 +62,7 @@ def test_we_and_kitchen_get_the_same_calibrated_input_scale(capsys, monkeypatch,
         kitchens.add((float(scale), float(x.abs().max())))
         return from_float(x, layout, scale=scale)
 
-    monkeypatch.setattr(contenders, "layer_linear", our_call)
+    monkeypatch.setattr(contenders, "linear", our_call)
     monkeypatch.setattr(stock.QuantizedTensor, "from_float", kitchens_call)
     with emulate(RTX_50, triton=False):
         rows = run_json(capsys, *QUICK, "--shapes", "128x256", "--formats", format, "--contenders", "ours", "kitchen")
@@ -159,8 +159,8 @@ def test_bad_sizes_are_usage_errors(capsys, words):
 
 def test_a_gpu_gets_video_sizes():
     parser = argparse.ArgumentParser()
-    command.add_arguments(parser)
-    workloads = command.workloads(parser.parse_args([]), on_cpu=False)
+    bench.add_arguments(parser)
+    workloads = bench.workloads(parser.parse_args([]), on_cpu=False)
     assert {shape for w in workloads for shape in w.shapes} == {(5120, 5120), (13824, 5120), (5120, 13824)}
     assert all(max(w.tokens) > 20_000 for w in workloads)
     assert len(workloads[-1].shapes) == 10
@@ -199,7 +199,7 @@ def test_needs_no_comfyui_and_keeps_stderr_for_progress(run_python):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("format", command.FORMATS)
+@pytest.mark.parametrize("format", bench.FORMATS)
 def test_on_a_gpu(capsys, format):
     rows = run_json(capsys, "bench", "--shapes", "1024x1024", "--tokens", "2048", "--formats", format)
     assert rows["ours"]["error"] < (0.2 if format == "nvfp4" else 0.06)
