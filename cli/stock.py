@@ -5,7 +5,6 @@ from __future__ import annotations
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
 from functools import partial
 from logging.handlers import BufferingHandler
 
@@ -22,7 +21,7 @@ from ..ops.select.reasons import error_text
 
 
 def stock_reads(format: str) -> bool:
-    return VARIANTS[format].variants[format] == PER_TENSOR
+    return format in VARIANTS and VARIANTS[format].variants[format] == PER_TENSOR
 
 
 @contextmanager
@@ -83,11 +82,7 @@ def stock_linear(packed: PackedWeight, bias: torch.Tensor) -> Callable[[torch.Te
 def warm_stock_call(
     weight: PackedWeight, bias: torch.Tensor, x: torch.Tensor
 ) -> tuple[Callable[[], torch.Tensor] | None, str]:
-    """Stock's call, run once, or None if it fails. With it, what went wrong.
-
-    Where stock cannot read the weight's scales, it gets the same codes under one: the file that its user would take.
-    """
-    weight = replace(weight, scheme=replace(weight.scheme, block=PER_TENSOR), scale=weight.scale[:1, :1].clone())
+    """Stock's call, run once, or None if it fails. With it, what went wrong."""
     log, warnings = logging.getLogger("comfy_kitchen"), BufferingHandler(capacity=100)
     warnings.setLevel(logging.WARNING)
     log.addHandler(warnings)  # When its GEMM raises, kitchen warns and dequantizes.

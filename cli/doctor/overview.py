@@ -11,13 +11,12 @@ from ... import __version__
 from ...ops import devices
 from ...ops.devices import DeviceInfo
 from ...ops.dispatch import packed_linear
-from ...ops.formats import VARIANTS
-from ...ops.quantize import scheme_for
 from ...ops.scheme import Scheme
-from ...ops.select import case, check, selector, settings
+from ...ops.select import case, selector, settings
 from ...ops.select.reasons import triton_remedy
 from ..flags import SHORT_NAMES
 from ..stock import comfyui_backends
+from .worker import FORMATS, layer_scheme, sample_layer
 
 SHAPE = (5120, 5120)  # Wan 14B's attention layers.
 
@@ -75,7 +74,7 @@ def _examine_format(scheme: Scheme, device: torch.device, dtype: torch.dtype) ->
     """Runs an input of each length through such a layer, which has each kernel checked as in a model."""
     if devices.identify(device).is_gpu:
         try:
-            weight = check.sample_weight(scheme, check.own_generator()).to(device)
+            weight = sample_layer(scheme, device)
             for tokens in (1, *case.LENGTH_LIMITS):
                 packed_linear(torch.ones((tokens, scheme.shape[1]), dtype=dtype, device=device), weight, None)
         except RuntimeError as error:
@@ -97,7 +96,7 @@ def _advice(gpu: DeviceInfo, formats: list[dict[str, Any]]) -> list[str]:
 @torch.inference_mode()
 @comfyui_backends()
 def examine(device: torch.device, dtype: torch.dtype, matmul: str, activations: str) -> dict[str, Any]:
-    schemes = [scheme_for(format, SHAPE).with_policy(matmul, activations) for format in VARIANTS]
+    schemes = [layer_scheme(format, SHAPE).with_policy(matmul, activations) for format in FORMATS]
     formats = [_examine_format(scheme, device, dtype) for scheme in schemes]
     return machine_json(device) | {
         "shape": SHAPE,

@@ -19,17 +19,20 @@ from ...ops import devices
 from ...ops.decode import decode
 from ...ops.formats import VARIANTS
 from ...ops.kernels.call import Call
+from ...ops.packed import PackedWeight
 from ...ops.quantize import scheme_for
+from ...ops.rows import take_rows
+from ...ops.scheme import Scheme
 from ...ops.select import check, table
 from ...ops.select.case import Case, Length
 from ...ops.select.plan import EXACT, Plan, dequantizer
 from ...ops.select.reasons import error_text
 from ..bench.measure import median_seconds
 from ..flags import DTYPES
-from ..stock import calibrated_scale, comfyui_backends, warm_stock_call
+from ..stock import calibrated_scale, comfyui_backends, stock_reads, warm_stock_call
 from . import transfer_check
 
-FORMATS = tuple(VARIANTS)
+FORMATS = (*VARIANTS, "gguf-Q4_K", "gguf-Q8_0")  # The commonest of GGUF's two kinds of block stand for all.
 JOB, ANSWERS = "job.json", "answers.jsonl"
 TRANSFERS = "transfers"  # In place of a kernel's id.
 
@@ -38,9 +41,22 @@ WRONG, RAISED, CRASHED, HUNG = FAILURES = "wrong", "raised", "crashed", "hung"
 NO_ROOM, CUT, SKIPPED = "out of memory", "cut", "skipped"  # These say nothing about the kernel.
 
 _ROUNDS = 3
-_DISTINCT = 256  # Rows of the timed weight and input. They repeat, which a GEMM's time does not depend on.
+_DISTINCT = 256  # Rows of the timed weight and input.
 _ACTIVATION_BYTES, _WEIGHT_BYTES = 8, 12  # Generous, for each element of a layer's input and output, and of its weight.
 _NO_ERROR_DIALOGS = 0x0003  # SEM_FAILCRITICALERRORS | SEM_NOGPFAULTERRORBOX
+
+
+def layer_scheme(format: str, shape: Sequence[int]) -> Scheme:
+    if format in VARIANTS:
+        return scheme_for(format, (shape[0], shape[1]))
+    return Scheme(format, "blocks", (shape[0], shape[1]))
+
+
+def sample_layer(scheme: Scheme, device: torch.device) -> PackedWeight:
+    """Random rows that repeat, which a GEMM's time does not depend on."""
+    outputs, inputs = scheme.shape
+    distinct = check.sample_weight(replace(scheme, shape=(min(outputs, _DISTINCT), inputs)), check.own_generator())
+    return check.repeat_rows(distinct.to(device), outputs)
 
 
 @dataclass
@@ -60,7 +76,7 @@ class Row:
 
     def case(self, device: torch.device, tokens: int, matmul: str = "fast") -> Case:
         """`fast` admits every kernel."""
-        scheme = scheme_for(self.format, (self.shape[0], self.shape[1])).with_policy(matmul, self.activations)
+        scheme = layer_scheme(self.format, self.shape).with_policy(matmul, self.activations)
         return Case(scheme, device, DTYPES[self.dtype], Length.of(tokens))
 
 
@@ -79,22 +95,28 @@ def _fitting_tokens(row: Row, device: torch.device) -> list[int]:
 
 def _measure(plan: Plan, case: Case, tokens: int) -> tuple[dict[str, Any], float, str]:
     """The seconds for each call, the accuracy in dB on a Gaussian input, and any trouble with stock's call."""
-    (outputs, inputs), device, generator = case.scheme.shape, case.device, check.own_generator()
-    sample = check.sample_weight(replace(case.scheme, shape=(min(outputs, _DISTINCT), inputs)), generator)
-    distinct = torch.randn((min(tokens, _DISTINCT), inputs), generator=generator).to(case.dtype)
-    input_scale = calibrated_scale(float(distinct.abs().max()), case.scheme, device)
-    weight = replace(check.repeat_rows(sample.to(device), outputs), input_scale=input_scale)
+    (outputs, inputs), device = case.scheme.shape, case.device
+    distinct = torch.randn((min(tokens, _DISTINCT), inputs), generator=check.own_generator()).to(case.dtype)
     x = distinct.to(device).repeat(-(-tokens // _DISTINCT), 1)[:tokens]
-    bias = x.new_zeros(outputs)
+
+    def calibrated_layer(scheme: Scheme) -> PackedWeight:
+        input_scale = calibrated_scale(float(distinct.abs().max()), scheme, device)
+        return replace(sample_layer(scheme, device), input_scale=input_scale)
+
+    weight, bias = calibrated_layer(case.scheme), x.new_zeros(outputs)
     plain = Call(x, weight, bias, weight.qdata, is_long=case.length is Length.LONG)
     with_lora = replace(plain, branch=check.sample_branch(case.scheme.shape, 1e-4, device, case.dtype))
 
-    truth = distinct.double() @ decode(sample, torch.float32).double().t()
+    first_rows = take_rows(weight, [range(min(outputs, _DISTINCT))]).to("cpu")
+    truth = distinct.double() @ decode(first_rows, torch.float32).double().t()
     error = plan.run(plain)[:_DISTINCT, :_DISTINCT].cpu().double() - truth
     accuracy = -20 * float((error.norm() / truth.norm()).clamp_min(1e-10).log10())
     plan.run(with_lora)
     calls = {"seconds": lambda: plan.run(plain), "lora_seconds": lambda: plan.run(replace(with_lora, lora_way=""))}
-    stock, remark = warm_stock_call(weight, bias, x)
+    # Where stock cannot read the format, it gets the file that its user would take instead.
+    is_read = stock_reads(case.scheme.variant)
+    stocks_weight = weight if is_read else calibrated_layer(scheme_for("fp8-tensor", case.scheme.shape))
+    stock, remark = warm_stock_call(stocks_weight, bias, x)
     seconds = median_seconds(calls if stock is None else calls | {"stock_seconds": stock}, device, _ROUNDS)
     return {"tokens": tokens, "stock_seconds": None, **seconds, "lora_way": with_lora.lora_way}, accuracy, remark
 

@@ -82,7 +82,7 @@ def test_every_contender_gets_the_lora(capsys, monkeypatch, format):
 
 
 def test_a_long_input_takes_the_lora_into_our_gemm(capsys):
-    with emulate(RTX_40, triton=False, kitchen_cuda=False, length_limits=(2, 4)):
+    with emulate(RTX_40, kitchen_cuda=False, length_limits=(2, 4)):
         assert main([*ONE_LAYER, "--contenders", "ours", "--lora"]) == 0
     out = capsys.readouterr().out
     assert "rank-64 LoRA" in out and "LoRA appended" in out

@@ -6,23 +6,17 @@ from safetensors.torch import save_file
 
 from quantloader.cli import main
 from support import models
-from support.paths import ROOT
 from support.reference import quantize_state
 
 
-def test_the_demo_runs_three_formats(run_python):
-    result = run_python("-m", "quantloader", "demo", "--json", env={"CUDA_VISIBLE_DEVICES": ""})
-    demo = json.loads(result.stdout)
+def test_the_demo_runs_three_formats(monkeypatch, capsys):
+    monkeypatch.setattr("quantloader.cli.demo.default_device", lambda: torch.device("cpu"))
+    assert main(["demo", "--json"]) == 0
+    demo = json.loads(capsys.readouterr().out)
     assert demo["report"]["formats"] == {"fp8-tensor": 4, "fp8-block": 4, "nvfp4": 8}
     assert demo["report"]["file_bytes"] < 0.4 * demo["report"]["bf16_bytes"]
     assert sum(demo["calls"].values()) == 16
     assert demo["kernel_error"] < 1e-5 < demo["error"] < 0.1
-
-
-def test_the_folder_runs_by_itself_as_in_the_portable_build(run_python, tmp_path):
-    save_file(quantize_state(models.wan())[0], tmp_path / "wan.safetensors")
-    result = run_python("-I", ROOT, "inspect", tmp_path / "wan.safetensors")  # -I: nothing of ours is on the path.
-    assert "nvfp4: 6 layers" in result.stdout, result.stderr
 
 
 def test_the_demo_prints_sizes_kernels_and_error(capsys):

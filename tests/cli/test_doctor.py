@@ -13,13 +13,13 @@ from quantloader.ops.select.case import Length
 from support import emulator
 from support.emulator import RTX_30, RTX_40
 
-FORMATS = ["fp8-tensor", "fp8-channel", "fp8-block", "fp8-tile", "mxfp8", "nvfp4"]
+FORMATS = ["fp8-tensor", "fp8-channel", "fp8-block", "fp8-tile", "mxfp8", "nvfp4", "gguf-Q4_K", "gguf-Q8_0"]
 emulate = partial(emulator.emulate, length_limits=(8, 32))
 
 
 @pytest.fixture
 def run(monkeypatch, capsys):
-    monkeypatch.setattr(overview, "SHAPE", (128, 128))
+    monkeypatch.setattr(overview, "SHAPE", (128, 256))
 
     def run(*words):
         assert main(["doctor", "--device", "cpu", *words]) == 0
@@ -31,7 +31,7 @@ def run(monkeypatch, capsys):
 
 def test_on_a_cpu(run):
     report = run("--json")
-    assert [(entry["format"], entry["route"]) for entry in report["formats"]][:6] == [(name, "cpu") for name in FORMATS]
+    assert [(entry["format"], entry["route"]) for entry in report["formats"]] == [(name, "cpu") for name in FORMATS]
     released = "version device card shape dtype matmul activations formats faults switched_off advice store"
     assert set(released.split()) <= set(report) and "driver" in report["card"]
 
