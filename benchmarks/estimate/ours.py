@@ -80,7 +80,7 @@ def our_block(block: Block, file: File, dtype: torch.dtype, loras: int) -> torch
             layer.load_state_dict({"weight": Pending(Delivery("", name, file.weight(shape), None))} | bias_of(layer))
         if loras:
             add_loras(layer, dtype, loras)
-    return module
+    return module.requires_grad_(False)
 
 
 def kernel_calls() -> Counter[str]:

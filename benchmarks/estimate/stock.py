@@ -26,4 +26,4 @@ def stock_block(block: Block, file: File | None, dtype: torch.dtype) -> torch.nn
     if file is not None:
         for layer in linear_layers(module).values():
             layer.load_state_dict(file.stored((layer.out_features, layer.in_features)) | bias_of(layer))
-    return module
+    return module.requires_grad_(False)
