@@ -101,6 +101,7 @@ def _set_up_kitchen(stack, capability, with_cuda, calls):
     if backend._C is None:
         raise SkipTest("this comfy-kitchen was built without its CUDA kernels")
     registry.register("cuda", backend, _kitchen_constraints())
+    _replace(stack, backend, check_rope_inplace=lambda *_, **__: None)  # It compares addresses.
     _replace(stack, backend, _C=_KitchenLaunches(backend._C, calls), _wrap_for_dlpack=lambda tensor: tensor)
     for name, value in list(vars(backend).items()):
         if isinstance(value, dict) and name.endswith(("_cache", "_workspaces", "_tensors")):
