@@ -1,6 +1,6 @@
-"""An estimate of how long a pass of Wan 14B waits for its 20 swapped blocks in WanVideoWrapper. It needs no card.
+"""An estimate of how long a pass of Wan 14B waits for its 20 swapped blocks in WanVideoWrapper. It needs no GPU.
 
-A narrow model samples in the real wrapper, on a stand-in card that records the order of kernels, copies and waits.
+A narrow model samples in the real wrapper, on a stand-in GPU that records the order of kernels, copies and waits.
 That order is then played back with a real block's bytes and FLOPs. Run it with ComfyUI's Python.
 """
 
@@ -13,7 +13,7 @@ from estimate.rates import GPUS
 
 from support import reference, timeline, wan_variants
 from support.server import Server, node
-from support.wrapper import add_pair, block_swap, our_loader, sample_and_look, short_graph, stand_in_card
+from support.wrapper import add_pair, block_swap, our_loader, sample_and_look, short_graph, stand_in_gpu
 
 SWAPPED = 20
 RECORDED_BLOCKS = 30  # The wrapper builds no more at this width. The other ten would be resident.
@@ -25,7 +25,7 @@ PINNED_SHARE_OF_LINK, PAGEABLE_RATE, PINNING_RATE, QUEUEING_SECONDS = 0.8, 12e9,
 FULL_CLIP, SHORT_CLIP = 32_760, 7_800  # Tokens of 81 and of 17 frames at 832x480.
 TARGET = 0.01  # Of a full clip's pass, spent waiting.
 
-# The card, its link, the format's bytes a weight, and the unit that multiplies it.
+# The GPU, its link, the format's bytes a weight, and the unit that multiplies it.
 CASES = [
     ("3090", PCIE_4, "FP8", 1, "int8"),
     ("4090", PCIE_4, "FP8", 1, "fp8"),
@@ -39,8 +39,8 @@ def record():
     with tempfile.TemporaryDirectory() as folder, Server(folder, wrapper=True) as server:
         name, _ = add_pair(server, "narrow", wan_variants.t2v(RECORDED_BLOCKS), [reference.comfy_fp8])
 
-        def passes(**card):
-            chain = node("WanVideoSetBlockSwap", block_swap_args=["swap", 0]), stand_in_card(**card)
+        def passes(**settings):
+            chain = node("WanVideoSetBlockSwap", block_swap_args=["swap", 0]), stand_in_gpu(**settings)
             graph = short_graph(our_loader(name), *chain, blocks=RECORDED_BLOCKS, nodes={"swap": block_swap(SWAPPED)})
             return [each["log"] for each in sample_and_look(server, graph)[2]["passes"]]
 
@@ -59,17 +59,17 @@ def block_seconds(gpu, unit, tokens):
 def main():
     logs, recorded_bytes = record()
     print(f"Estimated seconds that a pass computes, and waits for its {SWAPPED} swapped blocks.\n")
-    print("| Card | Format | Tokens | Computing | " + " | ".join(name.capitalize() for name in logs) + " |")
+    print("| GPU | Format | Tokens | Computing | " + " | ".join(name.capitalize() for name in logs) + " |")
     print("|---" * (4 + len(logs)) + "|")
     missed = False
     for tokens in (FULL_CLIP, SHORT_CLIP):
-        for card, link, format, bytes_a_weight, unit in CASES:
-            block, shrink = block_seconds(GPUS[card], unit, tokens), recorded_bytes / (BLOCK_WEIGHTS * bytes_a_weight)
+        for gpu, link, format, bytes_a_weight, unit in CASES:
+            block, shrink = block_seconds(GPUS[gpu], unit, tokens), recorded_bytes / (BLOCK_WEIGHTS * bytes_a_weight)
             copying = (shrink * rate for rate in (PINNED_SHARE_OF_LINK * link, PAGEABLE_RATE, PINNING_RATE))
             rates, computing = timeline.Rates(block, *copying, QUEUEING_SECONDS), wan14b.BLOCKS * block
             waits = {name: timeline.seconds(log, rates) - RECORDED_BLOCKS * block for name, log in logs.items()}
             cells = " | ".join(f"{max(wait, 0):.2f}" for wait in waits.values())
-            print(f"| {GPUS[card].name} | {format} | {tokens:,} | {computing:.2f} | {cells} |")
+            print(f"| {GPUS[gpu].name} | {format} | {tokens:,} | {computing:.2f} | {cells} |")
             missed |= tokens == FULL_CLIP and waits["later passes"] > TARGET * computing
     return missed
 

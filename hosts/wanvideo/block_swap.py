@@ -1,27 +1,119 @@
-"""Block swap in which the next block travels to the card while this one computes."""
+"""Block swap in which the next block travels to the GPU, from pinned RAM, while this one computes."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import mmap
+import weakref
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import comfy.model_management
+import psutil
 import torch
+from comfy.cli_args import args
+from comfy_kitchen.float_utils import roundup
 from comfy_kitchen.tensor import QuantizedTensor
 
 from ...loaders.checkpoint import Notice
 from ...ops import transfers
+from ...ops.tensor.kitchen import map_parts, parts_of
 from ...ops.tensor.layout import as_parameter
 from .. import model_reports
-from ..comfyui.devices import may_overlap_transfers
-from .internals.swapping import Swapping, moves_diverted, swapping_of
-from .passes import Pass
-from .pinning import Pins
+from .internals.passes import Pass, SwapPlan, diverting_moves, plan_swap
 
 Weights = dict[torch.nn.Module, Any]  # By layer.
 
+_ALIGNMENT = 256
+# Pinned memory cannot be paged out, so leave enough for the text encoder, the VAE and the frames.
+_SPARE_BYTES = 4 * 2**30
+_SPARE_SHARE = 0.2
 
-def _weights_at_home(block: torch.nn.Module, home: torch.device) -> Weights:
+
+class PinningFailed(RuntimeError):
+    """No more memory can be pinned. Nothing is left half-done."""
+
+
+def _spare_ram() -> float:
+    memory = psutil.virtual_memory()
+    return memory.available - max(_SPARE_BYTES, _SPARE_SHARE * memory.total)
+
+
+def _allocate_pinned(size: int) -> torch.Tensor:
+    """Through ComfyUI, which counts it. Torch's allocator rounds up to a power of two, and never gives memory back."""
+    host = comfy.model_management
+    size = roundup(size, mmap.PAGESIZE)
+    if size > host.MAX_PINNED_MEMORY - host.TOTAL_PINNED_MEMORY:
+        raise PinningFailed("ComfyUI's limit for pinned memory is reached")
+    if size > _spare_ram():
+        raise PinningFailed("too little RAM is free")
+    spare = torch.empty(size + mmap.PAGESIZE, dtype=torch.uint8, device="cpu")
+    start = -spare.data_ptr() % mmap.PAGESIZE  # Whole pages, so that no other buffer shares one.
+    memory = spare[start : start + size]
+    if not host.pin_memory(memory):
+        raise PinningFailed("the driver refused")
+    return memory
+
+
+def _unpin(memory: torch.Tensor, stream: transfers.CopyStream) -> None:
+    stream.copying.synchronize()  # A copy may still be reading it.
+    comfy.model_management.unpin_memory(memory)
+
+
+def _identify(weight: torch.Tensor) -> tuple[object, ...]:
+    return parts_of(weight)[0].data_ptr(), weight.shape, weight.dtype
+
+
+class PinnedCopy:
+    """A copy of a weight, which stays pinned for as long as this object lives."""
+
+    def __init__(self, original: torch.Tensor, stream: transfers.CopyStream) -> None:
+        free = _allocate_pinned(sum(roundup(part.nbytes, _ALIGNMENT) for part in parts_of(original)))
+        weakref.finalize(self, _unpin, free, stream).atexit = False
+
+        def place(part: torch.Tensor) -> torch.Tensor:
+            nonlocal free
+            room, free = free[: part.nbytes], free[roundup(part.nbytes, _ALIGNMENT) :]
+            return room.view(part.dtype).view(part.shape).copy_(part)
+
+        self.weight = map_parts(original, place)
+        self._identity = _identify(original)
+        # Once this is gone, another weight may get the same address.
+        self._storage = weakref.ref(parts_of(original)[0].untyped_storage())
+
+    def is_copy_of(self, weight: torch.Tensor) -> bool:
+        return self._storage() is not None and self._identity == _identify(weight)
+
+
+class Pins:
+    """Each swapped layer's pinned copy. They outlive `force_offload`: pinning again costs a short run too much."""
+
+    def __init__(self, stream: transfers.CopyStream) -> None:
+        self._stream = stream
+        self._by_layer: dict[torch.nn.Module, PinnedCopy] = {}
+        self.refusal = ""  # Why no more is being pinned. Clear it to try again.
+
+    def keep_only(self, layers: Collection[torch.nn.Module]) -> None:
+        self._by_layer = {layer: self._by_layer[layer] for layer in layers if layer in self._by_layer}
+
+    def find(self, layer: torch.nn.Module, weight: torch.Tensor) -> torch.Tensor | None:
+        pinned = self._by_layer.get(layer)
+        return pinned.weight if pinned is not None and pinned.is_copy_of(weight) else None
+
+    def add(self, layer: torch.nn.Module, weight: torch.Tensor) -> torch.Tensor:
+        """The pinned copy, or `weight` itself if there can be none."""
+        self._by_layer.pop(layer, None)
+        if self.refusal or args.disable_pinned_memory:
+            return weight
+        try:
+            self._by_layer[layer] = PinnedCopy(weight, self._stream)
+        except PinningFailed as failure:
+            self.refusal = str(failure)
+            return weight
+        return self._by_layer[layer].weight
+
+
+def _bring_home(block: torch.nn.Module, home: torch.device) -> Weights:
     weights: Weights = {}
     for layer in block.modules():
         weight = layer._parameters.get("weight")
@@ -32,24 +124,24 @@ def _weights_at_home(block: torch.nn.Module, home: torch.device) -> Weights:
     return weights
 
 
-def _move_the_rest(block: torch.nn.Module, weights: Weights, card: torch.device) -> None:
-    """Biases and norms, a thousandth of a block, stay on the card. Each move would make the host wait for it."""
+def _move_the_rest(block: torch.nn.Module, weights: Weights, gpu: torch.device) -> None:
+    """Biases and norms, a thousandth of a block, stay on the GPU. Each move would make the host wait for it."""
     travelling = set(map(id, weights.values()))
     for tensor in (*block.parameters(), *block.buffers()):
-        if id(tensor) not in travelling and tensor.device != card:
-            tensor.data = tensor.data.to(card)
+        if id(tensor) not in travelling and tensor.device != gpu:
+            tensor.data = tensor.data.to(gpu)
 
 
 class _SwappedPass:
     """The transfers of one pass. Nothing is copied back, since a pass changes no weight."""
 
-    def __init__(self, swapping: Swapping, stream: transfers.CopyStream, pins: Pins) -> None:
-        self._stream, self._pins, self._ahead = stream, pins, swapping.ahead
-        self._order = [*swapping.vace_blocks, *swapping.main_blocks]
-        self._first = 0 if swapping.runs_vace else len(swapping.vace_blocks)
-        self._weights = {block: _weights_at_home(block, swapping.home) for block in self._order}
+    def __init__(self, plan: SwapPlan, stream: transfers.CopyStream, pins: Pins) -> None:
+        self._stream, self._pins, self._ahead = stream, pins, plan.ahead
+        self._order = [*plan.vace_blocks, *plan.main_blocks]
+        self._first = 0 if plan.runs_vace else len(plan.vace_blocks)
+        self._weights = {block: _bring_home(block, plan.home) for block in self._order}
         for block, weights in self._weights.items():
-            _move_the_rest(block, weights, swapping.card)
+            _move_the_rest(block, weights, plan.gpu)
         pins.keep_only([layer for weights in self._weights.values() for layer in weights])
         self._on_the_way: dict[torch.nn.Module, transfers.Transfer] = {}
         self._running: torch.nn.Module | None = None
@@ -100,7 +192,7 @@ class _SwappedPass:
 
 
 class BlockSwap:
-    """Takes over the wrapper's block swap on a card that has streams. Between passes it holds no weight in VRAM."""
+    """Takes over the wrapper's block swap on a GPU that has streams. Between passes it holds no weight in VRAM."""
 
     def __init__(self) -> None:
         self._stream: transfers.CopyStream | None = None
@@ -112,28 +204,28 @@ class BlockSwap:
 
     @contextmanager
     def during(self, current: Pass) -> Iterator[None]:
-        swapping = swapping_of(current.transformer, current.kwargs)
-        if swapping is None or not transfers.can_overlap(swapping.card) or not may_overlap_transfers():
+        plan = plan_swap(current.transformer, current.kwargs)
+        if plan is None or not transfers.can_overlap(plan.gpu) or args.disable_async_offload:
             self._pins = None
             yield
             return
-        if self._stream is None or self._stream.device != swapping.card:
-            self._stream, self._pins = transfers.CopyStream(swapping.card), None
+        if self._stream is None or self._stream.device != plan.gpu:
+            self._stream, self._pins = transfers.CopyStream(plan.gpu), None
         pins = self._pins = self._pins or Pins(self._stream)
         was_refused = bool(pins.refusal)
-        swapped = _SwappedPass(swapping, self._stream, pins)
+        swapped = _SwappedPass(plan, self._stream, pins)
         try:
             swapped.begin()
-            with moves_diverted(current.transformer, swapping, swapped.bring, swapped.release):
+            with diverting_moves(current.transformer, plan, swapped.bring, swapped.release):
                 yield
         finally:
             swapped.end()
         if pins.refusal and not was_refused:
-            model_reports.warn(current.transformer, _unpinned(pins.refusal))
+            model_reports.warn(current.transformer, _unpinned_notice(pins.refusal))
 
 
-def _unpinned(reason: str) -> Notice:
+def _unpinned_notice(reason: str) -> Notice:
     return Notice(
-        f"Some swapped blocks could not be pinned in RAM: {reason}. They travel to the card more slowly.",
+        f"Some swapped blocks could not be pinned in RAM: {reason}. They travel to the GPU more slowly.",
         "The video is the same. For full speed, close other programs, swap fewer blocks or use a smaller format.",
     )

@@ -18,7 +18,7 @@ from ..comfyui.execution import running_node, when_finished
 from ..comfyui.progress import progress_bar
 from .internals import sampler
 from .internals.model import UnderFileNames, correct_widths, transformer_of, unpatched_tensors
-from .passes import Pass, surround_passes
+from .internals.passes import Pass, surround_passes
 
 _KEY = "quantloader.calibration"
 

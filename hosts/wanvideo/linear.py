@@ -11,15 +11,10 @@ from comfy_kitchen.tensor import QuantizedTensor
 from ...ops.tensor.layout import as_parameter, is_packed
 from ..bypass import Watched
 from ..layer import PackedLayer
-from .internals.model import is_offloading, vacancy
-
-# `QuantizedTensor` cannot be called as a parameter's class is, and `nn.Parameter` would copy every scale.
-_VACANCY = vacancy(as_parameter)
+from .internals.model import is_offloading
 
 
 class WanLinear(Watched, PackedLayer, torch.nn.Linear):  # type: ignore[override]
-    """`source` is the weight where it was loaded, usually still mapped from the file. `weight` is where it runs."""
-
     def __init__(
         self, source: torch.Tensor, has_bias: bool, pre_quant_scale: torch.Tensor | None, step: torch.Tensor
     ) -> None:
@@ -27,12 +22,21 @@ class WanLinear(Watched, PackedLayer, torch.nn.Linear):  # type: ignore[override
         self.requires_grad_(False)
         self.pre_quant_scale = pre_quant_scale
         self.step = step
-        self.forget_weight()
-        self._needs_cast = not is_packed(source)  # Our kernels follow the input's dtype.
-        # In a list, or nn.Module would register it as a second parameter.
-        self._source = [source]
+        self._set_source(source)
         quantized = isinstance(source, QuantizedTensor)
-        self._parameters["weight"] = as_parameter(source) if quantized else torch.nn.Parameter(source, False)
+        self._parameters["weight"] = source if quantized else torch.nn.Parameter(source, False)
+
+    def _set_source(self, source: torch.Tensor) -> None:
+        """The one place where the weight gets other values. Moves and casts keep what kernels know of it."""
+        # In a list, or nn.Module would register it as a second parameter.
+        self._source = [as_parameter(source) if isinstance(source, QuantizedTensor) else source]
+        self._needs_cast = not is_packed(source)  # Our kernels follow the input's dtype.
+        self.forget_weight()
+
+    @property
+    def source(self) -> torch.Tensor:
+        """The weight where it was loaded, usually still mapped from the file. `weight` is where it runs."""
+        return self._source[0]
 
     @property
     def own_weight(self) -> Any:
@@ -52,24 +56,26 @@ class WanLinear(Watched, PackedLayer, torch.nn.Linear):  # type: ignore[override
             weight = weight.to(x.dtype)
         return self.run(x, weight, None if bias is None else bias.to(x), self.step)
 
-    def make_way_for(self, source: QuantizedTensor) -> QuantizedTensor:
+    def switch_to(self, source: QuantizedTensor) -> QuantizedTensor:
         """Returns what the wrapper should assign next: `source`, or the copy of it that is on the GPU already."""
-        current = self.own_weight
-        is_loaded = source is self._source[0] and isinstance(current, QuantizedTensor) and not current.is_meta
-        if source is not self._source[0]:
-            self.forget_weight()
-        self._source = [source]
-        self._parameters["weight"] = _VACANCY
-        return current if is_loaded else source
+        if source is not self.source:
+            self._set_source(source)
+            return source
+        return source if self.own_weight.is_meta else self.own_weight
 
     def register_parameter(self, name: str, param: torch.nn.Parameter | None) -> None:
+        """Reached by `layer.weight = ...`, which is `force_offload` or another node pack."""
         super().register_parameter(name, param)
-        if name == "weight" and is_offloading(param):
+        if name != "weight" or param is None:
+            return
+        if is_offloading(param):
             self.free_lora()
+        else:
+            self._set_source(param)
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> WanLinear:
         """Moves a quantized weight by replacing it. Torch would swap it in place, and with it the file's own tensor."""
-        weight, source = self.own_weight, self._source[0]
+        weight, source = self.own_weight, self.source
         if not isinstance(weight, QuantizedTensor):
             return super()._apply(fn, recurse)
         target = fn(torch.empty(0, dtype=weight.dtype, device=weight.device))

@@ -16,7 +16,7 @@ from support.wrapper import (
     our_loader,
     randn,
     short_graph,
-    stand_in_card,
+    stand_in_gpu,
     stock_loader,
     value,
 )
@@ -52,7 +52,7 @@ def test_both_loaders_record_every_layer_alike_and_change_no_video(wrapper_serve
         "threshold": value(100.0),
     }
     inputs = {"nodes": nodes, "cfg": 2.0, "steps": 4, "cache_args": ["cache", 0]}
-    ours = our_loader(pair[0], lora=["lora", 0], block_swap_args=["swap", 0]), stand_in_card(watch_ops=False)
+    ours = our_loader(pair[0], lora=["lora", 0], block_swap_args=["swap", 0]), stand_in_gpu(watch_ops=False)
     for prefix, chain in (("stock", [stock_loader(pair[1], lora=["lora", 0])]), ("ours", ours)):
         unwatched, _ = wrapper_server.sample(short_graph(*chain, **inputs))
         assert torch.equal(wrapper_server.sample(short_graph(*chain, calibrate(prefix), **inputs))[0], unwatched)

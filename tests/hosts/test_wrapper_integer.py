@@ -17,7 +17,7 @@ from support.wrapper import (
     our_loader,
     sample_and_look,
     short_graph,
-    stand_in_card,
+    stand_in_gpu,
     stock_loader,
 )
 
@@ -26,7 +26,7 @@ STATE = wan_variants.t2v(dim=768, ffn=256)  # The wrapper's heads and ConvRot's 
 LAYERS = [f"blocks.{block}.{layer}" for block in (0, 1) for layer in ("self_attn.k", "ffn.0", "ffn.2")]
 CALLS = 2 * len(LAYERS)
 SET_LORAS = node("WanVideoSetLoRAs", lora=["lora", 0])
-SWAPPED = node("WanVideoSetBlockSwap", block_swap_args=["swap", 0]), stand_in_card(watch_ops=False)
+SWAPPED = node("WanVideoSetBlockSwap", block_swap_args=["swap", 0]), stand_in_gpu(watch_ops=False)
 
 
 class Integers:

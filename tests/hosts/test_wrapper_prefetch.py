@@ -1,4 +1,4 @@
-"""Swapped blocks travel on a copy stream, in the real wrapper, on a stand-in card that fails on any race."""
+"""Swapped blocks travel on a copy stream, in the real wrapper, on a stand-in GPU that fails on any race."""
 
 import pytest
 import torch
@@ -17,7 +17,7 @@ from support.wrapper import (
     our_loader,
     sample_and_look,
     short_graph,
-    stand_in_card,
+    stand_in_gpu,
     stock_loader,
     value,
 )
@@ -41,10 +41,10 @@ class Swapped:
         parts = {key: t for key, t in stored.items() if key.startswith("blocks.0.") and key.endswith(codes_and_scales)}
         self.block_bytes = sum(tensor.nbytes for key, tensor in parts.items() if "norm" not in key)
 
-    def graph(self, *between, swap=None, card=None, loader=None, nodes=None, **inputs):
+    def graph(self, *between, swap=None, gpu=None, loader=None, nodes=None, **inputs):
         nodes = self.nodes | {"swap": swap or block_swap(SWAPPED)} | (nodes or {})
         set_swap = node("WanVideoSetBlockSwap", block_swap_args=["swap", 0])
-        chain = (set_swap, *between, stand_in_card(**card or {}))
+        chain = (set_swap, *between, stand_in_gpu(**gpu or {}))
         return short_graph(
             our_loader(self.name, **WITH_LORA, **loader or {}), *chain, blocks=BLOCKS, nodes=nodes, **inputs
         )
@@ -83,14 +83,14 @@ def expected(model):
 
 def test_by_default_copies_hide_behind_compute_in_the_same_vram(model, expected):
     first, second = model.run(expected)["passes"]
-    # One more block is swapped, and one more is on the card.
+    # One more block is swapped, and one more is on the GPU.
     assert model.in_blocks(copied_bytes(second["log"], "pinned")) == SWAPPED + 1
     assert model.in_blocks(second["peak"]) == 2
     assert copied_bytes(first["log"], "pageable") == copied_bytes(second["log"], "pageable") == 0
     assert not [entry for entry in second["log"] if entry[0] in ("pin", "synchronize")]
     assert model.waiting(first) == model.waiting(second) == 0
 
-    _, unaided = model.run(expected, card={"overlap": False})["passes"]
+    _, unaided = model.run(expected, gpu={"overlap": False})["passes"]
     assert model.waiting(unaided) == pytest.approx(SWAPPED, rel=0.25) and unaided["pinned"] == 0
 
 
@@ -120,7 +120,7 @@ def test_what_cannot_be_pinned_still_arrives_and_the_run_says_so(model, expected
     model.run(expected, swap=block_swap(0))
     allowed, logged = 0 if limit == "ram" else 1.5 * model.block_bytes, len(model.server.log)
 
-    state = model.run(expected, card={limit: allowed})
+    state = model.run(expected, gpu={limit: allowed})
 
     record = state["passes"][-1]
     assert allowed / 2 <= record["pinned"] <= allowed and copied_bytes(record["log"], "pageable") > model.block_bytes
@@ -175,7 +175,7 @@ def test_a_pinned_weight_follows_its_patches(model):
     for other in (scheduled, merged):
         inputs = {"nodes": {"schedule": value([8.0, -8.0]), "other": other}, "loader": {"lora_mode": "merge"}}
         latent, _ = model.server.sample(model.graph(set_loras, **inputs))
-        unpinned, _ = model.server.sample(model.graph(set_loras, card={"overlap": False}, **inputs))
+        unpinned, _ = model.server.sample(model.graph(set_loras, gpu={"overlap": False}, **inputs))
         assert torch.equal(latent, unpinned)
         model.server.sample(model.graph(loader={"lora_mode": "merge"}))
 
@@ -186,9 +186,9 @@ def test_vace_blocks_are_prefetched_too(wrapper_server):
     nodes = {"swap": block_swap(1, vace_blocks_to_swap=1)}
     loader = our_loader(name, block_swap_args=["swap", 0])
 
-    graph = short_graph(loader, stand_in_card(), blocks=4, embeds=VACE_EMBEDS, nodes=nodes)
+    graph = short_graph(loader, stand_in_gpu(), blocks=4, embeds=VACE_EMBEDS, nodes=nodes)
     latent, _, state = sample_and_look(wrapper_server, graph)
-    without_vace = sample_and_look(wrapper_server, short_graph(loader, stand_in_card(), blocks=4, nodes=nodes))[2]
+    without_vace = sample_and_look(wrapper_server, short_graph(loader, stand_in_gpu(), blocks=4, nodes=nodes))[2]
 
     assert relative_error(latent, expected) < 1e-4
     log = state["passes"][-1]["log"]
@@ -205,7 +205,7 @@ def test_compiled(wrapper_server, blocks_only):
     loader = our_loader(name, block_swap_args=["swap", 0], compile_args=["compile", 0])
     before = sample_and_look(wrapper_server, short_graph(our_loader(name), blocks=3))[2]["graphs"]
 
-    graph = short_graph(loader, stand_in_card(watch_ops=False), blocks=3, nodes=nodes)
+    graph = short_graph(loader, stand_in_gpu(watch_ops=False), blocks=3, nodes=nodes)
     latent, calls, state = sample_and_look(wrapper_server, graph)
 
     assert relative_error(latent, expected) < 1e-4 and calls == 60

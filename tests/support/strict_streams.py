@@ -1,10 +1,10 @@
-"""A stand-in for CUDA's streams, events and pinned memory that fails on any race which a card could lose.
+"""A stand-in for CUDA's streams, events and pinned memory that fails on any race which a GPU could lose.
 
-    with strict_streams() as card:
-        ...  # Code that uses ops/transfers.py, with CARD as its device.
+    with strict_streams() as gpu:
+        ...  # Code that uses ops/transfers.py, with GPU as its device.
 
 Each stream counts the work queued on it, and knows how far every other stream must have got before its next work
-starts. What a card needs, and this checks:
+starts. What a GPU needs, and this checks:
 - a copy waits for the kernels that were queued when its target was allocated, since that memory may be theirs;
 - nothing reads a target, and it is not freed, until the computing stream has waited for the copy;
 - memory is not unpinned while a copy may be reading it.
@@ -23,9 +23,12 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-CARD = torch.device("cpu:0")  # Torch copies on every move to it.
+GPU = torch.device("cpu:0")  # Torch copies on every move to it.
 OUT_OF_MEMORY = 2
 aten = torch.ops.aten
+
+_installed = []
+_pinned_by = {}  # Address: the stand-in that holds it.
 
 
 class Race(AssertionError):
@@ -54,12 +57,12 @@ def _bytes_of(storage):
 
 
 class Stream:
-    def __init__(self, card, name):
-        self.card, self.name, self.after = card, name, Counter()
+    def __init__(self, gpu, name):
+        self.gpu, self.name, self.after = gpu, name, Counter()
 
     def queue(self, kind, detail):
         self.after[self.name] += 1
-        self.card.log.append((kind, self.name, detail))
+        self.gpu.log.append((kind, self.name, detail))
         return self.after[self.name]
 
     def record_event(self):
@@ -67,24 +70,24 @@ class Stream:
 
     def wait_event(self, event):
         self.after |= event.after
-        self.card.log.append(("wait", self.name, (event.stream, event.after[event.stream])))
-        self.card.deliver()
+        self.gpu.log.append(("wait", self.name, (event.stream, event.after[event.stream])))
+        self.gpu.deliver()
 
     def synchronize(self):
-        self.card.host_has_seen |= self.after
-        self.card.log.append(("synchronize", self.name, None))
+        self.gpu.host_has_seen |= self.after
+        self.gpu.log.append(("synchronize", self.name, None))
 
 
 class _Watch(TorchDispatchMode):
-    def __init__(self, card):
+    def __init__(self, gpu):
         super().__init__()
-        self.card = card
+        self.gpu = gpu
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        return self.card.run(func, args, kwargs or {})
+        return self.gpu.run(func, args, kwargs or {})
 
 
-class DeviceInfo:
+class StrictCuda:
     """Takes the place of `torch.cuda`. `log` has what was queued, in the host's order: (kind, stream, detail)."""
 
     def __init__(self, pinnable_bytes, watch_ops):
@@ -93,15 +96,16 @@ class DeviceInfo:
         self.copying = Stream(self, "copy")
         self.host_has_seen = Counter()
         self.log, self.races = [], []
-        self.resident = set()  # Ids of parameters that would be on a real card already.
+        self.resident = set()  # Ids of parameters that would be on a real GPU already.
         self.pinned = {}  # Address: size.
         self.held_bytes = self.peak_bytes = 0  # Of the targets of copies.
+        self._allocator = []
         self._last_read = {}  # By pinned address: the position of the last copy from it.
         self._allocated_at = weakref.WeakKeyDictionary()
         self._in_flight = {}  # By the target's address.
 
     def begin_afresh(self):
-        """Starts a new log, as if the host had waited for the card."""
+        """Starts a new log, as if the host had waited for the GPU."""
         self.log, self.peak_bytes = [], self.held_bytes
         self._last_read.clear()
         for known in (self.host_has_seen, self.computing.after, self.copying.after):
@@ -129,13 +133,18 @@ class DeviceInfo:
         finally:
             self.current = before
 
-    def cudart(self):
-        return SimpleNamespace(cudaHostRegister=self._register, cudaHostUnregister=self._unregister)
+    def _pin_memory(self, tensor):
+        """In place of `Tensor.pin_memory`, whose memory torch's allocator never gives back."""
+        copy = tensor.clone()
+        if self._register(copy.data_ptr(), copy.nbytes, 0):
+            raise RuntimeError("CUDA error: out of memory")
+        self._allocator.append(copy)
+        return copy
 
     def _register(self, address, size, flags):
         if sum(self.pinned.values()) + size > self.pinnable_bytes:
             return OUT_OF_MEMORY
-        self.pinned[address] = size
+        self.pinned[address], _pinned_by[address] = size, self
         self.log.append(("pin", "host", size))
         return 0
 
@@ -166,8 +175,8 @@ class DeviceInfo:
         return result
 
     def _is_upload(self, arguments):
-        to_the_card = any(isinstance(argument, torch.device) and argument == CARD for argument in arguments)
-        return to_the_card and isinstance(arguments[0], torch.nn.Parameter) and id(arguments[0]) not in self.resident
+        to_the_gpu = any(isinstance(argument, torch.device) and argument == GPU for argument in arguments)
+        return to_the_gpu and isinstance(arguments[0], torch.nn.Parameter) and id(arguments[0]) not in self.resident
 
     def _copy(self, target, source):
         storage = target.untyped_storage()
@@ -201,7 +210,11 @@ class DeviceInfo:
         transfers = importlib.import_module(f"{package}.ops.transfers")
         with ExitStack() as stack:
             stack.enter_context(mock.patch.object(transfers, "cuda", self))
-            stack.enter_context(mock.patch.object(transfers, "can_overlap", lambda device: device == CARD))
+            stack.enter_context(mock.patch.object(transfers, "can_overlap", lambda device: device == GPU))
+            stack.enter_context(mock.patch.object(torch.cuda, "cudart", cudart))
+            stack.enter_context(mock.patch.object(torch.Tensor, "pin_memory", lambda tensor: self._pin_memory(tensor)))
+            _installed.append(self)
+            stack.callback(_installed.pop)
             if self.watch_ops:
                 stack.enter_context(_Watch(self))
             yield self
@@ -209,5 +222,13 @@ class DeviceInfo:
             raise Race(self.races[0])
 
 
+def cudart():
+    """In place of `torch.cuda.cudart`, which ComfyUI pins through."""
+    return SimpleNamespace(
+        cudaHostRegister=lambda *arguments: _installed[-1]._register(*arguments),
+        cudaHostUnregister=lambda address: _pinned_by.pop(address)._unregister(address),
+    )
+
+
 def strict_streams(pinnable_bytes=2**40, watch_ops=True):
-    return DeviceInfo(pinnable_bytes, watch_ops).installed()
+    return StrictCuda(pinnable_bytes, watch_ops).installed()

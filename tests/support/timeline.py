@@ -1,11 +1,11 @@
-"""Turns the order that `strict_streams` recorded into the time that a card would take, given its rates."""
+"""Turns the order that `strict_streams` recorded into the time that a GPU would take, given its rates."""
 
 from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
 class Rates:
-    block_seconds: float  # On the card.
+    block_seconds: float  # On the GPU.
     pinned: float  # Recorded bytes a second, as are the next two.
     pageable: float
     pinning: float

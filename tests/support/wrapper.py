@@ -53,7 +53,7 @@ def compile_settings(backend, blocks_only=True):
     return node("WanVideoTorchCompileSettings", **settings | limits)
 
 
-def stand_in_card(**settings):
+def stand_in_gpu(**settings):
     return node("ProbeWanStreams", settings=json.dumps(settings))
 
 

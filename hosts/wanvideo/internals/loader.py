@@ -5,16 +5,14 @@ from __future__ import annotations
 import copy
 import inspect
 import types
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, cast
 
 import torch
 
 from ....loaders.errors import shortened
-from ...comfyui.execution import installed_nodes
-from . import sampler, swapping
-from .checks import SUPPORTED_VERSION, WrapperError, mentions, require
-from .model import StateDict, note_merged_keys, offer_names_to_loras
+from . import passes, sampler
+from .model import SUPPORTED_VERSION, StateDict, WrapperError, mentions, note_merged_keys, offer_names_to_loras, require
 
 LOADER_NODE = "WanVideoModelLoader"
 
@@ -33,10 +31,16 @@ _ATTENTION_MODES = (
 _PIPELINE_KEYS = ("sd", "base_dtype", "control_lora", "quantization")
 
 
+def _installed_nodes() -> Mapping[str, Any]:
+    import nodes  # ComfyUI's, which is still being imported when it imports us.
+
+    return nodes.NODE_CLASS_MAPPINGS
+
+
 def attention_modes() -> list[str]:
     """The installed wrapper's choices, so that a mode added later can be picked here too."""
     try:
-        return list(installed_nodes()[LOADER_NODE].INPUT_TYPES()["optional"]["attention_mode"][0])
+        return list(_installed_nodes()[LOADER_NODE].INPUT_TYPES()["optional"]["attention_mode"][0])
     except (AttributeError, KeyError, TypeError):
         return list(_ATTENTION_MODES)
 
@@ -45,7 +49,7 @@ class StockLoader:
     """The wrapper's loader, run as a private copy so that none of its globals change."""
 
     def __init__(self, inputs: Mapping[str, Any], installed: Mapping[str, Any] | None = None) -> None:
-        installed = installed_nodes() if installed is None else installed
+        installed = _installed_nodes() if installed is None else installed
         if LOADER_NODE not in installed:
             raise WrapperError(
                 "This node needs ComfyUI-WanVideoWrapper, which is not installed or failed to load. Install it with "
@@ -64,6 +68,7 @@ class StockLoader:
         require(mentions(process, "load_weights") and mentions(process, "sd"), "its sampler no longer loads weights")
         sampler.check_samplers(process)
         self.inputs = dict(inputs)
+        self.resting_device = torch.device("cpu")  # Where the loader wants the weights to wait. Known once it has run.
 
     @property
     def dtype(self) -> torch.dtype:
@@ -78,10 +83,17 @@ class StockLoader:
 
     def load_unchanged(self, path: str, files: Mapping[str, StateDict]) -> Any:
         """What the wrapper's own node gives for these tensors."""
-        return self._run(path, files, self.inputs, {"apply_lora": self._merge_loras})
+
+        def read(name: str) -> StateDict:
+            return {key: tensor.to(self.resting_device) for key, tensor in files[name].items()}
+
+        return self._run(path, files, read, self.inputs, {"apply_lora": self._merge_loras})
 
     def load_without_merging(self, path: str, files: Mapping[str, StateDict]) -> Any:
-        """A patcher whose model has plain linear layers and no weights yet, with all LoRAs left in `patches`."""
+        """A patcher whose model has plain linear layers and no weights yet, with all LoRAs left in `patches`.
+
+        The loader only looks at these tensors' shapes. Its state dict holds the same objects, under its own names.
+        """
         inputs = dict(self.inputs)
         if inputs.get("vram_management_args") is not None:
             raise ValueError(
@@ -94,7 +106,7 @@ class StockLoader:
             # Every loader linked to the MultiTalk node gets this same module, and we are about to swap its layers.
             inputs["multitalk_model"] = multitalk | {"proj_model": copy.deepcopy(multitalk["proj_model"])}
         replaced = {"_replace_linear": lambda model, *_, **__: model, "add_lora_weights": self._add_loras}
-        patcher = self._run(path, files, inputs, replaced)
+        patcher = self._run(path, files, files.__getitem__, inputs, replaced)
 
         pipeline = getattr(patcher.model, "pipeline", {})
         require(all(key in pipeline for key in _PIPELINE_KEYS), "its model keeps its settings in a new way")
@@ -102,7 +114,7 @@ class StockLoader:
         transformer = patcher.model.diffusion_model
         require(hasattr(transformer, "patched_linear"), "it offloads weights in a new way")
         sampler.check(transformer)
-        swapping.check(transformer)
+        passes.check_swapping(transformer)
         if pipeline["control_lora"]:
             raise ValueError(
                 "A control LoRA cannot run on a quantized model, because the wrapper merges it into the weights and "
@@ -126,23 +138,42 @@ class StockLoader:
         with patcher.model.diffusion_model._register_state_dict_hook(offer_names_to_loras):
             return self._function.__globals__["add_lora_weights"](patcher, *args, **kwargs)
 
-    def _run(self, path: str, files: Mapping[str, StateDict], inputs: dict[str, Any], replaced: dict[str, Any]) -> Any:
+    def _run(
+        self,
+        path: str,
+        paths: Collection[str],
+        read: Callable[[str], StateDict],
+        inputs: dict[str, Any],
+        replaced: dict[str, Any],
+    ) -> Any:
+        """Runs the loader with some of its globals `replaced`. It gets each of `paths` from `read`."""
         original = self._function
-        stock_read: Callable[..., StateDict] = original.__globals__["load_torch_file"]
-        served = set()
+        ours, served = {_hide_gguf(each): each for each in paths}, set()
 
-        def read(name: str, device: torch.device | None = None, **kwargs: Any) -> StateDict:
-            if name not in files:
-                return stock_read(name, device=device, **kwargs)
-            served.add(name)
+        def load_torch_file(name: str, device: torch.device | None = None, **kwargs: Any) -> StateDict:
+            if name not in ours:
+                return original.__globals__["load_torch_file"](name, device=device, **kwargs)
+            served.add(ours[name])
+            self.resting_device = device or self.resting_device
             # Sorted, as safetensors gives them: the loader takes the first key as a sample of the file's prefix.
-            return {key: tensor if device is None else tensor.to(device) for key, tensor in sorted(files[name].items())}
+            return dict(sorted(read(ours[name]).items()))
 
+        inputs = inputs | {"model": _hide_gguf(inputs["model"])}
+        if extras := inputs.get("extra_model"):
+            inputs["extra_model"] = [extra | {"path": _hide_gguf(extra["path"])} for extra in extras]
+        if multitalk := inputs.get("multitalk_model"):
+            inputs["multitalk_model"] = multitalk | {"model_path": _hide_gguf(multitalk["model_path"])}
         folders = types.SimpleNamespace(**vars(original.__globals__["folder_paths"]))
-        folders.get_full_path_or_raise = lambda *_: path
-        scope = original.__globals__ | replaced | {"load_torch_file": read, "folder_paths": folders}
+        folders.get_full_path_or_raise = lambda *_: _hide_gguf(path)
+        scope = original.__globals__ | replaced | {"load_torch_file": load_torch_file, "folder_paths": folders}
         private = types.FunctionType(original.__code__, scope, None, original.__defaults__, original.__closure__)
         private.__kwdefaults__ = original.__kwdefaults__
         (patcher,) = private(self._node(), quantization="disabled", **inputs)
         require(path in served, "its loader reads files in a new way")
+        patcher.model["base_path"], patcher.model["model_name"] = path, self.inputs["model"]
         return patcher
+
+
+def _hide_gguf(name: str) -> str:
+    """The loader reads a file with this suffix by itself, and then refuses to mix it with other kinds."""
+    return f"{name}.read" if name.endswith(".gguf") else name

@@ -1,4 +1,4 @@
-"""The wrapper's model: its names, and how weights get into it.
+"""The wrapper's model: its names, how weights get into it, and the error for a version that differs.
 
 Its loader builds a model without weights and keeps the state dict in `patcher.model["sd"]`. Before every run, and
 between the windows of a long video, its samplers call `load_weights`. That reads `sd[name]` once for each parameter,
@@ -10,20 +10,25 @@ from __future__ import annotations
 
 import copy
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 import torch
 
+SUPPORTED_VERSION = "1.4.7"
+
 StateDict = dict[str, torch.Tensor]
 
-# The loader sizes every block from these weights' columns, which must equal the rows of the other weight.
+# The loader sizes every block from these weights. Each has as many rows and columns as the two other tensors have rows.
 SIZING_WEIGHTS = {
-    "blocks.0.self_attn.k.weight": "patch_embedding.weight",
-    "blocks.0.ffn.2.weight": "blocks.0.ffn.0.bias",
+    "blocks.0.self_attn.k.weight": ("blocks.0.self_attn.k.bias", "patch_embedding.weight"),
+    "blocks.0.ffn.2.weight": ("blocks.0.ffn.2.bias", "blocks.0.ffn.0.bias"),
 }
 
+_NEEDED_KEYS = (r"(^|\.)patch_embedding(\.0)?\.weight$", r"(^|\.)blocks\.0\.self_attn\.k\.weight$")
+_ADD_ON_KEYS = r"(^|\.)(vace_blocks\.0\.after_proj|audio_proj\.proj1|ip_adapter\.to_v_ip|motion_attn\.k)\.weight$"
 _FILE_PREFIXES = ("model.diffusion_model.", "diffusion_model.")
+_NOT_THE_TRANSFORMER = ("model_type.", "model_sampling.", "vae.", "text_encoders.", "clip_vision.")
 _PATCH_PREFIX = "diffusion_model."
 _COMPILED_MARK = "_orig_mod."
 _MERGED_KEYS = "quantloader_merged_keys"
@@ -32,13 +37,41 @@ _BLOCKS_PER_FUSER = 5
 _AUDIO_PROJECTION = re.compile(r"^multitalk_audio_proj\.")
 
 
+class WrapperError(RuntimeError):
+    """The wrapper is absent, or is not one that we can work with."""
+
+
+def require(condition: object, what_changed: str) -> None:
+    if not condition:
+        raise WrapperError(
+            f"This ComfyUI-WanVideoWrapper works differently inside from version {SUPPORTED_VERSION}, the one that "
+            f"quantloader supports: {what_changed}. Update quantloader, or install version {SUPPORTED_VERSION} of "
+            "the wrapper."
+        )
+
+
+def mentions(function: Any, name: str) -> bool:
+    code = getattr(function, "__code__", None)
+    return code is not None and (name in code.co_names or name in code.co_consts)
+
+
 def transformer_of(patcher: Any) -> torch.nn.Module:
     return patcher.model.diffusion_model
 
 
-def file_prefix(tensors: StateDict) -> str:
+def is_whole_model(keys: Collection[str]) -> bool:
+    """Whether a file has the tensors that the loader builds a model from."""
+    return all(any(re.search(pattern, key) for key in keys) for pattern in _NEEDED_KEYS)
+
+
+def is_add_on(keys: Collection[str]) -> bool:
+    """Whether a file holds VACE, MultiTalk, Lynx or MTV-Crafter."""
+    return any(re.search(_ADD_ON_KEYS, key) for key in keys)
+
+
+def file_prefix(keys: Collection[str]) -> str:
     """To strip first. The wrapper does so only after it has renamed keys, and only if all its files have the same."""
-    return next((prefix for prefix in _FILE_PREFIXES if any(key.startswith(prefix) for key in tensors)), "")
+    return next((prefix for prefix in _FILE_PREFIXES if any(key.startswith(prefix) for key in keys)), "")
 
 
 def _original_name(key: str) -> str:
@@ -60,19 +93,19 @@ class UnderFileNames(torch.nn.Module):
         self.transformer = transformer
 
     def named_modules(self, *_: Any, **__: Any) -> Any:
-        return _renamed(self.transformer.named_modules())
+        return _rename(self.transformer.named_modules())
 
     def named_parameters(self, *_: Any, **__: Any) -> Any:
-        return _renamed(self.transformer.named_parameters())
+        return _rename(self.transformer.named_parameters())
 
 
-def _renamed(entries: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
+def _rename(entries: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
     return ((_original_name(name.replace(_COMPILED_MARK, "")), entry) for name, entry in entries)
 
 
 def unpatched_tensors(patcher: Any) -> StateDict:
     """By the checkpoint's names. None are left once the wrapper's own loader has merged a LoRA."""
-    return dict(_renamed((state_dict_of(patcher) or {}).items()))
+    return dict(_rename((state_dict_of(patcher) or {}).items()))
 
 
 def offer_names_to_loras(_: torch.nn.Module, state_dict: StateDict, *__: Any) -> None:
@@ -124,24 +157,20 @@ def loading_order(transformer: torch.nn.Module) -> list[str]:
     return [name for name, _ in transformer.named_parameters() if "loras" not in name and "uni3c" not in name]
 
 
+def keys_without_a_place(transformer: torch.nn.Module, tensors: StateDict) -> list[str]:
+    """Not counting buffers, which the model builds itself, markers, and the other models of an all-in-one file."""
+    known = {key for key, _ in (*transformer.named_parameters(remove_duplicate=False), *transformer.named_buffers())}
+    return [key for key in tensors if key not in known and not key.startswith(_NOT_THE_TRANSFORMER)]
+
+
 def follows_file_dtype(key: str) -> bool:
     """Whether `load_weights` keeps this tensor in float32 just because it is given that."""
     return "norm" in key or "modulation" in key
 
 
-def vacancy(make_parameter: Callable[[torch.Tensor], torch.Tensor]) -> torch.nn.Parameter:
-    """A parameter that `load_weights` will replace by `make_parameter(value)`."""
-
-    class Vacancy(torch.nn.Parameter):
-        def __new__(cls, data: torch.Tensor, requires_grad: bool = False) -> Any:
-            return make_parameter(data)
-
-    return torch.nn.Parameter.__new__(Vacancy, torch.empty(0, device="meta"), False)
-
-
-def is_offloading(parameter: torch.Tensor | None) -> bool:
+def is_offloading(parameter: torch.Tensor) -> bool:
     """Whether assigning this parameter is `force_offload` dropping a weight."""
-    return parameter is not None and parameter.is_meta
+    return parameter.is_meta
 
 
 def state_dict_of(patcher: Any) -> StateDict:

@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from .checks import require
+from .model import require
 
 _STEP_ARGUMENT = "current_step"
 _MODEL_MODULE = ".wanvideo.modules.model"

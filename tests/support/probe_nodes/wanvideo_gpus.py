@@ -1,4 +1,4 @@
-"""Nodes that run WanVideoWrapper's model on a stand-in for a card, and count what it does there."""
+"""Nodes that run WanVideoWrapper's model on a stand-in for a GPU, and count what it does there."""
 
 import contextlib
 import importlib
@@ -8,6 +8,10 @@ from collections import Counter
 from functools import partial
 from pathlib import Path
 from unittest import mock
+
+import comfy.model_management
+import torch
+from comfy.cli_args import args
 
 from .wanvideo import OnModel, TorchWithCuda, pack_module, packed_layers, report_of, takes
 
@@ -26,11 +30,11 @@ def _support(name):
 
 
 def _around_passes(model, around):
-    pack_module("hosts.wanvideo.passes").surround_passes(model.model.diffusion_model, around)
+    pack_module("hosts.wanvideo.internals.passes").surround_passes(model.model.diffusion_model, around)
 
 
 class ProbeWanEmulate(OnModel):
-    """Runs the model as the emulator's card would, and counts each pass's calls. `settings` are `emulate`'s."""
+    """Runs the model as the emulator's GPU would, and counts each pass's calls. `settings` are `emulate`'s."""
 
     INPUT_TYPES = takes(settings="STRING", by_layer="BOOLEAN")
 
@@ -49,14 +53,20 @@ class ProbeWanEmulate(OnModel):
         settings = {name: tuple(each) if isinstance(each, list) else each for name, each in settings.items()}
         selector, calls = pack_module(f"{_pack_name()}.ops.select").selector, {name: Counter() for name in layers}
 
+        def totals(name):
+            counted = selector.call_totals() + selector.lora_calls
+            if layers[name] is not None and layers[name].own_weight._layout_cls == "TensorWiseINT8Layout":
+                counted["kitchen-int8"] = sum("int8" in str(call) for call in vendor.calls)  # The selector has no say.
+            return counted
+
         def before(name, *_):
-            calls[name].subtract(selector.call_totals() + selector.lora_calls)
+            calls[name].subtract(totals(name))
 
         def after(name, *_):
-            calls[name].update(selector.call_totals() + selector.lora_calls)
+            calls[name].update(totals(name))
 
         with contextlib.ExitStack() as stack:
-            stack.enter_context(_support("emulator").emulate(**settings, package=_pack_name()))
+            vendor = stack.enter_context(_support("emulator").emulate(**settings, package=_pack_name()))
             for name, layer in layers.items():
                 if layer is None:
                     before(name)
@@ -70,7 +80,7 @@ class ProbeWanEmulate(OnModel):
 
 
 class ProbeWanStreams(OnModel):
-    """Swaps blocks to the stand-in card of `strict_streams`, and keeps a record of each pass.
+    """Swaps blocks to the stand-in GPU of `strict_streams`, and keeps a record of each pass.
 
     `settings` is JSON: the bytes that the `driver`, the `host` and the `ram` allow to be pinned, `watch_ops`, and
     `overlap`, without which the wrapper moves the blocks itself.
@@ -80,36 +90,42 @@ class ProbeWanStreams(OnModel):
 
     def arrange(self, model, settings):
         transformer, stand_in = model.model.diffusion_model, _support("strict_streams")
-        if not hasattr(transformer, "card"):
-            transformer.card, transformer.passes = stand_in.DeviceInfo(0, True), []
-            transformer.main_device = stand_in.CARD
-            _around_passes(model, self._on_the_card)
+        if not hasattr(transformer, "gpu"):
+            transformer.gpu, transformer.passes = stand_in.StrictCuda(0, True), []
+            transformer.main_device = stand_in.GPU
+            torch.cuda.cudart = stand_in.cudart  # For good: ComfyUI unpins when a model is dropped, outside any pass.
+            _around_passes(model, self._on_the_gpu)
         plenty = dict.fromkeys(("driver", "host", "ram"), 2**40)
-        transformer.card_settings = plenty | {"watch_ops": True, "overlap": True} | json.loads(settings)
+        transformer.gpu_settings = plenty | {"watch_ops": True, "overlap": True} | json.loads(settings)
         return (model,)
 
     @staticmethod
     @contextlib.contextmanager
-    def _on_the_card(current):
-        transformer, pinning = current.transformer, pack_module("hosts.wanvideo.pinning")
-        card, settings = transformer.card, transformer.card_settings
-        card.pinnable_bytes, card.watch_ops = settings["driver"], settings["watch_ops"]
-        card.begin_afresh()
-        card.resident = {id(tensor) for name, tensor in transformer.named_parameters() if "blocks." not in name}
+    def _on_the_gpu(current):
+        transformer, block_swap = current.transformer, pack_module("hosts.wanvideo.block_swap")
+        gpu, settings = transformer.gpu, transformer.gpu_settings
+        gpu.pinnable_bytes, gpu.watch_ops = settings["driver"], settings["watch_ops"]
+        gpu.begin_afresh()
+        counted_elsewhere = comfy.model_management.TOTAL_PINNED_MEMORY - sum(gpu.pinned.values())
+        gpu.resident = {id(tensor) for name, tensor in transformer.named_parameters() if "blocks." not in name}
+
+        def counted_by_comfyui():
+            return {"counted": comfy.model_management.TOTAL_PINNED_MEMORY - counted_elsewhere}
+
         with contextlib.ExitStack() as stack:
             for owner, name, value in (
                 (sys.modules[type(transformer).__module__], "torch", TorchWithCuda()),
-                (pinning, "pinnable_bytes", lambda: settings["host"]),
-                (pinning, "_spare_ram", lambda: settings["ram"]),
-                (pack_module("hosts.wanvideo.block_swap"), "may_overlap_transfers", lambda: settings["overlap"]),
+                (comfy.model_management, "MAX_PINNED_MEMORY", counted_elsewhere + settings["host"]),
+                (block_swap, "_spare_ram", lambda: settings["ram"]),
+                (args, "disable_async_offload", not settings["overlap"]),
             ):
                 stack.enter_context(mock.patch.object(owner, name, value))
-            for block in (*getattr(transformer, "vace_blocks", ()), *transformer.blocks) if card.watch_ops else ():
+            for block in (*getattr(transformer, "vace_blocks", ()), *transformer.blocks) if gpu.watch_ops else ():
                 # On the first layer, since the wrapper calls a VACE block's `forward` past its hooks.
-                mark = block.self_attn.q.register_forward_pre_hook(lambda *_: card.mark("block"))
+                mark = block.self_attn.q.register_forward_pre_hook(lambda *_: gpu.mark("block"))
                 stack.enter_context(mark)
-            stack.callback(lambda: transformer.passes.append(card.summary()))
-            stack.enter_context(card.installed(_pack_name()))
+            stack.callback(lambda: transformer.passes.append(gpu.summary() | counted_by_comfyui()))
+            stack.enter_context(gpu.installed(_pack_name()))
             yield
 
 

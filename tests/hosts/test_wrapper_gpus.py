@@ -1,11 +1,13 @@
-"""The main job on each card, and `precise_steps`, in WanVideoWrapper's sampler with the card emulated."""
+"""The main job on each GPU, and `precise_steps`, in WanVideoWrapper's sampler with the GPU emulated."""
 
 import importlib.util
+from itertools import cycle
 
 import pytest
 
 from support import models, reference, wan_variants
 from support.emulator import H100, RTX_30, RTX_40, RTX_50
+from support.integer_layers import HOST_WRITERS
 from support.reference import relative_error
 from support.server import node
 from support.wrapper import (
@@ -17,54 +19,65 @@ from support.wrapper import (
     our_loader,
     sample_and_look,
     short_graph,
-    stand_in_card,
+    stand_in_gpu,
     stock_loader,
 )
 
-STATE = wan_variants.t2v(1, dim=384)
-WRITERS = {"fp8-tensor": reference.comfy_fp8, "nvfp4": reference.comfy_nvfp4, "fp8-block": reference.musubi_block}
+STATE = wan_variants.t2v(1, ffn=192)  # One shape for all layers, so that each kernel is checked once.
 WITH_LORA = {"lora": ["lora", 0]}
+FILES = {
+    "mixed": {
+        "fp8-tensor": reference.comfy_fp8,
+        "nvfp4": reference.comfy_nvfp4,
+        "fp8-block": reference.musubi_block,
+        "mxfp8": reference.comfy_mxfp8,
+    },
+    "int8": {"int8": HOST_WRITERS["int8"], "int8-convrot": HOST_WRITERS["int8-convrot"]},
+}
 
-# The routes of FP8, NVFP4 and block-wise FP8, by card and by whether it has Triton.
+# By file, GPU and whether it has Triton: for each of the file's formats, its kernel and how the LoRA gets in.
+ALL_INT8 = ["int8 folded"] * 4
 EXPECTED = {
-    (RTX_30, True): "int8 int8 int8",
-    (RTX_30, False): "int8 int8 int8",
-    (RTX_40, True): "int8 int8 int8",
-    (RTX_40, False): "int8 int8 int8",
-    (RTX_50, True): "fp8-mx nvfp4 int8",
-    (RTX_50, False): "int8 nvfp4 int8",
-    (H100, True): "fp8-rowwise expanded-rowwise fp8-triton",
-    (H100, False): "fp8-scaled expanded-rowwise int8",
+    ("mixed", RTX_30, True): ALL_INT8,
+    ("mixed", RTX_30, False): ALL_INT8,
+    ("mixed", RTX_40, True): ALL_INT8,
+    ("mixed", RTX_40, False): ALL_INT8,
+    ("mixed", RTX_50, True): ["int8 folded", "nvfp4 appended", "int8 folded", "int8 folded"],
+    ("mixed", RTX_50, False): ["int8 folded", "nvfp4 beside", "int8 folded", "int8 folded"],
+    ("mixed", H100, True): ["fp8-rowwise appended", "exact beside", "exact beside", "expanded-rowwise appended"],
+    ("mixed", H100, False): ["fp8-rowwise beside", "exact beside", "exact beside", "expanded-rowwise beside"],
+    **{("int8", gpu, True): ["kitchen-int8 folded"] * 2 for gpu in (RTX_30, RTX_40, RTX_50, H100)},
+    **{("int8", gpu, False): ["kitchen-int8 beside"] * 2 for gpu in (RTX_30, RTX_40, RTX_50, H100)},
 }
 
 
 @pytest.fixture(scope="module")
-def mixed(wrapper_server):
-    """Its name, the rest of its graph, and the float twin's latents with and without the LoRA."""
-    name, twin = add_pair(wrapper_server, "on-cards", STATE, list(WRITERS.values()))
-    lora = wrapper_server.add_model("on-cards.safetensors", models.lora(STATE, 0.23, rank=8), "loras")
+def files(wrapper_server):
+    """For each file: its name, the rest of its graph, and the float twin's latents with and without the LoRA."""
+    lora = wrapper_server.add_model("on-gpus.safetensors", models.lora(STATE, 0.23, rank=8), "loras")
     graph = {"nodes": {"lora": lora_select(lora, merge=False), "swap": block_swap(1)}, "blocks": 1, "steps": 1}
-    latents = [wrapper_server.sample(short_graph(stock_loader(twin, **each), **graph))[0] for each in (WITH_LORA, {})]
-    return name, graph, *latents
+    made = {}
+    for file, writers in FILES.items():
+        name, twin = add_pair(wrapper_server, f"on-gpus-{file}", STATE, list(writers.values()))
+        runs = [wrapper_server.sample(short_graph(stock_loader(twin, **each), **graph)) for each in (WITH_LORA, {})]
+        made[file] = name, graph, runs[0][0], runs[1][0]
+    return made
 
 
-@pytest.mark.parametrize(("card", "triton"), EXPECTED, ids=str)
-def test_each_swapped_layer_runs_on_its_route_with_its_lora_inside(wrapper_server, mixed, card, triton):
+@pytest.mark.parametrize(("file", "gpu", "triton"), EXPECTED, ids=str)
+def test_with_nothing_set_each_swapped_layer_runs_on_its_kernel_with_its_lora(wrapper_server, files, file, gpu, triton):
     if triton and importlib.util.find_spec("triton") is None:
         pytest.skip("Triton is not installed")
-    name, graph, truth, without_lora = mixed
-    loader = our_loader(name, base_precision="fp16", block_swap_args=["swap", 0], **WITH_LORA)
-    probes = stand_in_card(watch_ops=False), emulated(card, by_layer=True, triton=triton, windows=card != H100)
+    name, graph, truth, without_lora = files[file]
+    loader = our_loader(name, base_precision="bf16", block_swap_args=["swap", 0], **WITH_LORA)
+    probes = stand_in_gpu(watch_ops=False), emulated(gpu, by_layer=True, triton=triton, windows=gpu != H100)
 
     latent, _, state = sample_and_look(wrapper_server, short_graph(loader, *probes, **graph))
 
-    selector = dict(zip(WRITERS, EXPECTED[card, triton].split(), strict=True))
-    formats = {layer["name"]: layer["format"] for layer in state["report"]["layers"]}
+    expected = dict(zip(reference.block_layers(STATE), cycle(EXPECTED[file, gpu, triton])))
     (calls,) = state["emulated_calls"]
-    assert len(calls) == 10 and state["passes"][0]["pinned"] > 0
-    for layer, counted in calls.items():
-        route = selector[formats[layer]]
-        assert counted == {route: 1, "folded" if route == "int8" else "appended": 1}, (layer, formats[layer])
+    assert calls == {layer: dict.fromkeys(words.split(), 1) for layer, words in expected.items()} and len(calls) == 10
+    assert state["passes"][0]["counted"] == state["passes"][0]["pinned"] > 0 and not state["report"]["warnings"]
     assert 1e-3 < relative_error(latent, truth) < relative_error(without_lora, truth) / 2
 
 
