@@ -25,6 +25,7 @@ _EXACT = f"{NAMESPACE}.exact."
 # Kitchen's handler for `t` gives its own layout back, and with it the kernel.
 _OPERATIONS = (torch.ops.aten.linear, torch.ops.aten.mm, torch.ops.aten.addmm, torch.ops.aten.t)
 _ROW_AXES = {"scale": 0, "s_channel": 0, "correction": 1}  # A codebook serves every row.
+_AWQ_ROW_AXES = {"scale": 1, "zeros": 1}
 
 
 def parts_of(weight: torch.Tensor) -> list[torch.Tensor]:
@@ -78,9 +79,16 @@ def map_parts(weight: torch.Tensor, change: Callable[[torch.Tensor], torch.Tenso
     return QuantizedTensor(codes, weight._layout_cls, params)
 
 
+def _is_awq(weight: QuantizedTensor) -> bool:
+    return hasattr(weight._params, "zeros")
+
+
 def with_dtype(weight: QuantizedTensor, dtype: torch.dtype) -> QuantizedTensor:
     """The same memory, computing in another dtype."""
-    return weight._copy_with(params=replace(weight._params, orig_dtype=dtype))
+    params = replace(weight._params, orig_dtype=dtype)
+    if _is_awq(weight):  # Its kernel and decoder compute in the dtype of its scales.
+        params = replace(params, scale=params.scale.to(dtype), zeros=params.zeros.to(dtype))
+    return weight._copy_with(params=params)
 
 
 def have_one_form(first: QuantizedTensor, second: QuantizedTensor) -> bool:
@@ -93,7 +101,7 @@ def kitchen_rows(weight: QuantizedTensor, rows: torch.Tensor) -> QuantizedTensor
     """weight[rows] in one of kitchen's integer layouts, whose rotations act within a row."""
     params = weight._params.clone()  # What serves every row is copied too, or safetensors would refuse to save it.
     scales = {}
-    for name, axis in _ROW_AXES.items():
+    for name, axis in (_AWQ_ROW_AXES if _is_awq(weight) else _ROW_AXES).items():
         scale = getattr(params, name, None)
         if scale is not None and scale.numel() > 1:
             scales[name] = scale.index_select(axis, rows)
