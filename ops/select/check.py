@@ -64,6 +64,10 @@ def sample_weight(scheme: Scheme, generator: torch.Generator, is_uneven: bool = 
         nibbles[:, small] &= 0b1001
         nibbles = F.pad(nibbles, padding)
         qdata = nibbles[:, ::2] << 4 | nibbles[:, 1::2]
+    elif scheme.codes == "int8":
+        codes = _integers(-127, 128, scheme.shape, generator).to(torch.int8)
+        codes[:, small] //= 8
+        qdata = codes.view(torch.uint8)
     else:
         values = _integers(-448, 449, scheme.shape, generator).float()
         values[:, small] /= 8

@@ -62,7 +62,8 @@ def usable_backends(device: torch.device, dtype: torch.dtype, vetoes: Vetoes) ->
     if not gpu.is_gpu or dtype not in FLOATS:
         return [PLAIN]
     installed = (TRITON, EAGER) if gpu.triton and gpu.suits_triton else (EAGER,)
-    return [*(name for name in installed if (name, device) not in vetoes), PLAIN]
+    off = settings.switched_off()
+    return [*(name for name in installed if (name, device) not in vetoes and name not in off), PLAIN]
 
 
 def _why_not(kernel: Kernel, case: Case, gpu: DeviceInfo) -> list[Reason]:
@@ -90,6 +91,8 @@ def make_plan(case: Case, vetoes: Vetoes) -> Plan:
     if case.dtype not in FLOATS:
         found.append(reasons.unusual_dtype(case.dtype))
         return last_resort
+    off = settings.switched_off()
+    found += [reasons.switched_off(name, f"{name} backend") for name in (TRITON, EAGER) if name in off]
     if gpu.family and not gpu.triton:
         found.append(reasons.no_triton(gpu))
 

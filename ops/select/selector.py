@@ -74,6 +74,11 @@ class Selector:
         """How often each kernel has run in this process."""
         return sum(list(self.calls.values()), Counter())
 
+    def faults(self) -> list[tuple[str, str]]:
+        """The id of each kernel or backend that has been vetoed in this process, and why."""
+        named = ((str(key[2] if len(key) > 2 else key[0]), reason.text) for key, reason in list(self._vetoes.items()))
+        return list(dict.fromkeys(named))
+
     def forget(self) -> None:
         """Drops every choice that this process has made, as a restart would."""
         with self._lock:

@@ -48,7 +48,7 @@ def _write(name: str, field: str, value: Any) -> None:
 
 
 def switched_off() -> frozenset[str]:
-    """Kernel ids. They hold for every GPU, and outlast updates and `doctor --reset`."""
+    """The ids of kernels and backends. They hold for every GPU, and outlast updates and `doctor --reset`."""
     kernel_ids = _read(_SWITCHED_OFF, "routes")
     return frozenset(map(str, kernel_ids)) if isinstance(kernel_ids, list) else frozenset()
 
@@ -77,5 +77,9 @@ def store_demotions(gpu: DeviceInfo, lengths: Mapping[str, Collection[Length]]) 
     _write(_DEMOTED, "gpus", _demotions_by_gpu() | {gpu.name: names})
 
 
-def reset_demotions() -> None:
-    (folder() / _DEMOTED).unlink(missing_ok=True)
+def reset() -> int:
+    """Deletes the demotions, and the timings and tiles that version 0.2 stored. Returns the number of files."""
+    paths = [path for pattern in (_DEMOTED, "routes-*", "tiles-*") for path in folder().glob(pattern) if path.is_file()]
+    for path in paths:
+        path.unlink(missing_ok=True)
+    return len(paths)
