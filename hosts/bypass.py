@@ -111,7 +111,7 @@ class _Watch:
 
 
 def watch(model: torch.nn.Module, on_bypass: Callable[[list[str]], None] | None = None) -> None:
-    """From now on, a call of `model` that bypasses one of its `Watched` layers warns in the log and on the card."""
+    """From now on, a call of `model` that bypasses one of its `Watched` layers warns in the log and in the report."""
     watcher = _Watch(model, on_bypass)
     if watcher.layers:
         model.register_forward_pre_hook(watcher.begin)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import comfy.model_management
 import torch
-from comfy.cli_args import args
 
 
 def model_device() -> torch.device:
@@ -16,17 +15,6 @@ def text_encoder_device() -> torch.device:
 
 
 def quantizing_device() -> torch.device:
-    """None of the cards under --cpu. Other kinds of GPU than CUDA's lack the FP8 types."""
+    """No GPU under --cpu. Other kinds of GPU than CUDA's lack the FP8 types."""
     device = model_device()
     return device if device.type == "cuda" else torch.device("cpu")
-
-
-def pinnable_bytes() -> float | None:
-    """What ComfyUI would still pin. None under --disable-pinned-memory."""
-    limit = getattr(comfy.model_management, "MAX_PINNED_MEMORY", 0)
-    return limit - getattr(comfy.model_management, "TOTAL_PINNED_MEMORY", 0) if limit > 0 else None
-
-
-def may_overlap_transfers() -> bool:
-    """False under --disable-async-offload."""
-    return not getattr(args, "disable_async_offload", False)

@@ -1,11 +1,12 @@
 """Whether ComfyUI would take a file for a diffusion model or for a text encoder, from its header alone.
 
-Only a file that it knows as another kind is refused. An unknown one may still load, after ComfyUI has renamed its keys.
+An unknown text encoder is not refused here: it may still load, after ComfyUI has renamed its keys.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable
+from pathlib import Path
 
 import comfy.model_detection
 import comfy.sd
@@ -40,15 +41,33 @@ def _has_prefixed_model(state: _State) -> bool:
     return _has_model(state, comfy.model_detection.unet_prefix_from_state_dict(state))
 
 
+def _has_diffusers_model(state: _State) -> bool:
+    """In diffusers' names, which ComfyUI's loader tries last."""
+    prefix = comfy.model_detection.unet_prefix_from_state_dict(state)
+    part = {key.removeprefix(prefix): value for key, value in state.items() if key.startswith(prefix)} or state
+    return _detects(lambda: comfy.model_detection.convert_diffusers_mmdit(dict(part), "")) or _detects(
+        lambda: comfy.model_detection.model_config_from_diffusers_unet(part)
+    )
+
+
 def _has_encoder(state: _State) -> bool:
     return is_wans_umt5(state) or _detects(lambda: comfy.sd.detect_te_model(state))
 
 
+def unknown_model_error(path: str | Path) -> CheckpointError:
+    remedy = "Pick a diffusion model, not a LoRA, VAE, ControlNet or other add-on. For a new model, update ComfyUI."
+    return CheckpointError(path, "ComfyUI does not recognise a diffusion model in it.", remedy)
+
+
 def check_diffusion_model(checkpoint: Checkpoint) -> None:
     state = _shapes_only(checkpoint)
-    if _has_encoder(state) and not _has_model(state, "") and not _has_prefixed_model(state):
+    if _has_model(state, "") or _has_prefixed_model(state):
+        return
+    if _has_encoder(state):
         remedy = "Pick a diffusion model here. This file goes in text_encoders, for Load FP8/NVFP4 Text Encoder."
         raise CheckpointError(checkpoint.path, "It is a text encoder, not a diffusion model.", remedy)
+    if not _has_diffusers_model(state):
+        raise unknown_model_error(checkpoint.path)
 
 
 def check_text_encoder(checkpoint: Checkpoint) -> None:

@@ -2,24 +2,35 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import comfy.utils
 import torch
 
-from ...loaders.checkpoint import Checkpoint
+from ...loaders.checkpoint import Checkpoint, KitchenLayerSpec
+from ...loaders.files.gguf_header import GGUF_SUFFIX, is_gguf
 from ...loaders.open import open_checkpoint
 from ...loaders.options import Options
 from ...loaders.state_dict import materialize
-from ...ops.packed import crop_padding
-from ...ops.tensor.layout import unwrap, wrap
+from ...ops.packed import PackedWeight, crop_padding
+from ...ops.tensor.layout import wrap
 from .devices import quantizing_device
+from .gguf_mapping import map_gguf
 from .internals import host_formats
+from .lazy_weights import LazyWeight
 from .progress import progress_bar
 
 
 def _open_with_host(path: Path) -> dict[str, torch.Tensor]:
     """Dynamic VRAM streams weights straight from the disk, but only from storages that ComfyUI mapped itself."""
+    if is_gguf(path):
+        return map_gguf(path)
+    if path.suffix.lower() == GGUF_SUFFIX:  # A misnamed safetensors file, which ComfyUI would take for a pickle.
+        return {}
     return comfy.utils.load_torch_file(str(path), safe_load=True)
 
 
@@ -29,22 +40,50 @@ def read_file(path: str, options: Options) -> Checkpoint:
     )
 
 
-def load_tensors(
-    checkpoint: Checkpoint, options: Options, dtype: torch.dtype, *, foreign: bool = True
-) -> dict[str, torch.Tensor]:
-    """Under the names that the hosts know, with a progress bar that can be cancelled."""
-    tensors = materialize(checkpoint, dtype, options, progress_bar(), foreign=foreign)
-    for name in checkpoint.layers:
-        # The hosts size a model from its weights' shapes, so padding has to go first. A bias gives the true height.
-        bias, weight = tensors.get(f"{name}.bias"), unwrap(tensors[f"{name}.weight"])
-        if bias is not None and bias.dim() == 1:
-            cropped = crop_padding(weight, (len(bias), weight.scheme.shape[1]))
-            tensors[f"{name}.weight"] = wrap(cropped or weight, dtype)
-    return tensors
+def _load_packed(checkpoint: Checkpoint, name: str) -> PackedWeight:
+    weight = checkpoint.layers[name].load()
+    # The hosts size a model from its weights' shapes, so padding has to go first. A bias gives the true height.
+    bias = checkpoint.tensors.get(f"{name}.bias")
+    if bias is None or len(bias.shape) != 1:
+        return weight
+    return crop_padding(weight, (bias.shape[0], weight.scheme.shape[1])) or weight
+
+
+def _load_kitchen(spec: KitchenLayerSpec) -> KitchenLayerSpec:
+    """The spec with its tensors read, or quantized, now: within ComfyUI's own code there is no progress bar."""
+    return replace(spec, stored=spec.stored().copy)
+
+
+def _load_each(loaders: dict[str, Callable[[], Any]]) -> dict[str, Any]:
+    """With a progress bar that can be cancelled."""
+    loaded, progress = {}, progress_bar()
+    for name, load in loaders.items():
+        loaded[name] = load()
+        progress(len(loaded), len(loaders))
+    return loaded
+
+
+def load_lazily(checkpoint: Checkpoint, options: Options) -> dict[str, torch.Tensor]:
+    """A state dict in which each quantized layer, with its smoothing and its low-rank term, is one `LazyWeight`."""
+    loaders: dict[str, Callable[[], Any]]
+    loaders = {name: partial(_load_packed, checkpoint, name) for name in checkpoint.layers}
+    loaders |= {name: partial(_load_kitchen, spec) for name, spec in checkpoint.foreign.items()}
+    weights = _load_each(loaders)
+    state = materialize(replace(checkpoint, layers={}, foreign={}), torch.float32, options, progress_bar())
+    for name, weight in weights.items():
+        smoothing = state.pop(f"{name}.pre_quant_scale", None)
+        low_rank = checkpoint.low_rank[name].load() if name in checkpoint.low_rank else None
+        state[f"{name}.weight"] = LazyWeight(str(checkpoint.path), name, weight, smoothing, low_rank)
+    return state
 
 
 def load_file(
     path: str, options: Options, dtype: torch.dtype = torch.bfloat16
 ) -> tuple[Checkpoint, dict[str, torch.Tensor]]:
+    """The file, and a state dict in which each quantized weight is a `QuantizedTensor`."""
     checkpoint = read_file(path, options)
-    return checkpoint, load_tensors(checkpoint, options, dtype)
+    weights = _load_each({name: partial(_load_packed, checkpoint, name) for name in checkpoint.layers})
+    state = materialize(replace(checkpoint, layers={}), dtype, options, progress_bar())
+    for name, weight in weights.items():
+        state[f"{name}.weight"] = wrap(weight.with_policy(options.matmul, options.activations), dtype)
+    return checkpoint, state

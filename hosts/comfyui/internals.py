@@ -10,7 +10,7 @@ Everything is found by feature and never by version. What a newer ComfyUI adds p
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -21,8 +21,9 @@ import comfy.quant_ops
 import comfy.sd
 import torch
 from comfy.patcher_extension import CallbacksMP
+from comfy_kitchen.tensor import QuantizedTensor, get_layout_class, register_layout_class, register_layout_op
 
-from .unfused import set_unfused
+from ...ops.tensor.custom_ops import NAMESPACE
 
 # Functions that we call or override, and the arguments that we pass by name.
 _FUNCTIONS = {
@@ -59,6 +60,10 @@ _PATCHER_ATTRIBUTES = (
 _MODEL_ATTRIBUTES = ("current_weight_patches_uuid", "model_lowvram", "model_loaded_weight_memory")
 _REASONS = "quantloader_forward_reasons"
 _FLAG_BEFORE = "quantloader_forward_before"
+# ComfyUI 0.33 has no flag that keeps a layer out of its fused path, and goes by the name of the weight's layout. There
+# the weight takes a second name for the same layout.
+_FUSED = "TensorWiseINT8Layout"
+_UNFUSED = f"{NAMESPACE}.unfused.{_FUSED}"
 
 WeightFunction = Callable[[torch.Tensor], torch.Tensor]
 
@@ -132,7 +137,7 @@ def set_resident(layer: Any, resident: bool) -> None:
 
 
 def is_streamed(layer: Any) -> bool:
-    """Whether dynamic VRAM sends the layer's weight to the card."""
+    """Whether dynamic VRAM sends the layer's weight to the GPU."""
     return getattr(layer, "_v", None) is not None
 
 
@@ -175,15 +180,6 @@ def host_formats() -> tuple[str, ...]:
     return tuple(comfy.quant_ops.QUANT_ALGOS)
 
 
-def host_format(layer: Any) -> str | None:
-    """The format of a layer that ComfyUI's own code has loaded quantized."""
-    return getattr(layer, "quant_format", None)
-
-
-def file_asks_full_precision(layer: Any) -> bool:
-    return bool(getattr(layer, "_full_precision_mm_config", False))
-
-
 def set_full_precision(layer: Any, full_precision: bool) -> None:
     layer._full_precision_mm = full_precision
 
@@ -193,9 +189,48 @@ def has_forced_dtype(layer: Any) -> bool:
     return bool(getattr(layer, "comfy_force_cast_weights", False))
 
 
-def quantizes_input(layer: Any) -> bool:
-    """Whether the layer's kernel takes only an input in its own layout. The integer kernels quantize theirs inside."""
-    return bool(comfy.quant_ops.QUANT_ALGOS[layer.quant_format].get("quantize_input", True))
+def quantizes_input(format: str) -> bool:
+    """Whether stock's layer quantizes the input for this format's kernel. The integer kernels do that inside."""
+    return format in comfy.quant_ops.QUANT_ALGOS and comfy.quant_ops.QUANT_ALGOS[format].get("quantize_input", True)
+
+
+def joined_groups(module: torch.nn.Module) -> list[tuple[Any, Sequence[Any]]]:
+    """The module's groups of sibling layers that a newer ComfyUI may join into one GEMM, each with its members."""
+    kind = getattr(comfy.ops, "CombinedLinear", ())
+    groups = [each for each in (*vars(module).values(), *module.children()) if isinstance(each, kind)]
+    for group in groups:
+        _require(hasattr(group, "linears") and hasattr(group, "prepare"), "it joins layers in a new way")
+    return [(group, group.linears) for group in groups]
+
+
+def _decline(*_: Any, **__: Any) -> Any:
+    return NotImplemented
+
+
+def _leave_unjoined(*_: Any, **__: Any) -> None:
+    pass
+
+
+def keep_apart(group: Any) -> None:
+    """The group never joins its members' weights, and its caller runs each member instead."""
+    group.prepare, group.forward = _leave_unjoined, _decline
+
+
+class _UnfusedLayout(get_layout_class(_FUSED)):  # type: ignore[misc]
+    pass
+
+
+register_layout_class(_UNFUSED, _UnfusedLayout)
+
+
+# Kitchen's handler checks the name too. Its `t`, through which the other spellings go, gives the first name back.
+@register_layout_op(torch.ops.aten.linear.default, _UnfusedLayout)
+def _unfused_linear(_: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> torch.Tensor:
+    operands = [
+        QuantizedTensor(arg._qdata, _FUSED, arg._params) if getattr(arg, "_layout_cls", "") == _UNFUSED else arg
+        for arg in args
+    ]
+    return torch.ops.aten.linear.default(*operands, **kwargs)
 
 
 def force_forward(layer: Any, reason: str, forced: bool) -> None:
@@ -208,7 +243,9 @@ def force_forward(layer: Any, reason: str, forced: bool) -> None:
     elif before and not reasons:
         layer.comfy_force_forward = vars(layer).pop(_FLAG_BEFORE)
     if not hasattr(comfy.ops.CastWeightBiasOp, "comfy_force_forward"):
-        set_unfused(layer._parameters.get("weight"), bool(reasons))
+        weight = layer._parameters.get("weight")
+        if isinstance(weight, QuantizedTensor) and weight._layout_cls in (_FUSED, _UNFUSED):
+            weight._layout_cls = _UNFUSED if reasons else _FUSED  # In place, so that it stays pinned.
 
 
 @contextmanager

@@ -14,20 +14,20 @@ import folder_paths
 import torch
 
 from ...loaders.checkpoint import Notice
-from ...loaders.errors import CheckpointError, list_briefly, shortened
+from ...loaders.errors import CheckpointError, list_briefly
 from ...loaders.options import Options
 from ...loaders.report import Report, describe
-from ...loaders.save import declaration_tensor
-from ...ops.tensor.layout import unwrap
 from .. import bypass, model_reports
-from ..lazy_weights import Delivery, Pending, unpack_leftovers
-from . import encoder_files, internals
-from .files import load_tensors, read_file
-from .missing_blocks import missing_block_weights
+from . import encoder_files, internals, load_check
+from .file_kinds import unknown_model_error
+from .files import load_lazily, read_file
+from .fused import guard_fused_paths
+from .lazy_weights import EXPANDED, LazyWeight, expand_leftovers
 from .operations import marker, operations
 from .patcher import adopt
 from .precise_steps import spare_first_steps
-from .progress import progress_bar
+
+_ENCODER_PREFIXES = ("text_encoders.", "cond_stage_model.", "conditioner.")  # In an all-in-one checkpoint.
 
 
 class _File:
@@ -39,36 +39,19 @@ class _File:
         self.checkpoint = read_file(path, options)
         if is_encoder:
             self.checkpoint = encoder_files.encoder_part(self.checkpoint)
-        self.state = load_tensors(self.checkpoint, options, torch.float32, foreign=False)
+        self.state = load_lazily(self.checkpoint, options)
+        self.weights = [each for each in self.state.values() if isinstance(each, LazyWeight)]
+        self.state |= {f"{weight.layer}.comfy_quant": marker() for weight in self.weights}
         # ComfyUI would apply the header's declarations a second time.
         self.metadata = {
             key: value for key, value in self.checkpoint.metadata.items() if key != "_quantization_metadata"
         }
-        self.deliveries = []
-        for name in self.checkpoint.layers:
-            smoothing = self.state.pop(f"{name}.pre_quant_scale", None)
-            low_rank = self.checkpoint.low_rank[name].load() if name in self.checkpoint.low_rank else None
-            self.deliveries.append(Delivery(path, name, unwrap(self.state[f"{name}.weight"]), smoothing, low_rank))
-            self.state |= {f"{name}.weight": Pending(self.deliveries[-1]), f"{name}.comfy_quant": marker()}
-        self._add_host_layers()
         if is_encoder:
             self.state = encoder_files.as_comfyui_names(path, self.state)
         self.keys = set(self.state)  # ComfyUI takes tensors out of the state dict.
-
-    def _add_host_layers(self) -> None:
-        """Layers in ComfyUI's own formats go to it as the file has them."""
-        progress = progress_bar()
-        for done, (name, layer) in enumerate(self.checkpoint.foreign.items(), 1):
-            if layer.format not in internals.host_formats():
-                cause = f'Its format, "{shortened(layer.format)}", is newer than this ComfyUI.'
-                raise CheckpointError(self.path, cause, "Update ComfyUI, then restart it.", name)
-            self.state |= {f"{name}.{suffix}": tensor for suffix, tensor in layer.stored().items()}
-            self.state[f"{name}.comfy_quant"] = declaration_tensor(layer.declaration)
-            progress(done, len(self.checkpoint.foreign))
-
-    @property
-    def is_quantized(self) -> bool:
-        return bool(self.checkpoint.layers or self.checkpoint.foreign)
+        self.model_prefix = comfy.model_detection.unet_prefix_from_state_dict(self.state)
+        if not any(key.startswith(self.model_prefix) for key in self.keys):
+            self.model_prefix = ""
 
     @property
     def has_4_bit_layers(self) -> bool:
@@ -76,9 +59,9 @@ class _File:
 
     def report(self, device: torch.device) -> Report:
         report = describe(self.checkpoint, self.options, device)
-        if unpacked := [delivery.name for delivery in self.deliveries if delivery.unpacked]:
+        if expanded := [weight.layer for weight in self.weights if weight.uses == {EXPANDED}]:
             message = (
-                f"{len(unpacked)} quantized layers, such as {unpacked[0]}, were expanded to 16 or 32 bits, because "
+                f"{len(expanded)} quantized layers, such as {expanded[0]}, were expanded to 16 or 32 bits, because "
                 "ComfyUI rearranges them as it loads or does not run them as ordinary linear layers. The result is "
                 "right, but they take more memory and get no fast kernel."
             )
@@ -87,29 +70,31 @@ class _File:
 
 
 def _model_options(files: Sequence[_File], options: Options, device: torch.device | None = None) -> dict[str, Any]:
-    if not any(file.is_quantized for file in files):
+    if not any(file.weights for file in files):
         return {}
     return {"custom_operations": operations(options, device or comfy.model_management.get_torch_device())}
 
 
-def _check_whole(files: Sequence[_File], model: torch.nn.Module) -> list[Notice]:
-    """Raises for blocks that would run on empty memory. A diffusion model's layers that we made zero get a warning."""
+def _check_load(files: Sequence[_File], model: torch.nn.Module, is_all_in_one: bool) -> list[Notice]:
+    first, path = files[0], " and ".join(file.path for file in files)
+    weights = [weight for file in files for weight in file.weights]
     is_encoder = not hasattr(model, "diffusion_model")
-    zero = [] if is_encoder else [name for name, layer in model.named_modules() if getattr(layer, "is_missing", False)]
-    absent = missing_block_weights(model, {key for file in files for key in file.keys}, last_is_optional=is_encoder)
-    if missing := [key for key in absent if key.removesuffix(".weight") not in zero]:
-        cause = f"It is only a part of a model. Weights that were not found: {list_briefly(missing)}."
-        remedy = "Check that you have all its parts in one folder, under their own names"
-        remedy += ", and that the node's type suits it." if is_encoder else "."
-        raise CheckpointError(" and ".join(file.path for file in files), cause, remedy)
-    if not zero:
+    load_check.check_blocks(path, model, {key for file in files for key in file.keys}, is_encoder)
+    if is_encoder:
+        if is_all_in_one:
+            weights = [each for each in weights if each.layer.startswith(_ENCODER_PREFIXES)]
+        if unused := load_check.check_text_encoder(model, weights):
+            first.checkpoint.evidence.append(f"{list_briefly(unused)}: no part of the text encoder, so not loaded.")
         return []
-    message = f"The file lacks the weights of {len(zero)} layers, such as {zero[0]}, so they are zero."
-    return [Notice(message, "If the result is poor, check that the file is a whole model.")]
+    weights = [each for each in weights if each.layer.startswith(first.model_prefix)]
+    left_behind = [key for key in first.state if key.startswith(first.model_prefix)]
+    is_declared = first.options.quantize == "none"
+    return load_check.check_diffusion_model(path, model.diffusion_model, weights, left_behind, is_declared)
 
 
 def _take_over(patcher: Any, files: Sequence[_File]) -> None:
     adopt(patcher, [stamp for file in files for stamp in file.checkpoint.stamps])
+    guard_fused_paths(patcher.model)
     if hasattr(patcher.model, "diffusion_model") and any(file.has_4_bit_layers for file in files):
         spare_first_steps(patcher, files[0].options)
     # The parts that ComfyUI calls: a diffusion model, or each encoder of a CLIP.
@@ -117,12 +102,12 @@ def _take_over(patcher: Any, files: Sequence[_File]) -> None:
         bypass.watch(part)
 
 
-def _finish(files: Sequence[_File], patchers: Sequence[Any], vae: Any = None) -> None:
-    """Takes over the patchers, and logs the one summary. A VAE's patcher stays ComfyUI's."""
+def _finish(files: Sequence[_File], patchers: Sequence[Any], vae: Any = None, is_all_in_one: bool = False) -> None:
+    """Checks the load, takes over the patchers, and logs the one summary. A VAE's patcher stays ComfyUI's."""
     parts = [*patchers] if vae is None else [*patchers, vae]
     for patcher in parts:
-        unpack_leftovers(patcher.model)
-    notices = [(patcher.model, notice) for patcher in patchers for notice in _check_whole(files, patcher.model)]
+        expand_leftovers(patcher.model)
+    notices = [(each.model, notice) for each in patchers for notice in _check_load(files, each.model, is_all_in_one)]
     report, *rest = (file.report(patchers[0].load_device) for file in files)
     for other in rest:
         report = report.joined(other)
@@ -130,7 +115,7 @@ def _finish(files: Sequence[_File], patchers: Sequence[Any], vae: Any = None) ->
     models = [getattr(patcher.model, "diffusion_model", patcher.model) for patcher in parts]
     report.loaded_bytes = sum(map(model_reports.model_bytes, models))
     for patcher in patchers:
-        if any(file.is_quantized for file in files):
+        if any(file.weights for file in files):
             _take_over(patcher, files)
         model_reports.remember(getattr(patcher.model, "diffusion_model", patcher.model), report, files[0].options)
     logging.info("quantloader: %s", model_reports.latest_report(report.path, files[0].options))
@@ -144,8 +129,7 @@ def load_diffusion_model(path: str, options: Options, disable_dynamic: bool = Fa
         file.state, _model_options([file], options), metadata=file.metadata, disable_dynamic=disable_dynamic
     )
     if patcher is None:
-        remedy = "Pick a diffusion model, not a text encoder, VAE or add-on module. For a new model, update ComfyUI."
-        raise CheckpointError(path, "ComfyUI does not recognise a diffusion model in it.", remedy)
+        raise unknown_model_error(path)
     _finish([file], [patcher])
     patcher.cached_patcher_init = (load_diffusion_model, (path, options))
     return patcher
@@ -169,7 +153,7 @@ def load_text_encoder(
     )
     for file, renamed in zip(files, states, strict=True):
         file.keys |= renamed.keys()  # Or a renamed CLIP-G would seem to have only the blocks of the CLIP-L beside it.
-        arrived = any(delivery.arrived for delivery in file.deliveries)
+        arrived = any(weight.uses for weight in file.weights)
         if not arrived and not encoder_files.reached(file.state, clip.cond_stage_model):
             remedy = "Check the node's type, and pick a text encoder made for ComfyUI. For a new one, update ComfyUI."
             raise CheckpointError(file.path, f"ComfyUI does not recognise it as a {family} text encoder.", remedy)
@@ -206,9 +190,9 @@ def load_checkpoint(
         if patcher is not None:
             patcher.cached_patcher_init = (_reload_part, (path, options, part))
     if packed := [patchers[part] for part in ("model", "clip") if patchers[part] is not None]:
-        _finish([file], packed, patchers["vae"])
+        _finish([file], packed, patchers["vae"], is_all_in_one=True)
     elif patchers["vae"] is not None:
-        unpack_leftovers(patchers["vae"].model)
+        expand_leftovers(patchers["vae"].model)
     return model, clip, vae
 
 

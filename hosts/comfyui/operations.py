@@ -1,4 +1,4 @@
-"""The `operations` that ComfyUI builds a model from: its mixed-precision ones, with our layers."""
+"""The `operations` that ComfyUI builds a model from: its mixed-precision ones, which here take a `LazyWeight`."""
 
 from __future__ import annotations
 
@@ -7,26 +7,25 @@ from typing import Any
 
 import comfy.ops
 import torch
-import torch.nn.functional as F
-from comfy_kitchen.tensor import QuantizedTensor
 
+from ...loaders.checkpoint import KitchenLayerSpec
+from ...loaders.kitchen_formats import kitchen_format
 from ...loaders.options import Options
+from ...loaders.save import declaration_tensor
+from ...ops.packed import PackedWeight
 from ...ops.tensor.layout import as_parameter, wrap
-from ..lazy_weights import Delivery, Pending
+from ..layer import fit_weight, shape_error
 from . import internals
-from .linear import KitchenLinear, QuantizedLinear
-from .storage import MovesParameters, QuantizedModule, parameter
+from .lazy_weights import PACKED, LazyWeight
+from .linear import InputQuantizingLinear, KitchenLinear, QuantizedEmbedding, QuantizedLinear
+from .storage import MovesParameters, parameter
+
+StateDict = dict[str, Any]
 
 
 def marker() -> torch.Tensor:
     """An empty `comfy_quant`. Without one, ComfyUI picks dtypes as it would for an unquantized model."""
     return torch.empty(0, dtype=torch.uint8)
-
-
-def _drop_marker(state_dict: dict[str, Any], prefix: str) -> None:
-    key = f"{prefix}comfy_quant"
-    if key in state_dict and not state_dict[key].numel():
-        del state_dict[key]
 
 
 def _compute_dtype(asked: torch.dtype | None) -> torch.dtype:
@@ -47,22 +46,53 @@ def _mix_in(module: Any, base: Any, mixin: Any) -> None:
         module.__class__ = _quantized_class(module.__class__, base, mixin)
 
 
-def _take_packed(module: Any, state_dict: dict[str, Any], prefix: str, *args: Any) -> Delivery:
-    """Loads all but the module's weight, which is `Pending`."""
-    delivery: Delivery = state_dict.pop(f"{prefix}weight").delivery
-    state_dict.pop(f"{prefix}comfy_quant", None)
+def _find_packed(state_dict: StateDict, prefix: str) -> LazyWeight | None:
+    """The module's weight, if it can stay packed. Otherwise `state_dict` is left with floats for stock's code."""
+    if f"{prefix}comfy_quant" in state_dict and not state_dict[f"{prefix}comfy_quant"].numel():
+        del state_dict[f"{prefix}comfy_quant"]
+    weight = state_dict.get(f"{prefix}weight")
+    if not isinstance(weight, LazyWeight):
+        return None
+    if weight.written is None:
+        return weight
+    state_dict[f"{prefix}weight"] = weight.written
+    return None
+
+
+def _check_shape(weight: LazyWeight, spec: KitchenLayerSpec, shape: tuple[int, ...]) -> None:
+    """Stock's code gives the codes the module's shape, unseen. Of a format that only it knows, we have no shape."""
+    if kitchen_format(spec.format) is not None and tuple(spec.shape) != shape:
+        raise shape_error(spec.shape, shape, weight.path, weight.layer)
+
+
+def _unfold_for_host(spec: KitchenLayerSpec, state_dict: StateDict, prefix: str) -> None:
+    """Puts the layer's tensors under the module's own name, as a file that was made for ComfyUI has them."""
+    state_dict.update({prefix + suffix: tensor for suffix, tensor in spec.stored().items()})
+    state_dict[f"{prefix}comfy_quant"] = declaration_tensor(spec.declaration)
+
+
+def _load_packed(
+    module: Any, weight: LazyWeight, dtype: torch.dtype, state_dict: StateDict, prefix: str, *args: Any
+) -> None:
+    """Loads the module without stock's code. This is the one time that the weight is wrapped."""
+    del state_dict[f"{prefix}weight"]
     module._parameters.pop("weight", None)
     torch.nn.Module._load_from_state_dict(module, state_dict, prefix, *args)
-    delivery.fit(module.built_shape)
-    return delivery
+    if isinstance(weight.stored, PackedWeight):
+        packed = fit_weight(weight.stored, module.built_shape, weight.path, weight.layer)
+        tensor = wrap(packed.with_policy(module.options.matmul, module.options.activations), dtype)
+    else:
+        _check_shape(weight, weight.stored, module.built_shape)
+        tensor, module.quant_format = weight.stored.load(dtype), weight.stored.format
+    module.weight = as_parameter(tensor)
 
 
-def _exact_because(layer: Any, options: Options, disabled: frozenset[str]) -> str:
-    if internals.host_format(layer) in disabled:
+def _exact_because(spec: KitchenLayerSpec, options: Options, disabled: frozenset[str]) -> str:
+    if spec.format in disabled:
         return "this device has no kernel for it"
     if options.matmul == "exact":
         return "matmul is exact"
-    if internals.file_asks_full_precision(layer) and options.matmul != "fast":
+    if spec.is_exact(options.matmul):
         return "the file asks for full precision"
     return ""
 
@@ -80,44 +110,51 @@ def _linear_class(stock: type, options: Options, disabled: frozenset[str]) -> ty
             if bias:
                 self.bias = torch.nn.Parameter(torch.zeros(out_features, **self.factory_kwargs), requires_grad=False)
 
-        def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
-            _drop_marker(state_dict, prefix)
-            weight = state_dict.get(f"{prefix}weight")
-            if weight is None:
+        def _load_from_state_dict(self, state_dict: StateDict, prefix: str, *args: Any) -> None:
+            # ComfyUI only logs these two lists, which fill as the whole model loads. `load_check` takes them.
+            _, _, missing, unexpected, _ = args
+            vars(self).setdefault("key_lists", []).append((missing, unexpected))
+            if f"{prefix}weight" not in state_dict:
                 # Stock would set None, and crash. CLIP-L files usually lack their projection, which still runs.
                 if "weight" not in self._parameters:
                     zeros = torch.zeros(self.built_shape, **self.factory_kwargs)
                     self.weight, self.is_missing = parameter(zeros), True
                 torch.nn.Module._load_from_state_dict(self, state_dict, prefix, *args)
-            elif isinstance(weight, Pending) and weight.kept is None:
-                self._pack(_take_packed(self, state_dict, prefix, *args))
+                return
+            self.is_missing = False
+            if (weight := _find_packed(state_dict, prefix)) is None:
+                super()._load_from_state_dict(state_dict, prefix, *args)
+                return
+            if isinstance(weight.stored, PackedWeight):
+                _load_packed(self, weight, self.factory_kwargs["dtype"], state_dict, prefix, *args)
+                _mix_in(self, Linear, QuantizedLinear)
             else:
-                if isinstance(weight, Pending):
-                    state_dict[f"{prefix}weight"] = weight.unpack()
-                self._load_as_stock(state_dict, prefix, *args)
-
-        def _load_as_stock(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
-            # Stock loads this for NVFP4 alone.
-            is_quantized = f"{prefix}comfy_quant" in state_dict
-            smoothing = state_dict.pop(f"{prefix}pre_quant_scale", None) if is_quantized else None
-            super()._load_from_state_dict(state_dict, prefix, *args)
-            if isinstance(self.weight, QuantizedTensor):
-                self.kept_exact_because = _exact_because(self, options, disabled)
-                internals.set_full_precision(self, bool(self.kept_exact_because))
-                self._become(KitchenLinear, smoothing)
-                self.guard_weight()
-
-        def _pack(self, delivery: Delivery) -> None:
-            weight = delivery.weight.with_policy(options.matmul, options.activations)
-            self.weight = as_parameter(wrap(weight, self.factory_kwargs["dtype"]))
-            self._become(QuantizedLinear, delivery.pre_quant_scale)
-            if delivery.low_rank is not None:
-                self.keep_low_rank(*delivery.low_rank)
+                self._load_kitchen(weight, weight.stored, state_dict, prefix, *args)
+            smoothing = None if weight.smoothing is None else parameter(weight.smoothing[: self.in_features])
+            self.register_parameter("pre_quant_scale", smoothing)
+            if weight.low_rank is not None:
+                self.keep_low_rank(*weight.low_rank)
+            self.register_parameter("weight", self.weight)  # Now as a `QuantizedModule`.
             self.guard_weight()
+            weight.uses.add(PACKED)
 
-        def _become(self, mixin: type, smoothing: torch.Tensor | None) -> None:
-            _mix_in(self, Linear, mixin)
-            self.register_parameter("pre_quant_scale", None if smoothing is None else parameter(smoothing))
+        def _load_kitchen(
+            self, weight: LazyWeight, spec: KitchenLayerSpec, state_dict: StateDict, prefix: str, *args: Any
+        ) -> None:
+            """Stock's code loads each format that it knows, so a new one needs no update of ours."""
+            self.host_runs_format = spec.format in internals.host_formats()
+            if self.host_runs_format:
+                _check_shape(weight, spec, self.built_shape)
+                _unfold_for_host(spec, state_dict, prefix)
+                if not internals.quantizes_input(spec.format):
+                    state_dict.pop(f"{prefix}input_scale", None)  # Its kernel finds a scale for each token.
+                super()._load_from_state_dict(state_dict, prefix, *args)
+            else:
+                _load_packed(self, weight, self.factory_kwargs["dtype"], state_dict, prefix, *args)
+            self.declaration = spec.declaration
+            self.kept_exact_because = _exact_because(spec, options, disabled)
+            internals.set_full_precision(self, bool(self.kept_exact_because))
+            _mix_in(self, Linear, InputQuantizingLinear if internals.quantizes_input(spec.format) else KitchenLinear)
 
         def set_weight(self, weight: torch.Tensor, inplace_update: bool = False, **kwargs: Any) -> Any:
             # Hooks ask for an update in place, which stock refuses even for an unquantized layer.
@@ -131,51 +168,33 @@ def _linear_class(stock: type, options: Options, disabled: frozenset[str]) -> ty
     return Linear
 
 
-class PackedEmbedding(MovesParameters, QuantizedModule):
-    """Decodes only the rows that are looked up."""
-
-    pre_quant_scale = None
-    quant_format = None  # Newer hosts ask it of any quantized embedding.
-
-    def forward_comfy_cast_weights(self, input: torch.Tensor, out_dtype: torch.dtype | None = None) -> torch.Tensor:
-        dtype = out_dtype or self.weight.dtype
-        weight, bias, stream = internals.fetch_weights(self, input, dtype)
-        try:
-            table = weight.to(dtype) if isinstance(weight, QuantizedTensor) else weight
-            return F.embedding(input, table).to(dtype)
-        finally:
-            internals.release_weights(self, weight, bias, stream)
-
-    def set_weight(self, weight: torch.Tensor, *args: Any, return_weight: bool = False, **kwargs: Any) -> Any:
-        """It has no side branch, so a patched embedding is held as floats: rounding would bury the patch."""
-        moved = self.weight.to(weight.device)
-        if not torch.equal(weight, self.values(moved, weight.dtype)):
-            moved = weight.to(moved.dtype)
-        if return_weight:
-            return moved
-        self.weight = parameter(moved)
-        return None
+def _decodes_rows(weight: LazyWeight) -> bool:
+    """Whether single rows of this weight can be looked up without decoding the rest."""
+    if weight.smoothing is not None or weight.low_rank is not None:
+        return False
+    return isinstance(weight.stored, PackedWeight) or weight.stored.format == "int8_tensorwise"
 
 
-def _embedding_class(stock: type) -> type:
+def _embedding_class(stock: type, options: Options) -> type:
     class Embedding(stock):  # type: ignore[valid-type,misc]
         weight: Any
 
-        def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
-            _drop_marker(state_dict, prefix)
-            weight, dtype = state_dict.get(f"{prefix}weight"), _compute_dtype(self.weight.dtype)
-            if isinstance(weight, Pending) and weight.kept is None:
-                self.built_shape = self.num_embeddings, self.embedding_dim
-                if weight.delivery.is_plain and self.max_norm is None:
-                    delivery = _take_packed(self, state_dict, prefix, *args)
-                    self.weight = as_parameter(wrap(delivery.weight, dtype))
-                    _mix_in(self, Embedding, PackedEmbedding)
-                    return
-                weight.delivery.fit(self.built_shape)
-                state_dict[f"{prefix}weight"] = weight.unpack()
+        def _load_from_state_dict(self, state_dict: StateDict, prefix: str, *args: Any) -> None:
+            self.built_shape, self.options = (self.num_embeddings, self.embedding_dim), options
+            weight = _find_packed(state_dict, prefix)
+            if weight is not None and _decodes_rows(weight) and self.max_norm is None:
+                _load_packed(self, weight, _compute_dtype(self.weight.dtype), state_dict, prefix, *args)
+                self.declaration = getattr(weight.stored, "declaration", {})
+                _mix_in(self, Embedding, QuantizedEmbedding)
+                weight.uses.add(PACKED)
+                return
+            if weight is not None:
+                values = weight.expand_values()
+                if isinstance(weight.stored, PackedWeight):
+                    rows, columns = fit_weight(weight.stored, self.built_shape, weight.path, weight.layer).scheme.shape
+                    values = values[:rows, :columns]
+                state_dict[f"{prefix}weight"] = values
             super()._load_from_state_dict(state_dict, prefix, *args)
-            if isinstance(self.weight, QuantizedTensor):
-                self.weight = parameter(self.weight.to(dtype))
 
     return Embedding
 
@@ -191,6 +210,17 @@ def _experts_class(stock: type) -> type:
             if self.bias is not None:
                 self.bias = parameter(self.bias.to(self.factory_kwargs["dtype"]))
 
+        def _load_from_state_dict(self, state_dict: StateDict, prefix: str, *args: Any) -> None:
+            if (weight := _find_packed(state_dict, prefix)) is not None:
+                spec = weight.stored
+                is_plain = weight.smoothing is None
+                if is_plain and isinstance(spec, KitchenLayerSpec) and spec.format in internals.host_formats():
+                    _unfold_for_host(spec, state_dict, prefix)
+                    weight.uses.add(PACKED)
+                else:
+                    state_dict[f"{prefix}weight"] = weight.expand_values()
+            super()._load_from_state_dict(state_dict, prefix, *args)
+
         def can_use_quantized_matmul(self, *args: Any, **kwargs: Any) -> bool:
             return False  # As in our linear layers, the `matmul` option decides.
 
@@ -199,10 +229,12 @@ def _experts_class(stock: type) -> type:
 
 @cache
 def _operations(options: Options, disabled: frozenset[str]) -> type:
-    # ComfyUI's integer formats are loaded by its own code, which these classes inherit.
     exact = options.matmul == "exact"
     stock: Any = comfy.ops.mixed_precision_ops({}, torch.bfloat16, full_precision_mm=exact, disabled=disabled)
-    classes = {"Linear": _linear_class(stock.Linear, options, disabled), "Embedding": _embedding_class(stock.Embedding)}
+    classes = {
+        "Linear": _linear_class(stock.Linear, options, disabled),
+        "Embedding": _embedding_class(stock.Embedding, options),
+    }
     if hasattr(stock, "MoEExperts"):
         classes["MoEExperts"] = _experts_class(stock.MoEExperts)
     return type("Operations", (stock,), classes)

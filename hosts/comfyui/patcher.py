@@ -1,39 +1,107 @@
 """Keeps ComfyUI's patcher from merging LoRAs into quantized weights.
 
 Patches stay in `patcher.patches`, where clones, merges and other packs expect them. They are hidden from ComfyUI
-only while it loads or offloads the model, and are then attached to the layers. `patcher_state.py` has the states.
+only while it loads or offloads the model, and are then attached to the layers.
 """
 
 from __future__ import annotations
 
+import uuid
 import weakref
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from enum import Enum, auto
 from functools import cache, partial
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
+import comfy.controlnet
 import comfy.lora
 import comfy.utils
 import torch
-from comfy.patcher_extension import CallbacksMP
+from comfy.patcher_extension import CallbacksMP, WrappersMP
 
 from ...loaders.files.stamps import FileStamp, check_unchanged
 from .. import model_reports
-from ..lazy_weights import Deferred
 from . import internals
 from .adapters import Patch, has_effect
-from .linear import QuantizedLinear, packed_layers
-from .patcher_state import ModelState, View, Weights
+from .lazy_weights import LazyTensor
+from .linear import QuantizedLinear
 from .patches import attach, device_bytes
 from .saving import patched_values, saving_quantized_modules, without_scales
-from .storage import QuantizedModule, being_sized, quantized_modules
+from .storage import FOR_COPYING, FOR_SIZING, LOADED_BY_US, QuantizedModule, quantized_modules, state_dicts_for
 
 if TYPE_CHECKING:
     from comfy.model_patcher import ModelPatcher as _Host
 else:
     _Host = object
+
+
+class View(Enum):
+    """What one patcher shows of itself."""
+
+    WHOLE = auto()  # To nodes and clones: all of its patches, and sizes that count the LoRAs.
+    HOST = auto()  # To ComfyUI, while it loads or offloads: only the patches that it should merge.
+    # The same, until ComfyUI has restored the weights for new patches. It would move the whole model off the device
+    # and back for that.
+    HOST_RESTORING = auto()
+
+
+class Weights(Enum):
+    """What the last load had ComfyUI do to a model's weights."""
+
+    UNTOUCHED = auto()  # Nothing: every patch runs beside a layer.
+    PATCHED = auto()  # Merge the patches that do not.
+    BAKED = auto()  # Merge them all, for a node that reads the weights afterwards.
+
+
+@dataclass
+class ModelState:
+    weights: Weights = Weights.PATCHED
+    patches_uuid: Any = None  # Of our last load. The model itself is marked LOADED_BY_US.
+    stamps: tuple[FileStamp, ...] = ()  # Of the files that its weights are views of.
+
+    @classmethod
+    def of(cls, model: Any) -> ModelState:
+        return vars(model).setdefault("quantloader_state", cls())
+
+    def begin_load(self, model: Any, bake: bool) -> None:
+        if bake == (self.weights is Weights.BAKED):
+            return
+        self.weights = Weights.BAKED if bake else Weights.PATCHED
+        if internals.loaded_patches(model) is not None:
+            internals.set_loaded_patches(model, uuid.uuid4())  # No clone's, so ComfyUI restores the weights.
+
+    def forget_untouched(self) -> None:
+        if self.weights is Weights.UNTOUCHED:
+            self.weights = Weights.PATCHED
+
+    def skip_reload_if_untouched(self, model: Any, patches_uuid: Any, host_patches: bool) -> None:
+        """New patches make dynamic VRAM send every weight again, which is needless if all of them are ours."""
+        if self.weights is Weights.BAKED:
+            return
+        loaded = internals.loaded_patches(model)
+        still_ours = loaded is not None and loaded == self.patches_uuid
+        if still_ours and self.weights is Weights.UNTOUCHED and not host_patches:
+            internals.set_loaded_patches(model, patches_uuid)
+        self.weights = Weights.PATCHED if host_patches else Weights.UNTOUCHED
+
+    @contextmanager
+    def lent_to_host(self, model: Any) -> Iterator[None]:
+        """Another pack's clone can share our `patches_uuid`. Neither may take the other's load for its own."""
+        loaded = internals.loaded_patches(model)
+        if loaded == LOADED_BY_US:
+            internals.set_loaded_patches(model, self.patches_uuid)
+        elif loaded is not None:
+            internals.set_loaded_patches(model, uuid.uuid4())
+        try:
+            yield
+        finally:
+            if (loaded := internals.loaded_patches(model)) is not None:
+                self.patches_uuid = loaded
+                internals.set_loaded_patches(model, LOADED_BY_US)
 
 
 class SideBranchPatcher(_Host):
@@ -46,19 +114,19 @@ class SideBranchPatcher(_Host):
     def _state(self) -> ModelState:
         return ModelState.of(self.model)
 
-    def _is_diverted(self, key: str, layer: QuantizedLinear) -> bool:
+    def _is_diverted(self, key: str, layer: QuantizedModule) -> bool:
         if self._state.weights is Weights.BAKED:
             return False
         # ComfyUI knows nothing of these when it patches an offloaded weight.
         if layer.pre_quant_scale is not None or layer.low_rank is not None:
             return True
-        if layer.options.lora_mode == "merge":
+        if layer.options.lora_mode == "merge" and isinstance(layer, QuantizedLinear):
             return False
         # Flux learns of a control LoRA from the new width of its input layer's weight.
         built = SimpleNamespace(shape=layer.built_shape)
         return comfy.lora.calculate_shape(self.patches.get(key, ()), built, key) == built.shape
 
-    def _patches_of(self, key: str, layer: QuantizedLinear) -> list[Patch]:
+    def _patches_of(self, key: str, layer: QuantizedModule) -> list[Patch]:
         patches = list(self.patches.get(key, ())) if self._is_diverted(key, layer) else []
         active = {hook.hook_ref: hook.strength for hook in getattr(self.current_hooks, "hooks", ())}
         for hook_ref, hook_patches in self.hook_patches.items():
@@ -69,7 +137,7 @@ class SideBranchPatcher(_Host):
                     patches.append((0.0, value, 1.0, *rest))
         return patches
 
-    def _compute_dtype(self, layer: QuantizedLinear) -> torch.dtype:
+    def _compute_dtype(self, layer: QuantizedModule) -> torch.dtype:
         forced = self.object_patches.get("manual_cast_dtype") or getattr(self.model, "manual_cast_dtype", None)
         return forced or layer.weight.dtype
 
@@ -77,14 +145,18 @@ class SideBranchPatcher(_Host):
         if internals.loaded_patches(self.model) is None:
             return
         left_kernel: Counter[str] = Counter()
-        for key, layer in packed_layers(self.model).items():
+        for key, layer in quantized_modules(self.model).items():
             had_left, patches = layer.left_kernel, self._patches_of(key, layer)
             layer.loaded_in, layer.activation_dtype = weakref.ref(self.model), self._compute_dtype(layer)
             attach(layer, key, patches, tuple(layer.weight.shape), self.load_device, layer.activation_dtype)
             layer.guard_weight(key, list(filter(has_effect, patches)))
+            is_merged = key in self.patches and not self._is_diverted(key, layer)
+            if layer.merged_patches != (merged := self.patches_uuid if is_merged else None):
+                layer.merged_patches = merged
+                layer.forget_weight()  # Dynamic VRAM merges into its own copy, and assigns nothing.
             if layer.host_functions():
                 layer.left_kernel, layer.lora_note = True, "patched on the fly (by ComfyUI)"
-            elif key in self.patches and not self._is_diverted(key, layer):
+            elif is_merged:
                 layer.lora_note = "merged and rounded again"
             if layer.left_kernel and not had_left:
                 left_kernel[layer.lora_note] += 1
@@ -94,12 +166,12 @@ class SideBranchPatcher(_Host):
     def _wanted_lora_bytes(self) -> int:
         return sum(
             device_bytes(layer, self._patches_of(key, layer), tuple(layer.weight.shape), self._compute_dtype(layer))
-            for key, layer in packed_layers(self.model).items()
+            for key, layer in quantized_modules(self.model).items()
             if self.patches or self.hook_patches or layer.low_rank is not None
         )
 
     def _held_lora_bytes(self) -> int:
-        return sum(layer.lora_bytes for layer in packed_layers(self.model).values())
+        return sum(layer.lora_bytes for layer in quantized_modules(self.model).values())
 
     @contextmanager
     def _host_view(self, then_attach: bool = True) -> Iterator[None]:
@@ -107,15 +179,14 @@ class SideBranchPatcher(_Host):
         if self._view is not View.WHOLE:
             yield
             return
-        layers, patches = packed_layers(self.model), self.patches
+        layers, patches = quantized_modules(self.model), self.patches
         for layer in layers.values():
             layer.stop_watching()  # A model that loads another from within its own call may be offloaded meanwhile.
-        for module in quantized_modules(self.model).values():
-            module.rewrap()
+            layer.rewrap()
         self.patches = {k: v for k, v in patches.items() if k not in layers or not self._is_diverted(k, layers[k])}
         self._view = View.HOST
         try:
-            with self._state.lent_to_host(self.model), being_sized(layers.values()):
+            with self._state.lent_to_host(self.model), state_dicts_for(FOR_SIZING, layers.values()):
                 yield
         finally:
             self.patches, self._view = patches, View.WHOLE
@@ -181,11 +252,11 @@ class SideBranchPatcher(_Host):
         with self._host_view(then_attach=False):
             super().unpatch_model(None if stays else device_to, unpatch_weights)
         if not stays:
-            for layer in packed_layers(self.model).values():
+            for layer in quantized_modules(self.model).values():
                 layer.drop_patches()
 
     def get_combined_hook_patches(self, hooks: Any) -> dict[str, list[Patch]]:
-        layers = packed_layers(self.model)
+        layers = quantized_modules(self.model)
         return {key: each for key, each in super().get_combined_hook_patches(hooks).items() if key not in layers}
 
     def patch_hooks(self, hooks: Any) -> None:
@@ -211,7 +282,7 @@ class SideBranchPatcher(_Host):
             layer = comfy.utils.get_attr(self.model, key.removesuffix(".weight"))
             if isinstance(layer, QuantizedModule) and return_weight:
                 return patched_values(self, key, layer)
-            if isinstance(layer, QuantizedLinear) and self._is_diverted(key, layer):
+            if isinstance(layer, QuantizedModule) and self._is_diverted(key, layer):
                 return None
         return super().patch_weight_to_device(key, device_to, inplace_update, return_weight, *args, **kwargs)
 
@@ -224,7 +295,7 @@ class SideBranchPatcher(_Host):
             state[key] = module.weight
             # Extract and Save Lora expects a loaded layer's weight to hold its patches.
             if key in self.patches and internals.is_resident(module):
-                state[key] = Deferred(module.weight.shape, partial(patched_values, self, key, module))
+                state[key] = LazyTensor(module.weight.shape, partial(patched_values, self, key, module))
         return state
 
     def model_state_dict_for_saving(self, model: Any = None, prefix: str = "") -> dict[str, torch.Tensor]:
@@ -248,11 +319,31 @@ def _on_clone(source: Any, clone: Any) -> None:
         clone.__class__ = _with_mixin(clone.__class__)
 
 
+def _uses_control_lora(conditions: dict[str, Any]) -> bool:
+    controls = [each.get("control") for listed in conditions.values() for each in listed or ()]
+    while controls := [each for each in controls if each is not None]:
+        if any(isinstance(each, comfy.controlnet.ControlLora) for each in controls):
+            return True
+        controls = [each.previous_controlnet for each in controls]
+    return False
+
+
+def _sample(executor: Any, *args: Any, **kwargs: Any) -> Any:
+    """As a run starts, a Control-LoRA builds itself from the state dict of the U-Net's first half."""
+    guider, copied = executor.class_obj, []
+    if _uses_control_lora(guider.conds):
+        modules = quantized_modules(guider.model_patcher.model)
+        copied = [module for key, module in modules.items() if ".output_blocks." not in key]
+    with state_dicts_for(FOR_COPYING, copied):
+        return executor(*args, **kwargs)
+
+
 def adopt(patcher: Any, stamps: Sequence[FileStamp] = ()) -> None:
     internals.check_patcher(patcher)
     ModelState.of(patcher.model).stamps = tuple(stamps)
     patcher.size = 0  # It may have been measured before the weights arrived.
-    with being_sized(packed_layers(patcher.model).values()):
+    with state_dicts_for(FOR_SIZING, quantized_modules(patcher.model).values()):
         patcher.model_size()  # It keeps the result.
     patcher.__class__ = _with_mixin(patcher.__class__)
     patcher.add_callback_with_key(CallbacksMP.ON_CLONE, "quantloader", _on_clone)
+    patcher.add_wrapper_with_key(WrappersMP.OUTER_SAMPLE, "quantloader", _sample)

@@ -5,6 +5,7 @@ A sampler is given only its own part of the schedule. Wan 2.2's second one, whic
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from collections.abc import Callable
 from typing import Any
 
@@ -16,34 +17,19 @@ from ...ops.select import selector
 from .. import model_reports
 
 _KEY = "quantloader.precise_steps"
-_BISECTIONS = 20
-
-
-def _place_in_storage(sigmas: torch.Tensor) -> tuple[int, int] | None:
-    """KSampler (Advanced), SplitSigmas and `denoise` slice the whole schedule, which the slice's memory still holds."""
-    length = sigmas.untyped_storage().nbytes() // sigmas.element_size()
-    if length <= len(sigmas) or sigmas.stride() != (1,):
-        return None
-    whole = sigmas.as_strided((length,), (1,), 0)
-    noisy = whole[whole != 0]  # A sampler that leaves no noise writes a zero over its last sigma.
-    is_schedule = bool((noisy[:-1] >= noisy[1:]).all()) and bool(whole[-1] == 0)
-    return (int(sigmas.storage_offset()), length - 1) if is_schedule else None
+_LEVELS = 1 << 20
 
 
 def _progress(sigma: float, percent_to_sigma: Callable[[float], float]) -> float:
-    """How far along the model's own noise levels `sigma` lies, from 0 to 1."""
-    low, high = 0.0, 1.0
-    for _ in range(_BISECTIONS):
-        middle = (low + high) / 2
-        low, high = (middle, high) if percent_to_sigma(middle) > sigma else (low, middle)
-    return low
+    """How far along the model's own noise levels `sigma` lies, from 0 to 1: the inverse of `percent_to_sigma`."""
+    return bisect_left(range(_LEVELS), -sigma, key=lambda level: -percent_to_sigma(level / _LEVELS)) / _LEVELS
 
 
 def place_in_schedule(sigmas: torch.Tensor, percent_to_sigma: Callable[[float], float]) -> tuple[int, int]:
-    """The number of steps before these sigmas, and the number of steps in the whole schedule."""
-    if (place := _place_in_storage(sigmas)) is not None:
-        return place
-    # A copy, or typed by hand. Take the rest of the schedule to have steps of the same size.
+    """The number of steps before these sigmas, and in the whole schedule, if its other steps are of the same size.
+
+    Counting steps, and not comparing noise levels, keeps any scheduler's four steps at full speed by default.
+    """
     steps = len(sigmas) - 1
     start, end = (_progress(float(sigma), percent_to_sigma) for sigma in (sigmas[0], sigmas[-1]))
     if end <= start:  # It adds noise.

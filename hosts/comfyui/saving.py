@@ -62,7 +62,7 @@ def _merged_tensors(patcher: Any, modules: dict[str, QuantizedModule]) -> dict[s
                 weight = wanted.to(weight.dtype)
             else:
                 change += (wanted - module.values(weight, torch.float32)).square().sum().item()
-                weight = module.requantized(wanted, weight)
+                weight = module.requantize(wanted, weight)
                 noise += (wanted - module.values(weight, torch.float32)).square().sum().item()
         stored = module.stored_as(prefix, weight.to("cpu"), low_rank)
         tensors |= {name: tensor.cpu() for name, tensor in stored.items()}

@@ -1,18 +1,30 @@
-"""How ComfyUI moves, patches and saves a module whose weight is quantized."""
+"""How ComfyUI fetches, moves, patches and saves a module whose weight is quantized."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+import logging
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from comfy_kitchen.tensor import QuantizedTensor
 
-from ...loaders.save import LOW_RANK_KEYS, layer_tensors
-from ...ops.tensor.layout import as_parameter, is_packed, unwrap
-from ...ops.tensor.merging import merged_tensor
-from ..layer import PackedLayer
+from ...loaders.options import Options
+from ...loaders.save import LOW_RANK_KEYS, declaration_tensor, layer_tensors
+from ...ops.tensor.layout import as_parameter, is_packed, merge_into_tensor, unwrap
+from ..bypass import Watched
+from ..layer import Factors, PackedLayer
+from . import internals
+from .adapters import Patch
+from .patches import patched
+
+# A model's mark of its loaded patches while our patcher has it loaded. Any other patcher replaces it.
+LOADED_BY_US = "quantloader"
+
+# What a module's `state_dict` is asked for.
+FOR_SAVING, FOR_SIZING, FOR_COPYING = "saving", "sizing", "copying"
 
 
 def parameter(tensor: torch.Tensor) -> torch.Tensor:
@@ -40,42 +52,118 @@ class MovesParameters:
         return self
 
 
-class QuantizedModule(PackedLayer):
+class _WholeWeight:
+    """A weight function. It gives host code that fetches the weight and multiplies by hand all that the layer adds."""
+
+    def __init__(self, module: QuantizedModule) -> None:
+        self.module = weakref.ref(module)
+
+    def __call__(self, weight: torch.Tensor) -> torch.Tensor:
+        module = self.module()
+        if module is None:
+            return weight
+        module.stop_watching()
+        if not torch.compiler.is_compiling() and not module.host_functions():
+            module.multiplied_by_hand = True
+        return module.whole_weight(weight, weight.dtype)
+
+
+class QuantizedModule(Watched, PackedLayer):
     """A mixin for a linear layer or an embedding, with a weight in our layouts or in kitchen's."""
 
-    weight: Any
     bias: Any
+    options: Options
     built_shape: tuple[int, int]  # A control LoRA can widen the weight.
-    is_being_sized = False
+    declaration: dict[str, Any]  # The `comfy_quant` of a weight in kitchen's layouts.
+    kept_exact_because = ""  # Why we keep such a weight off its kernel, if we do.
+    loaded_in: weakref.ref[torch.nn.Module] | None = None  # The model, once our patcher has loaded it.
+    activation_dtype: torch.dtype | None = None  # The model's, as of that load.
+    merged_patches: Any = None  # The `patches_uuid` of that load, if it had ComfyUI merge patches into this weight.
+    multiplied_by_hand = False
+    state_dict_use = FOR_SAVING
+    _key = ""
+    _patches: Sequence[Patch] = ()  # Those that run beside the weight.
+    _has_whole_weight = False
 
-    def stored_as(
-        self, prefix: str, weight: torch.Tensor, low_rank: tuple[torch.Tensor, torch.Tensor] | None = None
-    ) -> dict[str, torch.Tensor]:
+    @property
+    def host_reads_codes(self) -> bool:
+        return internals.is_streamed(self)
+
+    @property
+    def needs_forward(self) -> bool:
+        """Whether a fused path of the host, which skips `forward`, would lose something."""
+        return True
+
+    def whole_weight(self, weight: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+        """What `weight` stands for in this module, with the patches that run beside it."""
+        values = self.values(weight, dtype)
+        return patched(self._key, self._patches, values) if self._patches else values
+
+    def host_functions(self) -> list[internals.WeightFunction]:
+        return [each for each in internals.weight_functions(self) if not isinstance(each, _WholeWeight)]
+
+    def fetch_stored(self, input: torch.Tensor, dtype: torch.dtype) -> tuple[Any, Any, Any]:
+        """`internals.fetch_weights` for our own code, which wants the weight as it is stored."""
+        if self._patches and self.loaded_in is not None and not torch.compiler.is_compiling():
+            _drop_patches_if_taken_over(self.loaded_in())
+        if not self._has_whole_weight:
+            return internals.fetch_weights(self, input, dtype)
+        self.stop_watching()
+        functions = internals.weight_functions(self)
+        internals.set_weight_functions(self, self.host_functions())
+        try:
+            return internals.fetch_weights(self, input, dtype)
+        finally:
+            internals.set_weight_functions(self, functions)
+
+    def guard_weight(self, key: str = "", patches: Sequence[Patch] = ()) -> None:
+        """Readies the module for host code that goes round `forward`. `patches` are those that run beside it."""
+        self._key, self._patches = key, patches
+        self._has_whole_weight = self.is_more_than_its_weight
+        self.multiplied_by_hand = self.multiplied_by_hand and (self._has_whole_weight or bool(self.lora_note))
+        whole = [_WholeWeight(self)] if self._has_whole_weight else []
+        internals.set_weight_functions(self, [*whole, *self.host_functions()])
+        internals.force_forward(self, "layer", self.needs_forward)
+
+    def drop_patches(self) -> None:
+        self.free_lora()
+        self.guard_weight()
+
+    def register_parameter(self, name: str, param: Any) -> None:
+        """Every assignment of a new weight comes through here. A move does not."""
+        if name == "weight":
+            self.forget_weight()
+            param = as_parameter(param) if isinstance(param, QuantizedTensor) else param
+        super().register_parameter(name, param)  # type: ignore[misc]
+
+    def stored_as(self, prefix: str, weight: torch.Tensor, low_rank: Factors | None = None) -> dict[str, torch.Tensor]:
         """The tensors that a file holds for this module, but for its bias, with this weight and low-rank term."""
         if not isinstance(weight, QuantizedTensor):
             return {f"{prefix}weight": weight}
         if is_packed(weight):
-            if low_rank is None and self.low_rank is not None:
-                up, down = self.low_rank.form.tensors
-                low_rank = down, up
-            return layer_tensors(prefix, unwrap(weight), self.pre_quant_scale, low_rank)
-        stock: dict[str, torch.Tensor] = super().state_dict(prefix=prefix)  # type: ignore[misc]
-        stock.pop(f"{prefix}bias", None)
-        return stock | weight.state_dict(f"{prefix}weight")
+            return layer_tensors(prefix, unwrap(weight), self.pre_quant_scale, low_rank or self.factors)
+        tensors = {prefix + name: self._parameters.get(name) for name in ("input_scale", "pre_quant_scale")}
+        tensors[f"{prefix}comfy_quant"] = declaration_tensor(self.declaration)
+        tensors |= weight.state_dict(f"{prefix}weight")
+        return {key: tensor for key, tensor in tensors.items() if tensor is not None}
 
     def state_dict(self, *args: Any, destination: Any = None, prefix: str = "", **kwargs: Any) -> Any:
-        """ComfyUI also adds these up for the layer's size."""
-        state = {} if destination is None else destination
-        state.update(self.stored_as(prefix, self.weight))
-        if self.is_being_sized:
+        state, weight = {} if destination is None else destination, self._parameters["weight"]
+        if self.state_dict_use != FOR_COPYING:
+            state.update(self.stored_as(prefix, weight))
+        elif self.is_more_than_its_weight or self.kept_exact_because:
+            state[f"{prefix}weight"] = self.whole_weight(weight, torch.float32).to("cpu", weight.dtype)
+        else:
+            state[f"{prefix}weight"] = weight
+        if self.state_dict_use == FOR_SIZING:  # A low-rank term goes to the GPU as LoRAs do, and counts as one.
             for key in LOW_RANK_KEYS:
                 state.pop(prefix + key, None)
         if self.bias is not None:
             state[f"{prefix}bias"] = self.bias
         return state
 
-    def requantized(self, values: torch.Tensor, like: QuantizedTensor) -> QuantizedTensor:
-        return merged_tensor(self.without_low_rank(values), like, self.pre_quant_scale)
+    def requantize(self, values: torch.Tensor, like: QuantizedTensor) -> QuantizedTensor:
+        return merge_into_tensor(self.without_low_rank(values), like, self.pre_quant_scale)
 
     def convert_weight(self, weight: torch.Tensor, **_: Any) -> torch.Tensor:
         """ComfyUI's first step in merging a patch into this layer, or this layer into another model."""
@@ -86,33 +174,34 @@ class QuantizedModule(PackedLayer):
     ) -> Any:
         moved = self.weight.to(weight.device)
         if weight.shape != self.built_shape:
-            moved = weight.to(moved.dtype)
-        # Dynamic VRAM moves small layers by converting and setting them, with no patch between.
-        elif not torch.equal(weight, self.values(moved, weight.dtype)):
-            moved = self.requantized(weight, moved)
+            new = weight.to(moved.dtype)
+        elif torch.equal(weight, self.values(moved, weight.dtype)):
+            new = moved  # Dynamic VRAM moves small layers by converting and setting them, with no patch between.
+        else:
+            new = self.requantize(weight, moved)
         if return_weight:
-            return moved
-        self.weight = parameter(moved)
-        self.forget_weight()
+            return new
+        self.weight = parameter(new)  # type: ignore[misc]
         return None
 
     def rewrap(self) -> None:
         """ComfyUI's `nn.Parameter(weight)` raises for a weight that was made outside `inference_mode`."""
-        if self.weight.is_inference() != torch.is_inference_mode_enabled():
-            self.weight = parameter(self.weight)
+        weight = self._parameters["weight"]
+        if weight.is_inference() != torch.is_inference_mode_enabled():
+            self._parameters["weight"] = parameter(weight)
 
 
 @contextmanager
-def being_sized(modules: Iterable[QuantizedModule]) -> Iterator[None]:
-    """Leaves low-rank terms out of the sizes that ComfyUI finds. They go to the card as LoRAs do, and count as such."""
-    with_terms = [module for module in modules if module.low_rank is not None]
-    for module in with_terms:
-        module.is_being_sized = True
+def state_dicts_for(use: str, modules: Iterable[QuantizedModule]) -> Iterator[None]:
+    """ComfyUI adds up a state dict for a layer's size, and a Control-LoRA copies the weights in it without scales."""
+    before = {module: module.state_dict_use for module in modules}
+    for module in before:
+        vars(module)["state_dict_use"] = use
     try:
         yield
     finally:
-        for module in with_terms:
-            module.is_being_sized = False
+        for module, earlier in before.items():
+            vars(module)["state_dict_use"] = earlier
 
 
 def quantized_modules(model: torch.nn.Module, kind: type = QuantizedModule) -> dict[str, Any]:
@@ -122,3 +211,13 @@ def quantized_modules(model: torch.nn.Module, kind: type = QuantizedModule) -> d
         for name, module in model.named_modules()
         if isinstance(module, kind)
     }
+
+
+def _drop_patches_if_taken_over(model: Any) -> None:
+    """A patcher that another pack built knows nothing of side branches, and applies its own patches."""
+    if model is None or internals.loaded_patches(model) == LOADED_BY_US:
+        return
+    logging.warning("quantloader: Another pack's patcher has taken over the model. It will merge any LoRAs, with loss.")
+    for module in quantized_modules(model).values():
+        module.drop_patches()
+        module.lora_note, module.left_kernel = "", False

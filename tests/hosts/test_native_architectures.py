@@ -64,11 +64,3 @@ def test_launch_flags_for_the_dtype_keep_the_kernel_and_the_lora(tmp_path, monke
     monkeypatch.setattr(comfy.utils, "DISABLE_MMAP", True)
     assert relative_error(sample(with_lora(load(tmp_path / "quantized.safetensors"), lora)), expected) < 0.05
     assert kernel_calls() == {"cpu": LAYERS * STEPS}
-
-
-def test_a_layer_that_the_file_lacks_is_reported(tmp_path):
-    state = {key: value for key, value in models.wan().items() if key != "blocks.1.cross_attn.o.weight"}
-    save_file(reference.quantize_state(state)[0], tmp_path / "q.safetensors")
-    model = load(tmp_path / "q.safetensors")
-    (warning,) = latest_report(str(tmp_path / "q.safetensors"), Options()).warnings
-    assert "blocks.1.cross_attn.o" in warning.message and sample(model).isfinite().all()

@@ -116,8 +116,8 @@ def test_a_layer_that_is_dequantized_compiles_whole(tmp_path, format, matmul, ki
 
 def test_a_format_that_a_later_host_adds_keeps_its_kernel_under_a_lora(tmp_path, monkeypatch):
     """Stock quantizes the input itself for such a format, as it does for its FP8."""
-    ours, twin, state = pair(tmp_path, "int8")
     monkeypatch.setitem(comfy.quant_ops.QUANT_ALGOS["int8_tensorwise"], "quantize_input", True)
+    ours, twin, state = pair(tmp_path, "int8")
     lora = models.lora(state, 0.5)
     result, calls = counted(monkeypatch, with_lora(ours, lora))
     assert relative_error(result, sample(with_lora(twin, lora))) < 0.02 and calls == UNFUSED
@@ -186,9 +186,10 @@ def test_the_report_gives_size_kernel_and_loras(tmp_path):
 def test_hooks_can_be_made_to_see_the_fused_layer(tmp_path, monkeypatch, loader):
     pair(tmp_path)
     model, seen = loader(tmp_path), []
-    model.model.diffusion_model.blocks[0].ffn[2].register_forward_hook(lambda *_: seen.append(1))
+    hook = model.model.diffusion_model.blocks[0].ffn[2].register_forward_hook(lambda *_: seen.append(1))
     with calling_forward(model.model):
         hooked, calls = counted(monkeypatch, model)
+    hook.remove()
     assert len(seen) == STEPS and calls == UNFUSED
     result, calls = counted(monkeypatch, model)
-    assert len(seen) == STEPS and calls == AS_STOCK and torch.equal(result, hooked)
+    assert calls == AS_STOCK and torch.equal(result, hooked)

@@ -9,7 +9,8 @@ from comfy.patcher_extension import CallbacksMP
 from comfy_extras.nodes_model_merging import ModelMergeSimple
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from quantloader.hosts.comfyui.patcher import SideBranchPatcher, packed_layers
+from quantloader.hosts.comfyui.linear import packed_layers
+from quantloader.hosts.comfyui.patcher import SideBranchPatcher
 from quantloader.hosts.model_reports import latest_report
 from quantloader.loaders.options import Options
 from support import models, reference
@@ -67,7 +68,7 @@ def test_loras_stack_into_one_branch(pair, tmp_path):
 
     assert effect_error(ours, twin, stack) < 0.01
     sample(stack(ours))
-    assert {branch.rank for branch in branches(ours)} == {7}
+    assert {int(branch.down.any(0).sum()) for branch in branches(ours)} == {7}
     assert report(tmp_path).loras == {"side branch": LAYERS}
 
 
@@ -174,9 +175,14 @@ def test_a_new_strength_moves_and_rebuilds_nothing(pair):
     ours.offload_device = torch.device("cpu", 0)  # Moving there makes real copies.
     first = with_lora(ours, lora)
     sample(first)
-    before = branches(ours), [layer.weight.data_ptr() for layer in packed_layers(ours.model).values()]
+
+    def addresses():
+        layers = packed_layers(ours.model).values()
+        return [each.data_ptr() for layer in layers for each in (layer.weight._qdata, *layer.side_branch[:2])]
+
+    before = addresses()
     result = sample(with_lora(ours, lora, 0.5))
-    assert before == (branches(ours), [layer.weight.data_ptr() for layer in packed_layers(ours.model).values()])
+    assert before == addresses()
     assert relative_error(result, sample(with_lora(twin, lora, 0.5))) < 1e-5
 
 

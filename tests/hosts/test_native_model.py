@@ -21,9 +21,8 @@ from quantloader.loaders.options import Options
 from quantloader.nodes.loaders import ModelLoader
 from quantloader.ops.tensor.layout import unwrap
 from support import models, reference
-from support.emulator import emulate
 from support.integer_layers import kitchen_kernel_calls
-from support.native import STEPS, load, load_pair, sample, with_lora
+from support.native import STEPS, load, load_pair, sample
 from support.reference import MIXED, WRITERS, quantize_state, relative_error
 
 pytestmark = pytest.mark.usefixtures("like_a_prompt")
@@ -36,33 +35,11 @@ def matrices(state):
     return [key.removesuffix(".weight") for key, value in state.items() if value.dim() == 2]
 
 
-@pytest.mark.parametrize(("matmul", "route"), [("auto", "cpu"), ("exact", "exact")])
-def test_mixed_wan_matches_its_twin(tmp_path, kernel_calls, matmul, route):
+@pytest.mark.parametrize(("matmul", "kernel"), [("auto", "cpu"), ("exact", "exact")])
+def test_mixed_wan_matches_its_twin(tmp_path, kernel_calls, matmul, kernel):
     ours, twin, _ = load_pair(tmp_path, writers=(*WRITERS.values(), reference.smoothed_nvfp4), matmul=matmul)
     assert relative_error(sample(ours), sample(twin)) < 1e-5
-    assert kernel_calls() == {route: LAYERS * STEPS}
-
-
-@pytest.mark.parametrize(
-    ("card", "routes"),
-    [
-        ((8, 9), ("fp8-scaled", "fp8-triton", "int8")),
-        ((10, 0), ("fp8-scaled", "fp8-triton", "nvfp4")),
-        ((12, 0), ("fp8-mx", "fp8-triton-mx", "nvfp4")),
-    ],
-)
-def test_each_format_takes_its_own_route_on_an_emulated_card(tmp_path, kernel_calls, little_vram, card, selector):
-    ours, twin, state = load_pair(tmp_path, models.wan(blocks=1))
-    lora = models.lora(state, 0.5)
-    expected = sample(with_lora(twin, lora))
-    with emulate(card):
-        for budget in (1e9, 0.1):
-            little_vram(budget)
-            assert 1e-4 < relative_error(sample(with_lora(ours, lora)), expected) < 0.05
-            assert kernel_calls() == dict(zip(selector, (4 * STEPS, 3 * STEPS, 3 * STEPS), strict=True))
-        report = latest_report(str(tmp_path / "quantized.safetensors"), Options())
-    assert {layer.route for layer in report.layers} == {*selector, "torch"}
-    assert relative_error(sample(twin), expected) > 0.1
+    assert kernel_calls() == {kernel: LAYERS * STEPS}
 
 
 def test_detection_sees_the_logical_width_of_an_all_nvfp4_flux(tmp_path, kernel_calls):
@@ -101,7 +78,7 @@ def test_quantizing_on_load(tmp_path, kernel_calls):
     assert kernel_calls() == {"cpu": LAYERS * STEPS}
 
 
-def test_quantizing_on_load_stays_off_a_card_that_comfyui_does_not_use(tmp_path, monkeypatch):
+def test_quantizing_on_load_stays_off_a_gpu_that_comfyui_does_not_use(tmp_path, monkeypatch):
     load_pair(tmp_path)
     with monkeypatch.context() as patch:  # As under --cpu. Any use of CUDA raises on a machine that has none.
         patch.setattr(torch.cuda, "is_available", lambda: True)
@@ -264,4 +241,4 @@ def test_loading_shows_progress_and_can_be_cancelled(tmp_path, monkeypatch):
     monkeypatch.setattr(comfy.utils, "PROGRESS_BAR_HOOK", cancel)
     with pytest.raises(comfy.model_management.InterruptProcessingException):
         load(tmp_path / "quantized.safetensors")
-    assert updates == [(1, len(models.wan()))]
+    assert updates == [(1, LAYERS)]

@@ -50,7 +50,7 @@ def precise_calls(monkeypatch):
     return calls
 
 
-@pytest.mark.parametrize("scheduler", ["simple", "karras"])
+@pytest.mark.parametrize("scheduler", ["simple", "beta"])
 @pytest.mark.parametrize(("share", "count"), [(0.0, 0), (0.3, 3), (0.75, 7), (1.0, 10)])
 def test_two_samplers_count_as_one_schedule(tmp_path, precise_calls, share, count, scheduler):
     ours = model(tmp_path, precise_steps=share).clone()
@@ -59,21 +59,28 @@ def test_two_samplers_count_as_one_schedule(tmp_path, precise_calls, share, coun
     assert precise_calls == [step < count for step in range(10)]
 
 
-def test_the_default_does_not_slow_four_steps(tmp_path, precise_calls):
-    sample_part(model(tmp_path), 4)
-    assert precise_calls == [False] * 4
+@pytest.mark.parametrize(("options", "expected"), [({}, 0), ({"precise_steps": 0.25}, 1)])
+def test_the_default_does_not_slow_four_steps_and_a_quarter_spares_one(tmp_path, precise_calls, options, expected):
+    ours = model(tmp_path, **options)
+    runs = [(scheduler, [(0, 4)]) for scheduler in ("simple", "normal", "beta", "karras", "linear_quadratic")]
+    runs += [(scheduler, [(0, 2), (2, 4)]) for scheduler in ("simple", "beta")]
+    for scheduler, parts in runs:
+        precise_calls.clear()
+        for start, end in parts:
+            sample_part(ours, 4, start, end, scheduler)
+        assert precise_calls == [step < expected for step in range(4)], (scheduler, parts)
 
 
 @pytest.mark.parametrize("shift", [1.0, 8.0])
 @pytest.mark.parametrize(("start", "end"), [(0, 20), (0, 10), (10, 20), (3, 7)])
-def test_copied_sigmas_are_placed_by_their_noise_level(shift, start, end):
+def test_sigmas_are_placed_by_their_noise_level(shift, start, end):
     sampling = comfy.model_sampling.ModelSamplingDiscreteFlow()
     sampling.set_parameters(shift)
-    sigmas = comfy.samplers.calculate_sigmas(sampling, "simple", 20)[start : end + 1].clone()
+    sigmas = comfy.samplers.calculate_sigmas(sampling, "simple", 20)[start : end + 1]
     assert place_in_schedule(sigmas, sampling.percent_to_sigma) == (start, 20)
 
 
-def test_first_steps_leave_the_4_bit_kernel_with_no_recompilation_and_the_card_says_so(tmp_path, kernel_calls):
+def test_first_steps_leave_the_4_bit_kernel_with_no_recompilation_and_the_report_says_so(tmp_path, kernel_calls):
     torch._dynamo.reset()
     counters.clear()
     ours = model(tmp_path, precise_steps=0.5).clone()

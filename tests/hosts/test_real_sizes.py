@@ -29,8 +29,8 @@ def test_s2v_gives_its_audio_attention_the_format_and_spares_its_modulation():
     attention, modulation = (
         layers[f"audio_injector.{name}"].scheme for name in ("injector.3.q", "injector_adain_layers.3.linear")
     )
-    assert (attention.format, attention.full_precision) == ("nvfp4", False)
-    assert (modulation.format, modulation.full_precision) == ("fp8-tensor", True)
+    assert (attention.variant, attention.full_precision) == ("nvfp4", False)
+    assert (modulation.variant, modulation.full_precision) == ("fp8-tensor", True)
 
 
 def mixed(name, gigabytes, **options):

@@ -23,7 +23,7 @@ from quantloader.hosts.comfyui.operations import operations
 from quantloader.hosts.model_reports import latest_report
 from quantloader.loaders.options import Options
 from quantloader.nodes.loaders import TextEncoderLoader
-from quantloader.nodes.previews import preview
+from quantloader.nodes.reports import preview
 from quantloader.ops.tensor.layout import is_packed
 from support import dynamic_vram, models, reference
 from support.models import clip_l
