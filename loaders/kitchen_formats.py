@@ -31,8 +31,9 @@ def _grouped_integers(bits: int) -> KitchenFormat:
     )
 
 
+INT8_LABEL, AWQ_LABEL = "int8_tensorwise", "awq_w4a16"
 INTEGER_FORMATS = {
-    "int8_tensorwise": KitchenFormat(
+    INT8_LABEL: KitchenFormat(
         "TensorWiseINT8Layout", 8, {"scale": "weight_scale"}, settings={"convrot": False, "convrot_groupsize": 256}
     ),
     "convrot_w4a4": KitchenFormat(
@@ -43,6 +44,9 @@ INTEGER_FORMATS = {
     ),
     "asym_w4a8_int8": _grouped_integers(4),
     "w6a8_int8": _grouped_integers(6),
+    AWQ_LABEL: KitchenFormat(
+        "TensorCoreAWQW4A16Layout", 4, {"scale": "weight_scale", "zeros": "weight_zeros"}, settings={"group_size": 64}
+    ),
 }
 
 
@@ -61,6 +65,13 @@ def kitchen_format(label: str) -> KitchenFormat | None:
         if label in format.comfy_labels.values():
             return _bank_format(format)
     return INTEGER_FORMATS.get(label)
+
+
+def format_title(label: str, is_rotated: bool) -> str:
+    """What the `quantize` option calls one of ComfyUI's formats, or else ComfyUI's own label."""
+    if label == INT8_LABEL and is_rotated:
+        return "int8-convrot"
+    return {"asym_w4a8_int8": "w4a8", "w6a8_int8": "w6a8"}.get(label, label)
 
 
 def label_of(layout: str, bits: int) -> str:

@@ -30,9 +30,9 @@ def open_checkpoint(
     """The checkpoint as it will load, with the `quantize` option's layers in place of the file's. Loads no weight.
 
     rename: give the model its original names, where the file has diffusers'.
-    stream: read one tensor at a time, so that the file may be larger than the memory.
+    stream: for a caller that keeps no tensor. Large ones are mapped, one at a time, and not read into memory.
     allow_partial: only warn of missing blocks.
-    open_file: a host's own way to map a file.
+    open_file: a host's own way to map a file. Without it or `stream`, no tensor is a view of the file.
     host_formats: further `comfy_quant` formats that the host can load.
     device: where to quantize. By default a GPU, if there is one.
     """
@@ -41,7 +41,7 @@ def open_checkpoint(
         path,
         options.dialect,
         open_file=open_file,
-        streams=stream or quantizes,  # A file that needs quantizing can be larger than the memory too.
+        streams=stream or (quantizes and open_file is not None),  # A file to quantize may be too large to map whole.
         host_formats=host_formats,
         whole=not allow_partial,
     )
@@ -50,6 +50,6 @@ def open_checkpoint(
     if quantizes:
         checkpoint = quantized(checkpoint, options.quantize, device=device)
     if orphans := [name for name in checkpoint.low_rank if name not in checkpoint.layers]:
-        cause = "It is a ModelOpt SVDQuant model, and this layer's low-rank term would be lost."
+        cause = "It is an SVDQuant model, and this layer's low-rank term would be lost."
         raise CheckpointError(checkpoint.path, cause, "Use a plain FP8 or NVFP4 version of the model.", orphans[0])
     return checkpoint

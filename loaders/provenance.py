@@ -63,6 +63,8 @@ class Provenance:
         digest, runs = self.record.get("calibration_sha256"), self.record.get("calibration_runs")
         if not digest:
             return "Calibration: none."
+        if self.record.get("tuned_layers") == 0:
+            return "Calibration: one was given, but no weight was tuned."
         counted = f"{_text(runs)} sampling run{'s' * (runs != 1)}, " if runs else ""
         return f"Calibration: {counted}SHA-256 {_text(digest)}."
 

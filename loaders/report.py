@@ -16,10 +16,11 @@ from ..ops.select import Choice, selector
 from ..ops.tensor.kitchen import kitchen_layout
 from .checkpoint import Checkpoint, Notice, TensorSpec
 from .errors import printable
-from .kitchen_formats import label_of
+from .kitchen_formats import format_title, label_of
 from .open import open_checkpoint
 from .options import Options
 from .provenance import Provenance, read_provenance
+from .stored.layer import flat_fields
 
 REPORT_VERSION = 1
 UNQUANTIZED = "unquantized"
@@ -40,6 +41,7 @@ class LayerReport:
     remedy: str = ""
     lora: str = ""  # How LoRAs and other patches apply to it, if any do.
     dtype: str = ""  # Of its values: "e4m3", "bf16". Empty where the format's name says it.
+    title: str = ""  # The `quantize` option's name for its format, where `format` is ComfyUI's and differs.
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,7 @@ class GroupReport:
     remedy: str
     layers: int
     nbytes: int
+    title: str = ""
 
 
 @dataclass
@@ -81,11 +84,11 @@ class Report:
 
     @property
     def groups(self) -> list[GroupReport]:
-        sizes: dict[tuple[str, str, str, str, bool, str], list[int]] = {}
+        sizes: dict[tuple[tuple[str, str, str, str, bool, str], str], list[int]] = {}
         for layer in self.layers:
             kind = (layer.format, layer.route, layer.kernel, layer.reason, layer.fallback, layer.remedy)
-            sizes.setdefault(kind, []).append(layer.nbytes)
-        groups = [GroupReport(*kind, len(each), sum(each)) for kind, each in sizes.items()]
+            sizes.setdefault((kind, layer.title), []).append(layer.nbytes)
+        groups = [GroupReport(*kind, len(each), sum(each), title) for (kind, title), each in sizes.items()]
         return sorted(groups, key=lambda group: (group.format == UNQUANTIZED, -group.nbytes))
 
     def joined(self, other: Report) -> Report:
@@ -103,9 +106,13 @@ class Report:
 
     def text(self, layers: bool = False) -> str:
         share = f", {self.loaded_bytes / self.bf16_bytes:.0%} of BF16" if self.bf16_bytes else ""
-        lines = [f"{os.path.basename(self.path)}: {self.producer}, {size_text(self.loaded_bytes)}{share}"]
+        producer = self.producer
+        if producer == UNQUANTIZED and self.formats.keys() - {UNQUANTIZED}:
+            producer = "quantized on load"
+        lines = [f"{os.path.basename(self.path)}: {producer}, {size_text(self.loaded_bytes)}{share}"]
         for group in self.groups:
-            line = f"  {group.format}: {_layers_text(group.layers)}, {size_text(group.nbytes)}"
+            name = f"{group.title} ({group.format})" if group.title else group.format
+            line = f"  {name}: {_layers_text(group.layers)}, {size_text(group.nbytes)}"
             if group.format != UNQUANTIZED:
                 mark = " [fallback]" if group.fallback else ""
                 line += f" -> {group.kernel} on {self.device}{mark} ({group.reason})"
@@ -144,17 +151,25 @@ def default_device() -> torch.device:
 
 
 def packed_layer(name: str, scheme: Scheme, nbytes: int, choice: Choice) -> LayerReport:
-    route = (choice.id, choice.title, choice.reason, choice.fallback, choice.remedy)
-    return LayerReport(name, scheme.variant, scheme.shape, nbytes, *route, dtype=scheme.codes)
+    kernel = (choice.id, choice.title, choice.reason, choice.fallback, choice.remedy)
+    return LayerReport(name, scheme.variant, scheme.shape, nbytes, *kernel, dtype=scheme.codes)
 
 
 def foreign_layer(
-    name: str, format: str, shape: tuple[int, ...], nbytes: int, exact: bool = False, reason: str = ""
+    name: str,
+    format: str,
+    shape: tuple[int, ...],
+    nbytes: int,
+    exact: bool = False,
+    reason: str = "",
+    is_rotated: bool = False,
 ) -> LayerReport:
     if exact:
-        reason = reason or "its activations are to stay unquantized"
-        return LayerReport(name, format, shape, nbytes, "exact", "comfy-kitchen's decoder, then matmul", reason)
-    return LayerReport(name, format, shape, nbytes, "host", "comfy-kitchen's own", reason or "it is ComfyUI's format")
+        kernel = "exact", "comfy-kitchen's decoder, then matmul", reason or "its activations are to stay unquantized"
+    else:
+        kernel = "host", "comfy-kitchen's own", reason or "it is ComfyUI's format"
+    title = format_title(format, is_rotated)
+    return LayerReport(name, format, shape, nbytes, *kernel, title="" if title == format else title)
 
 
 def held_bytes(weight: QuantizedTensor) -> int:
@@ -188,7 +203,16 @@ def describe(checkpoint: Checkpoint, options: Options, device: torch.device) -> 
             )
         layers.append(packed_layer(name, spec.scheme, spec.nbytes, choices[spec.scheme]))
     for name, other in checkpoint.foreign.items():
-        layers.append(foreign_layer(name, other.format, other.shape, other.nbytes, other.is_exact(options.matmul)))
+        layers.append(
+            foreign_layer(
+                name,
+                other.format,
+                other.shape,
+                other.nbytes,
+                other.is_exact(options.matmul),
+                is_rotated=bool(flat_fields(other.declaration).get("convrot")),
+            )
+        )
     loaded_bytes = sum(layer.nbytes for layer in layers) + sum(map(_loaded_bytes, checkpoint.tensors.values()))
     loaded_bytes += sum(term.nbytes for term in checkpoint.low_rank.values())
     shapes = [layer.shape for layer in layers] + [spec.shape for spec in checkpoint.tensors.values()]
@@ -222,5 +246,5 @@ def inspect(
 ) -> Report:
     """Reports on a checkpoint without loading its weights. `device` defaults to the best one here."""
     options = Options(matmul, activations, dialect=dialect, quantize=quantize or "none")
-    checkpoint = open_checkpoint(path, options)
+    checkpoint = open_checkpoint(path, options, allow_partial=True)
     return describe(checkpoint, options, default_device() if device is None else torch.device(device))

@@ -69,10 +69,10 @@ def load_state_dict(
     included. `pre_quant_scale` stays a key of its own: the caller multiplies the layer's input by it.
 
     So do SVDQuant's `svdquant_lora_a` and `svdquant_lora_b`: the caller adds `x @ a.T @ b.T` of that multiplied input.
-    What the report would warn of is logged.
+    What the report would warn of is logged, such as blocks that seem to be missing.
     """
     options = Options(matmul, activations, dialect=dialect, quantize=quantize or "none")
-    checkpoint = open_checkpoint(path, options)
+    checkpoint = open_checkpoint(path, options, allow_partial=True)
     tensors = materialize(checkpoint, dtype, options)
     notices = [*checkpoint.warnings, *checkpoint.load_warnings]
     for name, term in checkpoint.low_rank.items():

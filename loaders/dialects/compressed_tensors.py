@@ -1,7 +1,7 @@
 """NVFP4 under compressed-tensors' names: `weight_packed`, low nibble first, and global scales that divide.
 
 Its own scales are in row order. FastVideo uses the same names for swizzled ones. FP8 and MXFP8 layers have the usual
-key names, and are read by `scaled_fp8` and `lookalikes`.
+key names, and are read by `scaled` and `lookalikes`.
 """
 
 from ..evidence.scale_order import order_of, tested_order

@@ -12,11 +12,12 @@ import torch
 from ...ops.formats import FORMATS, FP8
 from ..checkpoint import KitchenLayerSpec
 from ..errors import shortened
-from ..evidence.scale_order import doubt_order
+from ..evidence.scale_order import require_swizzled
 from ..evidence.unknown_settings import check_declarations
-from ..files.header import ASK_AUTHOR, Entry, whole_numbers
-from ..kitchen_formats import INTEGER_FORMATS, KitchenFormat, kitchen_format
+from ..files.header import Entry, whole_numbers
+from ..kitchen_formats import AWQ_LABEL, INT8_LABEL, INTEGER_FORMATS, KitchenFormat, kitchen_format
 from ..stored.grouped import Grouped
+from ..stored.int8 import check_rotation
 from ..stored.layer import INTEGER, Dialect, Specs, StoredFile, StoredLayer
 
 _HARMLESS_FIELDS = ("num_experts", "per_row", "per_channel", "quant_group_size", "bits")
@@ -79,8 +80,10 @@ def _load(layer: StoredLayer, parts: dict[str, Entry], shape: tuple[int, ...], d
     for name, scale in scales.items():
         if scale.dtype == torch.uint8 and format.byte_scales is not None:
             scales[name] = scale.view(format.byte_scales)
-    if layer.format == "int8_tensorwise" and len(shape) == 2 and scales["scale"].numel() > 1:
+    if layer.format == INT8_LABEL and len(shape) == 2 and scales["scale"].numel() > 1:
         scales["scale"] = scales["scale"].reshape(-1, 1)
+    if layer.format == AWQ_LABEL:  # Kitchen computes in the dtype of these scales.
+        scales = {name: scale.to(dtype) for name, scale in scales.items()}
     make_params = partial(layout.Params, orig_dtype=dtype, orig_shape=shape[-2:], **_settings(layer, format))
     try:
         if len(shape) == 2:
@@ -98,7 +101,15 @@ def _load(layer: StoredLayer, parts: dict[str, Entry], shape: tuple[int, ...], d
 def _shape(layer: StoredLayer, format: KitchenFormat, weight: Entry, parts: dict[str, Entry]) -> tuple[int, ...]:
     settings, rows, row_bits = _settings(layer, format), weight.shape[:-1], weight.shape[-1] * 8
     scale, columns = parts[format.scales["scale"]], row_bits // format.bits
-    if "group_size" in settings:
+    if layer.format == AWQ_LABEL:
+        for grid in (scale, parts["weight_zeros"]):
+            if (
+                not grid.is_float
+                or len(grid.shape) != 2
+                or (grid.shape[1], grid.shape[0] * settings["group_size"]) != (*rows, columns)
+            ):
+                raise layer.wrong_shape(grid, (*rows, columns))
+    elif "group_size" in settings:
         grouped_columns = scale.shape[-1] * settings["group_size"] if scale.shape[:-1] == rows else 0
         if row_bits not in (bits * grouped_columns for bits in _WIDTHS):
             raise layer.wrong_shape(scale, (*rows, columns))
@@ -107,10 +118,8 @@ def _shape(layer: StoredLayer, format: KitchenFormat, weight: Entry, parts: dict
         by_row_or_expert = (rows, (*rows, 1), rows[:-1], (*rows[:-1], 1, 1))
         if scale.shape not in by_row_or_expert:
             raise layer.wrong_shape(scale, (*rows, columns))
-    if layer.declared_kind == INTEGER and settings.get("convrot", True):
-        size = settings["convrot_groupsize"]
-        if size < 1 or columns % size:
-            raise layer.error(f"Its declared convrot_groupsize, {size}, does not divide its {columns} columns.")
+    if "convrot_groupsize" in settings and settings.get("convrot", True):
+        check_rotation(layer, settings["convrot_groupsize"], columns)
     return (*rows, columns)
 
 
@@ -128,6 +137,8 @@ def _spec(layer: StoredLayer, banks: list[Grouped]) -> KitchenLayerSpec:
         is_integer = layer.declared_kind == INTEGER
         if len(weight.shape) not in (2, 3) or not weight.numel or (is_integer and weight.dtype != torch.int8):
             raise layer.error(f"Its weight, {weight.type_name} of {list(weight.shape)}, is not {layer.format}.")
+        if layer.format == AWQ_LABEL and "weight_zero" in layer.parts:  # Some writers leave out the plural.
+            layer.parts.setdefault("weight_zeros", layer.need("weight_zero"))
         parts = {key: layer.need(key) for key in format.scales.values()}
         parts |= {key: layer.parts.pop(key) for key in (*format.optional.values(), "input_scale") if key in layer.parts}
         shape = _shape(layer, format, weight, parts)
@@ -157,7 +168,7 @@ def read(layers: list[StoredLayer], source: StoredFile) -> Specs:
     for layer in layers:
         yield layer, _spec(layer, banks)
     _check_fields(layers, source)
-    doubt_order(banks, source, True, "ComfyUI's markers", ASK_AUTHOR)
+    require_swizzled(banks, source, "ComfyUI's markers")
 
 
 DIALECT = Dialect(claims, read, scale_keys=("weight_s_rel",), labels=dict.fromkeys(INTEGER_FORMATS, INTEGER))

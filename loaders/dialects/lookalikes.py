@@ -16,7 +16,8 @@ from ...ops.formats import CODE_TYPES, FORMATS, MXFP8, Format
 from ...ops.packed import PackedWeight
 from ...ops.swizzle import swizzled_shape
 from ..checkpoint import Notice
-from ..evidence.scale_order import LIKELY_LEAD, doubt_order, find_order, order_of
+from ..evidence.nibble_order import is_low_nibble_first
+from ..evidence.scale_order import LIKELY_LEAD, contradiction, find_order, order_of
 from ..files.config import MODELOPT
 from ..files.shards import has_export_name
 from ..stored.grouped import Grouped, codes_per_byte, usual_format, usual_grouped
@@ -30,11 +31,13 @@ _NONE = "none"  # As a doubt: no dialect gives the other reading.
 
 @dataclass(frozen=True)
 class _ByteOrder:
+    """How a file's layers are read. ModelOpt as the producer means the low nibble first."""
+
     producer: str
     swizzled: bool
     reason: str
     doubt: str = ""  # The other dialects that remain possible.
-    undecided: bool = False
+    undecided: bool = False  # Loading then needs the dialect option.
 
 
 def _format(layer: StoredLayer) -> Format | None:
@@ -86,7 +89,7 @@ def _declared(items: list[Grouped], source: StoredFile, order: bool | None, why:
     reason = "ComfyUI's markers declare them, and nothing of this file's names ModelOpt"
     if items[0].layer.declared_by == "comfy_quant":
         if order is False:
-            return _ByteOrder(_COMFYUI, True, f"{reason}, but {why}", '"modelopt"')
+            return _ByteOrder(_COMFYUI, True, f"{reason}, but {why}", undecided=True)
     elif order is False:  # ModelOpt can write the header's table too.
         return _ByteOrder(MODELOPT, False, f"the header declares them as ComfyUI does, but {why}", '"comfyui"')
     elif items[0].has_nibbles and has_export_name(source.files.files[0]):
@@ -94,13 +97,17 @@ def _declared(items: list[Grouped], source: StoredFile, order: bool | None, why:
         if config and config.producer == MODELOPT and config.covers({CODE_TYPES[items[0].format.codes].bits}):
             reason = f"the header declares them as ComfyUI does, but {config.place} names ModelOpt"
             return _ByteOrder(_COMFYUI, True, reason, '"modelopt-swizzled"')
+        if source.files.metadata.get("format") == "pt":
+            reason = "the header declares them as both ComfyUI and ModelOpt do, in a file named and marked as an export"
+            return _ByteOrder(_COMFYUI, True, reason, undecided=True)
     return _ByteOrder(_COMFYUI, True, reason)
 
 
 def _chosen(items: list[Grouped], source: StoredFile) -> _ByteOrder:
     chosen = _COMFYUI if source.dialect == "comfyui" else MODELOPT
     swizzled = chosen == _COMFYUI or (items[0].has_nibbles and source.dialect == "modelopt-swizzled")
-    doubt_order(items, source, swizzled, "the dialect option", 'If the output is noise, set dialect to "auto".')
+    if message := contradiction(items, swizzled, "the dialect option"):
+        source.warnings.append(Notice(message, 'If the output is noise, set dialect to "auto".'))
     return _ByteOrder(chosen, swizzled, f'dialect is set to "{source.dialect}"')
 
 
@@ -137,6 +144,17 @@ def _decide(items: list[Grouped], source: StoredFile) -> _ByteOrder:
         source.sidecar.heed(_SWAP)
         return _chosen(items, source)
     order, why = find_order(items)
+    layout = _from_metadata(items, source, order, why)
+    # Only comfy_quant tensors are past doubt, since ModelOpt writes none.
+    is_certain = items[0].layer.declared_by == "comfy_quant" and not layout.doubt
+    if not order or not items[0].has_nibbles or is_certain or (low_first := is_low_nibble_first(items)) is None:
+        return layout
+    reason = f"{why}, and the sizes of its feed-forward layers' rows and columns show the order of the nibbles"
+    return _ByteOrder(MODELOPT if low_first else _COMFYUI, True, reason)
+
+
+def _from_metadata(items: list[Grouped], source: StoredFile, order: bool | None, why: str) -> _ByteOrder:
+    """`order` and `why` are what the scales themselves show."""
     if place := _modelopt_trace(source, items[0]):
         return _from_modelopt(items, source, place, order, why)
     if items[0].layer.declared_by and (order is not False or all(item.fits(swizzled=True) for item in items)):

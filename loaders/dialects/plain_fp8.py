@@ -11,11 +11,11 @@ from ..checkpoint import LayerSpec, Notice, TensorSpec
 from ..errors import list_briefly
 from ..files.header import Entry
 from ..stored.layer import CODES, Dialect, Specs, StoredFile, StoredLayer
-from ..stored.specs import decoded_spec, fp8_spec
+from ..stored.specs import decoded_spec, scaled_spec
 
 _EMBEDDING = re.compile(r"(^|\.)(shared|wte|embed_tokens\w*|\w*embeddings?|relative_attention_bias)$")
 _SAMPLE_BYTES = 1 << 14
-_SAMPLES_WITHOUT_CAUSE = 4
+_SAMPLES_WITHOUT_CAUSE, _SAMPLES_FOR_PROOF = 4, 3
 _BYTES_AT_ONCE = 1 << 22
 # Root mean squares. Trained matrices stay far below 1, except T5's, and its embeddings reach 25. Codes that were
 # stretched to fill FP8's range are mostly above 16, unless one outlier set their scale.
@@ -64,18 +64,34 @@ def _spec(layer: StoredLayer, suspect: bool) -> LayerSpec | TensorSpec:
 
     if len(weight.shape) != 2 or weight.dtype not in CODES:
         return decoded_spec(weight, lambda: checked(lambda: layer.tensor(weight).float()))
-    spec = fp8_spec(layer, weight, input_scale=layer.input_scale())
+    spec = scaled_spec(layer, weight, input_scale=layer.input_scale())
     return replace(spec, load=lambda: checked(spec.load))
 
 
+def _check_large_embedding(layer: StoredLayer) -> None:
+    if _reaches(layer, layer.parts["weight"], 1.0):
+        raise layer.error(_MISSING)
+    message = f"{list_briefly([layer.name])}: FP8 with large values and, unlike others, no scale."
+    layer.source.warnings.append(Notice(message, _LOST))
+
+
+def _check_unscaled(samples: list[StoredLayer], source: StoredFile) -> None:
+    """For a model with no scale at all. If layer after layer peaks at the top code, a scale put it there."""
+    if not samples or not all(map(_is_stretched, samples)):
+        return
+    if len(samples) >= _SAMPLES_FOR_PROOF and all(_reaches(layer, layer.parts["weight"], 1.0) for layer in samples):
+        raise samples[0].error(_MISSING, "Get the original file: this one has lost all its scales.")
+    source.warnings.append(Notice("Its FP8 weights have no scales, yet are far larger than a trained model's.", _LOST))
+
+
 def read(layers: list[StoredLayer], source: StoredFile) -> Specs:
-    suspects, rest, large = {}, [], []
+    suspects, rest = {}, []
     for layer in layers:
         beside_scaled = layer.model in source.scaled_models
         if _EMBEDDING.search(layer.name):
             # These hold large values of their own, and ComfyUI lets a declared one go without a scale.
             if beside_scaled and _typical_size(layer) > _STRETCHED_EMBEDDING:
-                large.append(layer.name)
+                _check_large_embedding(layer)
         elif layer.format or (beside_scaled and _is_stretched(layer)):
             raise layer.error(_MISSING)
         elif beside_scaled:
@@ -85,13 +101,7 @@ def read(layers: list[StoredLayer], source: StoredFile) -> Specs:
     if suspects:
         names = list_briefly(list(suspects.values()))
         source.evidence.append(f"{names}: FP8 with no scale, and a sample shows values of a weight's usual size.")
-    if large:
-        source.warnings.append(
-            Notice(f"{list_briefly(large)}: FP8 with large values and, unlike others, no scale.", _LOST)
-        )
-    if rest and all(map(_is_stretched, rest[:: -(-len(rest) // _SAMPLES_WITHOUT_CAUSE)])):
-        message = "Its FP8 weights have no scales, yet are far larger than a trained model's."
-        source.warnings.append(Notice(message, _LOST))
+    _check_unscaled(rest[:: -(-len(rest) // _SAMPLES_WITHOUT_CAUSE) or 1], source)
     source.producers["plain FP8"] += len(layers)
     return ((layer, _spec(layer, layer in suspects)) for layer in layers)
 

@@ -2,17 +2,16 @@
 
 import torch
 
-from ...ops.formats import FORMATS, PER_CHANNEL, PER_TENSOR, Format
+from ...ops.formats import FORMATS, INT8, PER_CHANNEL, PER_TENSOR, Format
 from ...ops.packed import PackedWeight
 from ...ops.scheme import Scheme
 from ..checkpoint import LayerSpec
 from ..errors import shortened
-from ..evidence.scale_order import doubt_order
-from ..files.header import ASK_AUTHOR
+from ..evidence.scale_order import require_swizzled
 from ..save import OWN_FORMAT, OWN_FORMAT_VERSION
 from ..stored.grouped import usual_grouped
 from ..stored.layer import ANY_FORMAT, Dialect, Specs, StoredFile, StoredLayer
-from ..stored.specs import fp8_spec, matrix_shape, one
+from ..stored.specs import matrix_shape, one, scaled_spec
 
 
 def claims(layer: StoredLayer) -> bool:
@@ -32,14 +31,16 @@ def _declared(layer: StoredLayer) -> tuple[Format, tuple[int, int]]:
     raise layer.error(f"Its declaration is damaged: {shortened(str(layer.declaration))}.")
 
 
-def _fp8(layer: StoredLayer, format: Format, block: tuple[int, int]) -> LayerSpec:
+def _scaled(layer: StoredLayer, format: Format, block: tuple[int, int]) -> LayerSpec:
     # The converter's fp8-block files keep Musubi's key and its trailing axis.
     codes, scale = layer.need("weight"), layer.need("weight_scale", "scale_weight")
     shape = matrix_shape(layer, codes)
+    if (format is INT8) != (codes.dtype == torch.int8):
+        raise layer.error(f"Its weight has type {codes.type_name}, which is not {format.name}.")
     grid = Scheme(format.name, format.codes, shape, block).grid
     if (scale.shape or (1, 1)) not in (grid, (*grid, 1)):
         raise layer.wrong_shape(scale, shape)
-    return fp8_spec(layer, codes, layer.floats(scale), block, layer.input_scale())
+    return scaled_spec(layer, codes, layer.floats(scale), block, layer.input_scale())
 
 
 def _gguf(layer: StoredLayer, format: Format) -> LayerSpec:
@@ -63,8 +64,8 @@ def read(layers: list[StoredLayer], source: StoredFile) -> Specs:
             grouped.append(usual_grouped(layer, format))
             yield layer, grouped[-1].spec(swizzled=True)
         else:
-            yield layer, _fp8(layer, format, block)
-    doubt_order(grouped, source, True, "this pack's declaration", ASK_AUTHOR)
+            yield layer, _scaled(layer, format, block)
+    require_swizzled(grouped, source, "this pack's declaration")
 
 
 DIALECT = Dialect(

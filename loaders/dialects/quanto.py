@@ -1,8 +1,10 @@
-"""FP8 from optimum-quanto: `weight._data` times `weight._scale`."""
+"""FP8 and INT8 from optimum-quanto: `weight._data` times `weight._scale`."""
+
+import torch
 
 from ..evidence.tiles import Scaled
 from ..stored.layer import Dialect, Specs, StoredFile, StoredLayer
-from .scaled_fp8 import fp8_specs
+from .scaled import scaled_specs
 
 _CODES, _SCALE = "weight._data", "weight._scale"
 
@@ -17,12 +19,12 @@ def read(layers: list[StoredLayer], source: StoredFile) -> Specs:
     items = []
     for layer in layers:
         codes = layer.need(_CODES)
-        if not codes.is_fp8:
-            cause = "It is in one of optimum-quanto's integer formats."
-            raise layer.error(cause, "Load it with optimum-quanto, or use an FP8 or NVFP4 version of the model.")
+        if not codes.is_fp8 and codes.dtype != torch.int8:
+            cause = "It is in one of optimum-quanto's packed integer formats."
+            raise layer.error(cause, "Load it with optimum-quanto, or use an 8-bit version of the model.")
         layer.take("output_scale")
         items.append(Scaled(layer, codes, layer.need(_SCALE)))
-    return fp8_specs(items, source)
+    return scaled_specs(items, source)
 
 
 DIALECT = Dialect(

@@ -1,16 +1,19 @@
-"""FP8 from SDNQ, whose scale is called `scale`, as many models call a parameter of their own.
+"""FP8 and INT8 from SDNQ, whose scale is called `scale`, as many models call a parameter of their own.
 
-A weight is [N, K] with scales [N, 1], or [N, groups, width] with [N, groups, 1]. For SDNQ's own FP8 matmul it is
-transposed, to [K, N] with [1, N]. Only the config says whether the weights were rotated.
+A weight is [N, K] with scales [N, 1], or [N, groups, width] with [N, groups, 1]. For SDNQ's own 8-bit matmul it is
+transposed, to [K, N] with [1, N]. No tensor says whether the weights were rotated: only the config does.
 """
 
-from dataclasses import replace
+import torch
 
+from ...ops.decode import decode_rows
 from ...ops.formats import PER_CHANNEL
-from ..checkpoint import LayerSpec, Notice
+from ..checkpoint import LayerSpec
+from ..errors import CheckpointError
+from ..evidence.rotation import SAMPLE_ROWS, is_rotated
 from ..files.header import Entry
 from ..stored.layer import CODES, Dialect, Specs, StoredFile, StoredLayer
-from ..stored.specs import fp8_spec
+from ..stored.specs import scaled_spec
 
 _METHOD = "sdnq"
 # Those that matter leave a tensor of their own, such as svd_up or zero_point, which is refused. use_hadamard does not.
@@ -43,30 +46,45 @@ def claims(layer: StoredLayer) -> bool:
 
 def _spec(layer: StoredLayer) -> LayerSpec:
     codes, scale = layer.need("weight"), layer.need("scale")
-    if codes.dtype not in CODES:
-        cause = "It is in one of SDNQ's integer or packed formats."
-        raise layer.error(cause, "Load it with SDNQ, or use an FP8 or NVFP4 version of the model.")
+    if codes.dtype not in (*CODES, torch.int8):
+        cause = "It is in one of SDNQ's packed or unsigned formats."
+        raise layer.error(cause, "Load it with SDNQ, or use an FP8 or INT8 version of the model.")
     if _by_rows(codes, scale):
         rows, *row = codes.shape
-        matrix = replace(codes, shape=(rows, codes.numel // max(rows, 1)))
-        return fp8_spec(layer, matrix, layer.floats(scale), (1, row[-1]), stored=lambda: layer.tensor(codes).flatten(1))
+        matrix = layer.derive(
+            "weight", codes, (rows, codes.numel // max(rows, 1)), codes.dtype, lambda data: data.flatten(1)
+        )
+        return scaled_spec(layer, matrix, layer.floats(scale), (1, row[-1]))
     if not _transposed(codes, scale):
         raise layer.wrong_shape(scale, codes.shape, "Load it with SDNQ, or use another version of the model.")
-    matrix = replace(codes, shape=codes.shape[::-1])
-    return fp8_spec(
-        layer, matrix, layer.floats(scale), PER_CHANNEL, stored=lambda: layer.tensor(codes).t().contiguous()
-    )
+    matrix = layer.derive("weight", codes, codes.shape[::-1], codes.dtype, lambda data: data.t().contiguous())
+    return scaled_spec(layer, matrix, layer.floats(scale), PER_CHANNEL)
+
+
+def _first_rows(spec: LayerSpec) -> torch.Tensor:
+    rows = torch.arange(min(SAMPLE_ROWS, spec.scheme.shape[0]), device="cpu")
+    return decode_rows(spec.load(), rows, torch.float32)
+
+
+def _prove_unrotated(specs: list[LayerSpec], source: StoredFile) -> None:
+    rotated, path = is_rotated(specs, _first_rows), source.files.path
+    if rotated:
+        cause = "A sample shows that SDNQ rotated its weights, and this pack cannot undo that."
+        raise CheckpointError(path, cause, "Use a version that was quantized without use_hadamard.")
+    if rotated is None:
+        cause = "Its config.json is missing, and a sample does not show whether SDNQ rotated its weights."
+        raise CheckpointError(path, cause, "Put the model in a folder of its own with its config.json.")
+    source.evidence.append("It has no config of its own, and a sample shows that its weights are not rotated.")
 
 
 def read(layers: list[StoredLayer], source: StoredFile) -> Specs:
     source.producers["SDNQ"] += len(layers)
-    source.evidence.append("FP8 beside a scale for each row or group is SDNQ's.")
-    if source.sidecar.method != _METHOD:
-        message = (
-            "Without its config.json, nothing tells whether SDNQ rotated these weights. They are read as they are."
-        )
-        source.warnings.append(Notice(message, "Put the model in a folder of its own with its config.json."))
-    return ((layer, _spec(layer)) for layer in layers)
+    source.evidence.append("8-bit codes beside a scale for each row or group are SDNQ's.")
+    specs = [_spec(layer) for layer in layers]
+    config = source.sidecar.needed()
+    if config is None or config.method != _METHOD:
+        _prove_unrotated(specs, source)
+    yield from zip(layers, specs, strict=True)
 
 
 DIALECT = Dialect(claims, read, methods=(_METHOD,), settings=tuple(_SETTINGS.split()))

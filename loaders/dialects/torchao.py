@@ -13,7 +13,7 @@ from ..files.header import Entry, parse_json, whole_numbers
 from ..stored.grouped import Grouped, codes_per_byte, formats_held
 from ..stored.layer import Dialect, Specs, StoredFile, StoredLayer
 from ..stored.specs import matrix_shape, one
-from .scaled_fp8 import fp8_specs
+from .scaled import scaled_specs
 
 _TYPES = ("Float8Tensor", "MXTensor", "NVFP4Tensor")
 _OTHER_VERSION = "Use an FP8 or NVFP4 version of the model."
@@ -79,7 +79,7 @@ def read(layers: list[StoredLayer], source: StoredFile) -> Specs:
             size = attributes.get("block_size")
             tile = (size[0], size[1]) if whole_numbers(size, 1) and len(size) == 2 else None
             scaled.append(Scaled(layer, codes, scales, tile))
-    yield from fp8_specs(scaled, source)
+    yield from scaled_specs(scaled, source)
     for expected, items in by_order.items():
         swizzled = tested_order(items, source, expected, "torchao's export")
         for item in items:

@@ -22,7 +22,7 @@ _TEXT_STREAM = re.compile(r"context|txt|_y\b|add_")  # A last block needs none, 
 _AUTOENCODERS = ("vae", "first_stage_model")
 _UNET = re.compile(r"(input|output|middle|down|up)_blocks?$")  # Only some of its blocks have attention.
 _DEPTH_SETTINGS = ("num_layers", "num_hidden_layers")
-_GET_WHOLE = "If the model comes in several files, put them in one folder under their own names. Or get a whole copy."
+GET_WHOLE = "If the model comes in several files, put them in one folder under their own names. Or get a whole copy."
 
 _Blocks = dict[int, set[str]]  # The names of each block's weights.
 
@@ -87,18 +87,18 @@ def _fault(stack: str, blocks: _Blocks, source: StoredFile) -> str:
     if not _is_full(blocks[index]):
         return fault
     if len(blocks) > 2:  # Of two blocks, either may be the unusual one.
-        source.warnings.append(PartialNotice(f"It may be only a part of a model: {fault}.", _GET_WHOLE))
+        source.warnings.append(PartialNotice(f"It may be only a part of a model: {fault}.", GET_WHOLE))
     return ""
 
 
-def _check_depth(source: StoredFile, stacks: dict[str, _Blocks]) -> None:
+def _compare_with_config(source: StoredFile, stacks: dict[str, _Blocks]) -> None:
     if not stacks:
         return
     config, held = source.sidecar.model_config, max(map(len, stacks.values()))
     for setting in _DEPTH_SETTINGS:
         if type(depth := config.get(setting)) is int and depth > held:
             message = f"It may be only a part of a model: it has {held} blocks, and its config.json counts {depth}."
-            source.warnings.append(PartialNotice(message, _GET_WHOLE))
+            source.warnings.append(PartialNotice(message, GET_WHOLE))
 
 
 def check_blocks(source: StoredFile, layers: dict[str, StoredLayer], refuse: bool) -> None:
@@ -106,7 +106,8 @@ def check_blocks(source: StoredFile, layers: dict[str, StoredLayer], refuse: boo
     for stack, blocks in stacks.items():
         fault = _fault(shortened(stack), blocks, source)
         if fault and refuse and not _is_add_on(stack, stacks):
-            raise CheckpointError(source.files.path, f"It is only a part of a model: {fault}.", _GET_WHOLE)
+            remedy = f"{GET_WHOLE} If it was pruned on purpose, load it with load_model, or number its blocks anew."
+            raise CheckpointError(source.files.path, f"It is only a part of a model: {fault}.", remedy)
         if fault:
-            source.warnings.append(PartialNotice(f"It may be only a part of a model: {fault}.", _GET_WHOLE))
-    _check_depth(source, stacks)
+            source.warnings.append(PartialNotice(f"It may be only a part of a model: {fault}.", GET_WHOLE))
+    _compare_with_config(source, stacks)

@@ -10,14 +10,17 @@ from ...ops.formats import FP8
 from ..errors import CheckpointError, list_briefly, shortened
 from ..files.config import LAYER_TABLE_KEY
 from ..files.header import ASK_AUTHOR, DOWNLOAD_AGAIN, parse_json
+from ..kitchen_formats import INTEGER_FORMATS
 from ..save import OWN_FORMAT
 from ..stored.grouped import usual_format
-from ..stored.layer import ANY_FORMAT, INTEGER, StoredFile, StoredLayer
+from ..stored.layer import ANY_FORMAT, INTEGER, StoredFile, StoredLayer, flat_fields
 
 MAX_DECLARATION_BYTES = 1 << 16
 
 _PREFIXES = ("model.diffusion_model.", "diffusion_model.", "model.model.", "model.", "net.", "transformer.")
-_INT8_FAST_FIELDS = {"convrot", "convrot_groupsize", "per_row"}
+# The fields that say what the bytes mean. Two declarations of one layer must not differ in them.
+_LAYOUT_FIELDS = ("convrot", "convrot_groupsize", "group_size")
+_PACKED_FIELDS = {"convrot_groupsize", "quant_group_size", "linear_dtype", "bits"}  # Of integers that share a byte.
 
 
 def _is_float(layer: StoredLayer) -> bool:
@@ -26,17 +29,24 @@ def _is_float(layer: StoredLayer) -> bool:
 
 
 def _declaration(layer: StoredLayer, value: Any) -> dict[str, Any]:
+    """One that has no format keeps its other fields, and leaves the format to the layer's tensors."""
     declaration = {"format": value} if isinstance(value, str) else value
-    if isinstance(declaration, dict):
-        if isinstance(declaration.get("format"), str) and declaration["format"]:
-            return declaration
-        # ComfyUI-INT8-Fast saves what ComfyUI calls int8_tensorwise, and leaves out only the name.
-        is_int8 = layer.codes is not None and layer.codes.dtype == torch.int8
-        if is_int8 and "convrot" in declaration and declaration.keys() <= _INT8_FAST_FIELDS:
-            return {"format": "int8_tensorwise"} | declaration
+    if isinstance(declaration, dict) and isinstance(declaration.get("format"), str) and declaration["format"]:
+        return declaration
     if _is_float(layer):
         return {}
+    if isinstance(declaration, dict) and not declaration.get("format"):
+        return declaration | {"format": ""}
     raise layer.error(f"Its declaration, {shortened(str(value))}, names no format.")
+
+
+def _check_format(layer: StoredLayer) -> None:
+    if layer.format and not layer.declared_kind and layer.format not in layer.source.host_formats:
+        remedy = "Update the pack and ComfyUI, or use an FP8, INT8 or NVFP4 version of the model."
+        raise layer.error(f'Its format, "{shortened(layer.format)}", is unknown.', remedy)
+    fields = layer.fields
+    if not layer.format and "convrot" not in fields and (packed := sorted(_PACKED_FIELDS & fields.keys())):
+        raise layer.error(f"Its declaration names no format, and its {packed[0]} fits more than one.")
 
 
 def _marker_value(layer: StoredLayer) -> Any:
@@ -109,19 +119,35 @@ def _matches(names: list[str], layers: dict[str, StoredLayer]) -> dict[str, list
 def _contradicts(label: str, layer: StoredLayer) -> bool:
     """Whether a known label is not what the layer's tensors hold."""
     said = layer.source.vocabulary.labels.get(label, ANY_FORMAT)
+    if label in INTEGER_FORMATS and not all(key in layer.parts for key in INTEGER_FORMATS[label].scales.values()):
+        return True
     if layer.codes is not None and layer.codes.dtype == torch.int8:
         return said not in (ANY_FORMAT, INTEGER)
     return said not in (ANY_FORMAT, (usual_format(layer) or FP8).name)
 
 
-def _declare(layer: StoredLayer, declaration: dict[str, Any]) -> bool:
-    """The header outranks a comfy_quant tensor, as in ComfyUI. But converters copy their source's header."""
-    if not declaration or layer.format == OWN_FORMAT:
+def _join(layer: StoredLayer, entry: dict[str, Any]) -> dict[str, Any]:
+    """The fields of a layer's comfy_quant and of its entry in the header. Tools leave some out of either."""
+    marker, header = layer.fields, flat_fields(entry)
+    disputed = [name for name in _LAYOUT_FIELDS if name in marker and name in header and marker[name] != header[name]]
+    if layer.format in INTEGER_FORMATS and entry["format"] in INTEGER_FORMATS and layer.format != entry["format"]:
+        disputed.insert(0, "format")
+    if disputed:
+        name = disputed[0]
+        own, listed = shortened(str(marker[name])), shortened(str(header[name]))
+        raise layer.error(f"Its comfy_quant gives {own} for {name}, and the header's table gives {listed}.")
+    joined = marker | header | {"format": entry["format"] or layer.format}
+    joined.pop("params", None)
+    return joined
+
+
+def _declare(layer: StoredLayer, entry: dict[str, Any]) -> bool:
+    """Whether the header's entry describes this layer. Converters copy their source's header, so it may not."""
+    if not entry or layer.format == OWN_FORMAT:
         return False
-    if layer.declaration and _contradicts(declaration["format"], layer):
+    if layer.declaration and _contradicts(entry["format"], layer):
         return False
-    kept = layer.declaration if layer.format == declaration["format"] else {}
-    layer.declaration = {key: kept[key] for key in ("orig_shape", "group_size") if key in kept} | declaration
+    layer.declaration = _join(layer, entry) if layer.declaration else entry
     layer.declared_by = layer.declared_by or "header"
     return True
 
@@ -163,6 +189,4 @@ def read_declarations(source: StoredFile, layers: dict[str, StoredLayer]) -> Non
     _read_header(source, layers)
     _read_legacy_markers(source, layers)
     for layer in layers.values():
-        if layer.format and not layer.declared_kind and layer.format not in source.host_formats:
-            remedy = "Update the pack and ComfyUI, or use an FP8 or NVFP4 version of the model."
-            raise layer.error(f'Its format, "{shortened(layer.format)}", is unknown.', remedy)
+        _check_format(layer)

@@ -121,9 +121,19 @@ def tested_order(items: list[Grouped], source: StoredFile, expected: bool, witne
     return found
 
 
-def doubt_order(items: list[Grouped], source: StoredFile, swizzled: bool, witness: str, remedy: str) -> None:
-    """Warns if the data disagrees with a `witness` that is not to be overruled."""
+def contradiction(items: list[Grouped], swizzled: bool, witness: str) -> str:
+    """A sentence if the data disagrees with a `witness` on the scales' order, else nothing."""
     found, why = find_order(items)
-    if found is not None and found != swizzled:
-        message = f"The scales are read as {_words(swizzled)}, going by {witness}, but {why}."
-        source.warnings.append(Notice(message, remedy))
+    if found is None or found == swizzled:
+        return ""
+    return f"Going by {witness} the scales are {_words(swizzled)}, but {why}."
+
+
+def require_swizzled(items: list[Grouped], source: StoredFile, witness: str) -> None:
+    """For layers that can only be swizzled. The dialect option overrules the sample."""
+    if cause := contradiction(items, True, witness):
+        if source.dialect == "auto":
+            raise items[0].layer.error(
+                cause, 'Use another version of the model, or set dialect to "comfyui" to try it.'
+            )
+        source.warnings.append(Notice(cause, "If the output is noise, use another version of the model."))

@@ -1,4 +1,4 @@
-"""The tile size behind a grid of FP8 scales. Edge tiles are short, so division does not give it."""
+"""The tile size behind a grid of scales. Edge tiles are short, so division does not give it."""
 
 from __future__ import annotations
 
@@ -6,29 +6,31 @@ from collections import Counter
 from dataclasses import dataclass
 
 import torch
-import torch.nn.functional as F
 
-from ...ops.formats import CODE_MAX, FP8_DTYPES
+from ...ops.decode import code_table
+from ...ops.formats import CODE_MAX
 from ..checkpoint import Notice
-from ..errors import list_briefly
 from ..files.config import DEEPSEEK
-from ..files.header import ASK_AUTHOR, Entry
-from ..stored.layer import StoredFile, StoredLayer, suffix
-from ..stored.specs import fp8_codes
-
-Tile = tuple[int, int]
+from ..files.header import ASK_AUTHOR, E8M0, Entry
+from ..stored.layer import Lazy, StoredFile, StoredLayer, suffix
+from ..stored.specs import code_type
+from .tile_edges import CodeSample, Tile
 
 _NARROWEST = 8  # A narrower tile that nothing declares is more likely a scale of the wrong shape.
-_MOST_SAMPLES = 8
-_LARGEST_SAMPLE = 1 << 22
+_MOST_SAMPLES = 4
+_LARGEST_SAMPLE = 1 << 20
 _MOST_SIZES = 16
-_UNUSUAL_SIZES = range(16, 513, 16)
-_ADD_CONFIG = "If the output is noise, put the model in a folder of its own with its config.json."
+_WIDEST_RANGE = 512  # Of the sizes that are tried along one axis.
+# Log odds, before the codes are looked at. Any other size starts at 0.
+_POWER_OF_TWO, _USUAL, _MULTIPLE_OF_16 = 18.0, 11.0, 8.0
+_PROOF = 4.0  # How far one size must then be ahead of all others.
 _OWN_FOLDER = "Put the model in a folder of its own with its config.json, or use another version of it."
 
 
 @dataclass(frozen=True)
 class Scaled:
+    """A layer of 8-bit codes with its scales, and the tile size that it declares."""
+
     layer: StoredLayer
     codes: Entry
     scale: Entry
@@ -38,6 +40,12 @@ class Scaled:
     def grid(self) -> tuple[int, ...]:
         shape = self.scale.shape
         return shape[::2] if len(shape) == 4 and shape[1::2] == (1, 1) else shape  # ModelOpt keeps the tiles' axes.
+
+    @property
+    def scale_values(self) -> Lazy:
+        scale = self.scale
+        exponents = scale.type_name == E8M0 or (scale.dtype == torch.uint8 and suffix(scale) == "weight_scale_inv")
+        return self.layer.powers_of_two(scale) if exponents else self.layer.floats(scale)
 
     def fits(self, tile: Tile) -> bool:
         return self.grid == tuple(-(-length // size) for length, size in zip(self.codes.shape, tile, strict=True))
@@ -62,56 +70,80 @@ def _text(tiles: list[Tile]) -> str:
     return " or ".join(f"{rows}x{columns}" for rows, columns in list(dict.fromkeys(tiles))[:4])
 
 
-def _top_codes(item: Scaled, tile: Tile) -> tuple[bool, bool]:
-    """Whether every tile holds a top code, as after scaling by its largest value, and whether there are enough to."""
-    codes = fp8_codes(item.layer, item.codes)
-    values = item.layer.source.files.sample(item.codes, _LARGEST_SAMPLE).view(FP8_DTYPES[codes]).float().abs_()
-    peaks = F.max_pool2d(values.view(1, *item.codes.shape), item.effective(tile), ceil_mode=True)
-    top = CODE_MAX[codes]
-    return bool(torch.all((peaks == top) | (peaks == 0))), bool((values == top).sum() >= peaks.count_nonzero())
+def _sample(item: Scaled) -> CodeSample:
+    (rows, columns), codes = item.codes.shape, code_type(item.layer, item.codes)
+    sampled = min(rows, max(1, _LARGEST_SAMPLE // columns))
+    stored = item.layer.source.files.sample(item.codes, sampled * columns).view(sampled, columns)
+    magnitudes = code_table(codes, stored.device)[stored.int()].abs_() / CODE_MAX[codes]
+    # A scale that was rounded up to a power of two leaves the top code anywhere in the upper half of the range.
+    # One that was rounded to bfloat16 can cost INT8 a step.
+    is_rounded_up = bool((item.scale_values().frexp().mantissa == 0.5).all())
+    return CodeSample(magnitudes, 0.5 if is_rounded_up else 0.99, is_cut=sampled < rows)
 
 
-def _samples(items: list[Scaled]) -> list[Scaled]:
-    return [item for item in items if item.codes.nbytes <= _LARGEST_SAMPLE][:_MOST_SAMPLES]
+def _samples(items: list[Scaled], tiles: list[Tile]) -> list[CodeSample]:
+    """Of a few layers, first those that these sizes cut in the most ways."""
+    by_shape = {item.codes.shape: item for item in items}
+    cuts = {shape: len({item.effective(tile) for tile in tiles}) for shape, item in by_shape.items()}
+    ranked = sorted(items, key=lambda item: (-cuts[item.codes.shape], item.codes.nbytes))
+    return [_sample(item) for item in ranked[:_MOST_SAMPLES]]
 
 
-def _allows(items: list[Scaled], tile: Tile) -> bool:
-    return all(_top_codes(item, tile)[0] for item in _samples(items))
+def _allowed(samples: list[CodeSample], tiles: list[Tile]) -> list[Tile]:
+    return [tile for tile in tiles if all(sample.allows(tile) for sample in samples)]
 
 
-def _borne_out(items: list[Scaled], tiles: list[Tile]) -> list[Tile]:
-    """Those of these sizes that a sample allows, or all if it allows none, as with scales rounded to powers of two."""
-    differing = [item for item in items if len({item.effective(tile) for tile in tiles}) > 1]
-    return [tile for tile in tiles if _allows(differing, tile)] or tiles
+def _sizes(items: list[Scaled], axis: int) -> range:
+    """Every size along an axis that reproduces all these grids."""
+    lengths = {(item.codes.shape[axis], item.grid[axis]) for item in items}
+    least = max(-(-length // count) for length, count in lengths)
+    limits = [(length - 1) // (count - 1) for length, count in lengths if count > 1]
+    return range(least, min([*limits, least + _WIDEST_RANGE]) + 1) if limits else range(least, least + 1)
 
 
-def _check_guess(items: list[Scaled], tile: Tile, source: StoredFile) -> None:
-    """Some oblong or ragged tile fits nearly any grid, a damaged one too."""
-    oblong = tile[0] not in (1, tile[1])
-    ragged = [
-        item for item in items if any(n % size for n, size in zip(item.codes.shape, item.effective(tile), strict=True))
-    ]
-    for item in _samples(items if oblong else ragged):
-        in_every_tile, enough = _top_codes(item, tile)
-        if enough and not in_every_tile:
-            if oblong:
-                raise item.layer.wrong_shape(item.scale, item.codes.shape, _OWN_FOLDER)
-            name = list_briefly([item.layer.name])
-            message = f"The tile size of {name} is taken as {_text([tile])}, but a sample disagrees."
-            source.warnings.append(Notice(message, _ADD_CONFIG))
-            return
+def _prior_odds(items: list[Scaled], usual: list[Tile]) -> dict[Tile, float]:
+    """The usual sizes, then each other that is square or differs from the likeliest along one axis."""
+    odds = {tile: _USUAL for tile in usual}
+    if usual and not any(size & (size - 1) for size in usual[0]):
+        odds[usual[0]] = _POWER_OF_TWO
+    heights, widths = _sizes(items, 0), _sizes(items, 1)
+    for size in {*heights, *widths}:
+        for tile in ((size, size), (1, size)):
+            odds.setdefault(tile, 0.0 if size % 16 else _MULTIPLE_OF_16)
+    for rows, columns in usual[:1]:
+        for tile in (*((size, columns) for size in heights), *((rows, size) for size in widths)):
+            odds.setdefault(tile, 0.0)
+    shapes = list({(item.codes.shape, item.grid): item for item in items}.values())
+    distinct: dict[tuple[Tile, ...], Tile] = {}  # Sizes beyond a weight's own all cut it alike.
+    for tile in sorted(odds, key=lambda tile: -odds[tile]):
+        if tile[1] >= _NARROWEST and all(item.fits(tile) for item in shapes):
+            distinct.setdefault(tuple(item.effective(tile) for item in shapes), tile)
+    return {tile: odds[tile] for tile in distinct.values()}
 
 
-def _choose(items: list[Scaled], tiles: list[Tile], source: StoredFile) -> Tile:
-    """One of the sizes that reproduce every grid of these layers."""
-    likeliest, tiles = tiles[0], _borne_out(items, tiles)
-    if tiles[0] != likeliest and tiles[0][1] % _NARROWEST:  # So odd a size needs more than a sample behind it.
-        tiles = [*tiles, likeliest]
-    if open_names := [item.layer.name for item in items if len({item.effective(tile) for tile in tiles}) > 1]:
-        names = list_briefly(open_names)
-        message = f"The tile size of {names} is ambiguous: {_text(tiles)} would fit, and the first is used."
-        source.warnings.append(Notice(message, _ADD_CONFIG))
-    return tiles[0]
+def _prove(items: list[Scaled], odds: dict[Tile, float]) -> Tile:
+    """The one size that the codes bear out, among those that reproduce every grid of these layers."""
+    if len(odds) > 1:  # Equal scales give the same values in any tiles.
+        items = [item for item in items if item.scale_values().unique().numel() > 1]
+    if not items:
+        return next(iter(odds))
+    samples, first = _samples(items, list(odds)), items[0]
+    allowed = _allowed(samples, list(odds))
+    scores = {tile: odds[tile] for tile in allowed or odds}
+    if len(scores) > 1:
+        scores = {tile: odds[tile] + sum(sample.log_likelihood(tile) for sample in samples) for tile in scores}
+    best, *others = sorted(scores, key=lambda tile: -scores[tile])
+    # Some oblong or ragged tile fits nearly any grid, a damaged one too.
+    is_oblong = best[0] not in (1, best[1]) and best[0] < first.codes.shape[0] and best[1] < first.codes.shape[1]
+    is_ragged = any(n % size for item in items for n, size in zip(item.codes.shape, item.effective(best), strict=True))
+    if (is_oblong or is_ragged) and any(sample.contradicts(best) for sample in samples):
+        raise first.layer.wrong_shape(first.scale, first.codes.shape, _OWN_FOLDER)
+    is_unsupported = not odds[best] and (is_oblong or not allowed)
+    if is_unsupported or (others and scores[best] - scores[others[0]] < _PROOF):
+        sizes = _text([best, *others])
+        cause = f"Its tile size is not declared, and is ambiguous: its scales and codes would fit {sizes}."
+        raise first.layer.error(cause, _OWN_FOLDER)
+    return best
 
 
 def _shared_guesses(items: list[Scaled]) -> list[Tile]:
@@ -121,42 +153,27 @@ def _shared_guesses(items: list[Scaled]) -> list[Tile]:
     return [tile for tile in proposed if all(item.fits(tile) for item in items)]
 
 
-def _likely_sizes(items: list[Scaled], usual: list[Tile]) -> list[Tile]:
-    """The usual sizes, unless a sample rules them all out and allows another multiple of 16."""
-    others = [tile for size in _UNUSUAL_SIZES for tile in ((size, size), (1, size)) if tile not in usual]
-    others = [tile for tile in others if all(item.fits(tile) for item in items)]
-    if not others or any(_allows(items, tile) for tile in usual):
-        return usual
-    return [tile for tile in others if _allows(items, tile)] or usual
-
-
 def _guess(items: list[Scaled], source: StoredFile) -> dict[StoredLayer, Tile]:
-    guesses = {item.layer: item.guesses() for item in items}
+    for item in items:
+        if len(item.grid) != 2 or not all(item.grid):
+            raise item.layer.wrong_shape(item.scale, item.codes.shape, _OWN_FOLDER)
     # A config that may be another model's only suggests sizes, after ours, for the sample to test.
     nearby = source.sidecar.nearby.tiles[:_MOST_SIZES] if source.sidecar.nearby else []
     suggested = [tile for tile, _ in nearby if all(item.fits(tile) for item in items)]
-    if shared := _likely_sizes(items, _shared_guesses(items) + suggested):
-        tile = _choose(items, shared, source)
-        _check_guess(items, tile, source)
-        source.evidence.append(f"{_text([tile])} tiles reproduce every scale grid whose tile size is not declared.")
-        return dict.fromkeys(guesses, tile)
-
-    alike: dict[tuple[Tile, ...], list[Scaled]] = {}
-    for item in items:
-        if not guesses[item.layer]:
-            raise item.layer.wrong_shape(item.scale, item.codes.shape, _OWN_FOLDER)
-        alike.setdefault(tuple(guesses[item.layer]), []).append(item)
-    found, confirmed = {}, True
-    for tiles, members in alike.items():
-        tile = _choose(members, _likely_sizes(members, list(tiles)), source)
-        _check_guess(members, tile, source)
-        found.update(dict.fromkeys((item.layer for item in members), tile))
-        confirmed = confirmed and bool(_samples(members)) and _allows(members, tile)
-    message = f"No tile size is declared, and the layers differ ({_text(list(found.values()))})"
-    if confirmed:
-        source.evidence.append(f"{message}. A sample bears out each one.")
-    else:
-        source.warnings.append(Notice(f"{message}, so each one is a guess.", _ADD_CONFIG))
+    groups = [items]
+    if not _prior_odds(items, _shared_guesses(items) + suggested):  # The layers differ in their tile size.
+        alike: dict[tuple[Tile, ...], list[Scaled]] = {}
+        for item in items:
+            alike.setdefault(tuple(item.guesses()), []).append(item)
+        groups = list(alike.values())
+    found = {}
+    for group in groups:
+        odds = _prior_odds(group, _shared_guesses(group) + suggested)
+        if not odds:
+            raise group[0].layer.wrong_shape(group[0].scale, group[0].codes.shape, _OWN_FOLDER)
+        found.update(dict.fromkeys((item.layer for item in group), _prove(group, odds)))
+    sizes = _text(list(found.values()))
+    source.evidence.append(f"Where no tile size is declared, the scale grids and a sample of codes show {sizes}.")
     return found
 
 
@@ -176,6 +193,13 @@ def _in_order(pattern: str, name: str) -> bool:
         if position < 0:
             return False
     return True
+
+
+def _is_contradicted(items: list[Scaled], declared: Tile) -> bool:
+    """Whether the codes rule out a declared size and allow a usual one."""
+    tiles = list(dict.fromkeys([declared, *_shared_guesses(items)]))
+    allowed = _allowed(_samples(items, tiles), tiles) if len(tiles) > 1 else []
+    return bool(allowed) and declared not in allowed
 
 
 def _from_config(items: list[Scaled], source: StoredFile) -> dict[StoredLayer, Tile]:
@@ -209,9 +233,10 @@ def _from_config(items: list[Scaled], source: StoredFile) -> dict[StoredLayer, T
         if len(tiles) > 1:
             named = [tile for tile, targets in fitting if _targets(targets, item.layer.name)]
             tiles = named[:1] or [tile for tile, targets in fitting if "Linear" in targets] or tiles
-        found[item.layer] = _choose([item], tiles, source)
+        cuts = {item.effective(tile): tile for tile in tiles}
+        found[item.layer] = _prove([item], dict.fromkeys(cuts.values(), _USUAL)) if len(cuts) > 1 else tiles[0]
     tile, *others = set(found.values())
-    if not (others or config.in_header) and tile not in _borne_out(items, [tile, *_shared_guesses(items)]):
+    if not (others or config.in_header) and _is_contradicted(items, tile):
         source.warnings.append(Notice(f"A sample contradicts the tile size in {config.place}, which is not used."))
         return {}
     source.evidence.append(f"The tile size, {declared}, is declared in {config.place}.")

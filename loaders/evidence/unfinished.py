@@ -1,15 +1,17 @@
 """Tells a download that was given its full size and never filled in from a model whose layers are really zero.
 
-A model's zeros fill whole rows or columns, and its codes are zero wherever its scales are. A download's zeros begin
-and end anywhere.
+A model's zeros fill whole rows or columns, or recur all over a pruned weight, and its codes are zero wherever its
+scales are. A download's zeros begin and end anywhere.
 """
 
 from __future__ import annotations
 
 import re
 from bisect import bisect_right
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
 from itertools import groupby
+
+import torch
 
 from ..checkpoint import Notice
 from ..errors import CheckpointError, list_briefly
@@ -30,6 +32,8 @@ _BOUNDARY_SLACK = 16  # The values beside a zero tensor may begin or end with so
 # Layers that start at zero, so that adding them leaves a model as it was.
 _STARTS_AT_ZERO = re.compile(r"zero|controlnet|(before|after)_proj")
 _MOST_SCALE_PADDING = 2048  # In bytes that lie together.
+_PRUNING_ROWS, _PRUNING_COLUMNS = 64, 4096  # A sample of a weight, to see whether it was pruned in blocks.
+_MOST_ZERO_WEIGHTS = 3  # An untrained model's last layers may be zero. More in a row are a missing piece.
 _ONE_VALUE = re.compile(rb"(.)\1{15}", re.DOTALL)
 _WINDOW = 128  # No trained weight has this many zero bytes in a row by chance.
 _USUAL_PROBES = 2048
@@ -136,6 +140,23 @@ def _is_torn(file: HeldFile, entry: Entry, edge: int, zeros_follow: bool, spans_
     return share < _MOST_ZERO_SHARE and share ** min(cut // itemsize, _SAMPLE) < _CHANCE
 
 
+def _is_pruned(file: HeldFile, entry: Entry, run: range) -> bool:
+    """Whether rows away from this run have gaps of their own, in columns that other rows fill."""
+    row, itemsize = _row_bytes(entry), entry.dtype.itemsize
+    starts = range(entry.offset, entry.offset + entry.nbytes, row)
+    starts_outside = [start for start in starts if start + row <= run.start or start >= run.stop]
+    sampled = starts_outside[:: -(-len(starts_outside) // _PRUNING_ROWS) or 1]
+    if not sampled:
+        return False
+    data = bytearray().join(file.read(start, min(row, _PRUNING_COLUMNS * itemsize)) for start in sampled)
+    filled = torch.frombuffer(data, dtype=torch.uint8).view(len(sampled), -1, itemsize).bool().any(2)
+    filled = filled[filled.any(1)][:, filled.any(0)]
+    if filled.shape[1] < _SHORTEST_ROW:
+        return False
+    has_gap = (~filled).unfold(1, _SHORTEST_ROW, 1).all(2).any(1)
+    return int(has_gap.sum()) >= 2  # One such row may be the edge of another piece that is missing.
+
+
 def _overlap(entry: Entry, run: range) -> range:
     """In bytes from the tensor's start."""
     return range(max(run.start - entry.offset, 0), min(run.stop - entry.offset, entry.nbytes))
@@ -189,7 +210,8 @@ class _ZeroCheck:
         for entry, edge, zeros_follow in ((entries[0], run.start, True), (entries[-1], run.stop, False)):
             # Swizzled scales have no rows, and padding among them.
             has_rows = "scale" not in entry.key.rpartition(".")[2]
-            if has_rows and _is_torn(file, entry, edge, zeros_follow, spans_tensors=len(entries) > 1):
+            is_torn = has_rows and _is_torn(file, entry, edge, zeros_follow, spans_tensors=len(entries) > 1)
+            if is_torn and not _is_pruned(file, entry, run):
                 return entry
         for entry in entries:
             codes = self.codes_under.get(entry.key)
@@ -211,22 +233,43 @@ class _ZeroCheck:
         return [entry.key for entry in zeroed] if signs >= 3 else []
 
 
-def refuse_unfinished(source: StoredFile, layers: Iterable[StoredLayer], is_strict: bool = False) -> None:
-    """`is_strict` also refuses several suspect weights. It is for GGUF, in which nobody saves an untrained model."""
-    files, check = source.files, _ZeroCheck(source, layers)
+def _zeroed_tensors(files: ModelFiles) -> Iterator[tuple[HeldFile, list[Entry], range]]:
+    """Each long run of zeros, with its file and the tensors that it touches."""
     by_file: dict[HeldFile, list[Entry]] = {}
     for entry in sorted(files.entries.values(), key=lambda entry: entry.offset):
         if entry.nbytes:
             by_file.setdefault(files.held[entry.file], []).append(entry)
-    suspects = []
     for file, entries in by_file.items():
         offsets = [entry.offset for entry in entries]
         for run in _find_zero_runs(file, offsets[0], _probe_stride(files.file_bytes)):
-            covered = entries[bisect_right(offsets, run.start) - 1 : bisect_right(offsets, run.stop - 1)]
-            if damaged := check.find_damage(file, covered, run):
-                name, suffix = source.vocabulary.split(damaged.key)
-                raise CheckpointError(file.path, _UNFINISHED.format(f"this layer's {suffix}"), _FINISH, name or suffix)
-            suspects += check.find_suspects(file, covered, run)
+            yield file, entries[bisect_right(offsets, run.start) - 1 : bisect_right(offsets, run.stop - 1)], run
+
+
+def refuse_unfinished_lora(files: ModelFiles, down_keys: Collection[str]) -> None:
+    """An untrained or fused `up` has zeros of its own, and a layer that was switched off has them in whole tensors.
+
+    But a `down` starts out random, so zeros that cover one and also begin or end inside a tensor are damage.
+    """
+    for file, covered, run in _zeroed_tensors(files):
+        downs = [entry for entry in covered if entry.key in down_keys and len(_overlap(entry, run)) == entry.nbytes]
+        edges = ((covered[0], run.start, True), (covered[-1], run.stop, False))
+        is_torn = any(_is_torn(file, *edge, len(covered) > 1) and not _is_pruned(file, edge[0], run) for edge in edges)
+        if is_torn or (downs and not _fills_whole_tensors(covered, run)):
+            raise CheckpointError(file.path, _UNFINISHED.format(list_briefly([each.key for each in covered])), _FINISH)
+
+
+def refuse_unfinished(source: StoredFile, layers: Iterable[StoredLayer], is_strict: bool = False) -> None:
+    """`is_strict` also refuses several suspect weights. It is for GGUF, in which nobody saves an untrained model."""
+    files, check = source.files, _ZeroCheck(source, layers)
+    suspects = []
+    for file, covered, run in _zeroed_tensors(files):
+        if damaged := check.find_damage(file, covered, run):
+            name, suffix = source.vocabulary.split(damaged.key)
+            raise CheckpointError(file.path, _UNFINISHED.format(f"this layer's {suffix}"), _FINISH, name or suffix)
+        zeroed = check.find_suspects(file, covered, run)
+        if len(zeroed) > _MOST_ZERO_WEIGHTS:
+            raise CheckpointError(file.path, _UNFINISHED.format(list_briefly(zeroed)), _FINISH)
+        suspects += zeroed
     if len(suspects) > 1 and is_strict:
         raise CheckpointError(files.path, _UNFINISHED.format(list_briefly(suspects)), _FINISH)
     if suspects:

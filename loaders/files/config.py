@@ -21,7 +21,7 @@ COMPRESSED_TENSORS = "compressed-tensors"
 DEEPSEEK = "DeepSeek or transformers"
 
 _SIZE = re.compile(r"([1-9][0-9]{0,8})(\.0)?")
-_SIDECARS = ("config.json", "hf_quant_config.json")
+_SIDECARS = ("config.json", "hf_quant_config.json", "quantization_config.json")
 _ORDER_SETTINGS = ("scale_layout", "checkpoint_weight_scale_layout")  # FastVideo's and SGLang's.
 _ORDERS = {"128x4": True, "swizzled": True, "linear": False}
 _METHODS = {"compressed-tensors": COMPRESSED_TENSORS, "compressed_tensors": COMPRESSED_TENSORS, "fp8": DEEPSEEK}
@@ -141,7 +141,7 @@ class Sidecar:
             try:
                 contents[name] = _table(parse_json(read_text_file(path), path, "It"))
             except CheckpointError as error:
-                self._fault = CheckpointError(path, error.cause, "Download it again, or remove it from the folder.")
+                self._fault = CheckpointError(path, error.cause, "The model needs it: download it again.")
                 break
         return contents
 
@@ -159,6 +159,8 @@ class Sidecar:
                 return QuantizationConfig(_table(content["quantization"]) | {"producer": content["producer"]}, name)
             if fields := _table(content.get(CONFIG_KEY) or content.get("compression_config")):
                 return QuantizationConfig(fields, name)
+            if name.startswith(CONFIG_KEY) and content:
+                return QuantizationConfig(content, name)
         if self._fault is not None:
             self.remark = f"{os.path.basename(self._fault.path)} is not used, since it cannot be read."
         return None

@@ -7,7 +7,6 @@ from collections.abc import Callable
 from pathlib import Path
 
 import torch
-from safetensors import SafetensorError, safe_open
 
 from ..errors import CheckpointError
 from .header import ASK_AUTHOR, E8M0, F4, Entry
@@ -17,25 +16,29 @@ from .shards import read_headers
 # Smaller tensors are read, since each mapping holds one of a process's few file handles.
 _LEAST_MAPPED_BYTES = 64 << 20
 
+OpenFile = Callable[[Path], dict[str, torch.Tensor] | None]
 
-def tensor_by_itself(file: HeldFile, entry: Entry) -> torch.Tensor:
-    """Its memory goes when it does."""
-    if entry.nbytes >= _LEAST_MAPPED_BYTES and entry.offset % entry.dtype.itemsize == 0:
-        skip = entry.offset % mmap.ALLOCATIONGRANULARITY
-        view = mmap.mmap(file.handle.fileno(), skip + entry.nbytes, access=mmap.ACCESS_COPY, offset=entry.offset - skip)
-        return torch.frombuffer(view, dtype=entry.dtype, offset=skip).view(entry.shape)
+
+def _map_tensor(file: HeldFile, entry: Entry) -> torch.Tensor:
+    """By itself: Linux refuses to map more than RAM plus swap, and Windows charges a mapping to the page file."""
+    skip = entry.offset % mmap.ALLOCATIONGRANULARITY
+    view = mmap.mmap(file.handle.fileno(), skip + entry.nbytes, access=mmap.ACCESS_COPY, offset=entry.offset - skip)
+    return torch.frombuffer(view, dtype=entry.dtype, offset=skip).view(entry.shape)
+
+
+def _read_tensor(file: HeldFile, entry: Entry) -> torch.Tensor:
     tensor = torch.empty(entry.shape, dtype=entry.dtype, device="cpu")
     if entry.nbytes:
         file.read_into(tensor.view(-1).view(torch.uint8).numpy().data, entry.offset)
     return tensor
 
 
-OpenFile = Callable[[Path], dict[str, torch.Tensor] | None]
-_Mapping = Callable[[str], torch.Tensor]
-
-
 class ModelFiles:
-    """`open_file` is a host's own way to map a file. With `streams`, no file is mapped whole."""
+    """Each tensor is read into memory of its own, so that nothing that happens to the file later can change it.
+
+    Two kinds of caller get views of the file instead, and must call `check_unchanged` before they trust them: a host
+    that maps each file with `open_file`, and one that `streams`, for which each large tensor is mapped by itself.
+    """
 
     def __init__(self, path: Path, open_file: OpenFile | None = None, *, streams: bool = False) -> None:
         headers = read_headers(path)
@@ -55,39 +58,40 @@ class ModelFiles:
                     raise CheckpointError(path, cause, "Download all shards from the same version of the model.", key)
         if not self.entries:
             raise CheckpointError(path, "It holds no tensors.", ASK_AUTHOR)
-        self._open_file = open_file
-        self._mappings: dict[Path, _Mapping | None] = dict.fromkeys(self.files) if streams else {}
+        self._open_file = None if streams else open_file
+        self._may_map = streams or open_file is not None
+        self._mapped: dict[Path, dict[str, torch.Tensor]] = {}
 
     def close(self) -> None:
         for file in self.held.values():
             file.close()
 
-    def _map(self, file: HeldFile) -> _Mapping | None:
-        """Libraries open a file by its name, so what they map counts only while that name leads to our file."""
-        if not file.still_has_its_name():
-            return None
-        try:
-            tensors = self._open_file(file.path) if self._open_file else None
-            mapping = tensors.__getitem__ if tensors else safe_open(file.path, framework="pt", device="cpu").get_tensor
-        except (SafetensorError, UnicodeError, FileNotFoundError):
-            return None  # Its header has passed our own checks, so this version lacks a dtype or cannot take the name.
-        return mapping if file.still_has_its_name() else None
+    def _map_with_host(self, file: HeldFile) -> dict[str, torch.Tensor]:
+        """A host opens a file by its name, so what it maps counts only while that name leads to our file."""
+        if self._open_file is None or not file.still_has_its_name():
+            return {}
+        tensors = self._open_file(file.path)
+        return tensors if tensors and file.still_has_its_name() else {}
+
+    def _load(self, file: HeldFile, entry: Entry) -> torch.Tensor:
+        if entry.file not in self._mapped:
+            self._mapped[entry.file] = self._map_with_host(file)
+        if entry.key in self._mapped[entry.file]:
+            return self._mapped[entry.file][entry.key]
+        if self._may_map and entry.nbytes >= _LEAST_MAPPED_BYTES and entry.offset % entry.dtype.itemsize == 0:
+            return _map_tensor(file, entry)
+        return _read_tensor(file, entry)
 
     def tensor(self, entry: Entry) -> torch.Tensor:
-        """A view of the mapped file, which must never be written to."""
+        """It may be a view of the file, and must then never be written to."""
         file = self.held[entry.file]
         file.check_unchanged()
         try:
-            if entry.file not in self._mappings:
-                self._mappings[entry.file] = self._map(file)
-            mapping = self._mappings[entry.file]
-            tensor = tensor_by_itself(file, entry) if mapping is None else mapping(entry.key)
+            tensor = self._load(file, entry)
         except OSError as error:
             raise unreadable(entry.file, error) from None
-        except (SafetensorError, KeyError, UnicodeError):
-            tensor = tensor_by_itself(file, entry)  # Likewise, for this tensor's dtype or name.
-        except (RuntimeError, MemoryError) as error:  # torch's way to say that a file cannot be mapped.
-            cause = f"It cannot be mapped into memory, which usually means that it is too large ({error})."
+        except (RuntimeError, MemoryError) as error:  # The first is torch's way to say that memory has run out.
+            cause = f"It is too large for the free memory ({error})."
             remedy = "Close other programs, enlarge the page file or swap, or use a smaller version of the model."
             raise CheckpointError(entry.file, cause, remedy) from None
         if entry.type_name in (E8M0, F4):

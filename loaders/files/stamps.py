@@ -1,4 +1,4 @@
-"""Notices a file that was written over after it was opened. Loaded weights are views of it, and change with it."""
+"""Notices a file that was written over after it was opened. Weights that are mapped from it change with it."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The tensors that no dialect took. Each is an ordinary weight, or a scale that is reported or refused."""
+"""The tensors that no dialect took. Each is the model's own, or a scale or codes that are reported or refused."""
 
 from __future__ import annotations
 
@@ -28,6 +28,9 @@ _INPUT_KEYS = ("input_scale", "scale_input")
 _OUTPUT_KEYS = ("output_scale", "q_scale", "k_scale", "v_scale", "kv_scale", "prob_scale")
 _ZERO_POINTS = ("weight_zero_point", "input_zero_point")
 _LARGEST_ZERO_POINT = 1 << 24
+# Names that only codes have, and names of the integers that a model keeps for itself.
+_CODES_KEY = re.compile(r"weight|qdata|qbytes|packed|codes|quant|(^|_)w?q(w|$)", re.IGNORECASE)
+_MODEL_INTEGERS = re.compile(r"mask|ind(ex|ices)|(^|_)ids?$|^bias$|token|spiece|tekken")
 
 
 def _is_codes(entry: Entry | None) -> bool:
@@ -42,6 +45,29 @@ def _is_unknown_scale(name: str, entry: Entry, beside_codes: bool, entries: dict
     return bool(beside_codes and (_SCALE_LIKE.search(name) or _TRANSFORM_LIKE.search(name))) or bool(
         owner and _is_codes(entries.get(owner[1]))
     )
+
+
+def _is_unknown_codes(name: str, entry: Entry, layer: StoredLayer) -> bool:
+    """Whether this is a quantized weight under a name that no dialect has."""
+    if entry.is_float or entry.dtype.is_complex or entry.dtype in (torch.bool, torch.int64) or entry.numel <= 1:
+        return False
+    if entry.is_fp8:  # A file that was simply cast to FP8 has its own parameters in FP8, and no scales beside them.
+        scales = (other for key, other in layer.parts.items() if _SCALE_LIKE.search(key) and not other.is_fp8)
+        return len(entry.shape) >= 2 and ("qdata" in name or (layer.codes is None and any(scales)))
+    if _MODEL_INTEGERS.search(name):
+        return False
+    return _is_codes(entry) or bool(_CODES_KEY.search(name))
+
+
+def _refuse_unknown_codes(layer: StoredLayer) -> None:
+    for name, entry in layer.parts.items():
+        if _is_unknown_codes(name, entry, layer):
+            others = ", ".join(key for key in layer.parts if key not in (name, "bias"))
+            beside = f" (beside {shortened(others)})" if others else ""
+            cause = (
+                f"Its {shortened(name)} holds {entry.type_name} codes in a format that this pack does not know{beside}."
+            )
+            raise layer.error(cause, "Update the pack, or use another version of the model.")
 
 
 def _ordinary(layer: StoredLayer, entry: Entry) -> TensorSpec:
@@ -108,6 +134,7 @@ def read_leftovers(
         owned = was_read or weight is not None
         if not was_read:
             _check_unread(layer)
+            _refuse_unknown_codes(layer)
             if layer.declaration:
                 unquantized.append(layer.name)
         for name, entry in layer.parts.items():
@@ -119,7 +146,7 @@ def read_leftovers(
                 unused.append(entry.key)
             elif name in _ZERO_POINTS and was_read and entry.nbytes <= _LARGEST_ZERO_POINT:
                 if any(source.files.read_bytes(entry, entry.nbytes)):
-                    raise layer.error(f"Its {name} is not zero, which no FP8 or NVFP4 format allows.")
+                    raise layer.error(f"Its {name} is not zero, and this pack reads only symmetric formats.")
             elif is_quantizers and not owned:
                 raise layer.error(f"It has a {shortened(name)} but no weight: the scale is orphaned.")
             elif is_quantizers or _is_unknown_scale(name, entry, was_read, source.files.entries):

@@ -13,10 +13,11 @@ import torch
 
 from ...ops.formats import CODE_TYPES
 from ..checkpoint import Checkpoint, KitchenLayerSpec, LayerSpec, Notice, TensorSpec, float_values
-from ..dialects import DIALECTS
+from ..dialects import DIALECTS, vllm_omni
 from ..errors import CheckpointError, shortened
 from ..evidence import declarations, unknown_settings
 from ..evidence.blocks import check_blocks
+from ..evidence.depth import check_depth
 from ..evidence.unfinished import refuse_unfinished
 from ..files import config
 from ..files.gguf_header import GGUF_SUFFIX
@@ -39,7 +40,11 @@ _LORA = (
     "It is a LoRA, not a model.",
     'Move it to the loras folder, and add it with "Load LoRA" or, in a wrapper graph, "WanVideo Lora Select".',
 )
-_NUNCHAKU = ("It is a Nunchaku (SVDQuant) model.", "Load it with the Nunchaku DiT loader from ComfyUI-nunchaku.")
+_NUNCHAKU = (
+    "It is a Nunchaku (SVDQuant) model.",
+    "Load it with the Nunchaku DiT loader from ComfyUI-nunchaku. A model for vLLM-Omni, which has the same keys, loads "
+    "here from a folder of its own with its config.json.",
+)
 _BITSANDBYTES = (
     "It is a bitsandbytes (NF4, FP4 or int8) model.",
     'Load it with "CheckpointLoaderNF4" from ComfyUI_bitsandbytes_NF4, or use an FP8 or NVFP4 version.',
@@ -61,7 +66,8 @@ _KIND_BY_SUFFIX = {
 def _refuse_other_kinds(source: StoredFile, layers: dict[str, StoredLayer]) -> None:
     """Raises for a safetensors file that is for another loader, and names that loader."""
     files = source.files
-    suffixes = {name for layer in layers.values() if not layer.format for name in layer.parts}
+    unclaimed = [layer for layer in layers.values() if not layer.format and not vllm_omni.claims(layer)]
+    suffixes = {name for layer in unclaimed for name in layer.parts}
     if "qweight" in suffixes and "nunchaku" in files.metadata.get("model_class", "").lower():
         raise CheckpointError(files.path, *_NUNCHAKU)
     for name, kind in _KIND_BY_SUFFIX.items():
@@ -123,7 +129,13 @@ def _run_dialects(source: StoredFile, layers: dict[str, StoredLayer]) -> dict[st
 
 
 def _check_settings(source: StoredFile, layers: dict[str, StoredLayer], specs: dict[str, _Spec]) -> None:
-    ours = [layers[name] for name, spec in specs.items() if not isinstance(spec, KitchenLayerSpec)]
+    # The kitchen dialect has checked the layers that the file itself declares in ComfyUI's formats.
+    declared = {
+        name
+        for name, spec in specs.items()
+        if isinstance(spec, KitchenLayerSpec) and layers[name].format == spec.format
+    }
+    ours = [layers[name] for name in specs if name not in declared]
     unknown_settings.check_declarations(source, ours)
     # Beside layers that comfy_quant declares, a config is another model's, or that of the file's source.
     if any(layer.declared_by != "comfy_quant" for layer in ours):
@@ -223,9 +235,8 @@ def read_checkpoint(
 ) -> Checkpoint:
     """Reads a GGUF or safetensors file, any one of its shards, a shard index or a folder, without loading weights.
 
-    `open_file` lets a host map each shard its own way, and `streams` maps none whole. `host_formats` are further
-    `comfy_quant` formats that the host can load: layers in those become `KitchenLayerSpec`s. Without `whole`, missing
-    blocks are only a warning.
+    `open_file` and `streams` are as in `ModelFiles`. `host_formats` are further `comfy_quant` formats that the host
+    can load: layers in those become `KitchenLayerSpec`s. Without `whole`, missing blocks are only a warning.
     """
     Options(dialect=dialect)  # Raises for a name that is not a dialect.
     load_warnings: list[Notice] = []
@@ -239,7 +250,9 @@ def read_checkpoint(
     source = StoredFile(files, config.Sidecar(files), Vocabulary(DIALECTS), dialect, host_formats)
     try:
         read = _read_gguf if gguf_entries(files) else _read
-        return read(source, whole, load_warnings)
+        checkpoint = read(source, whole, load_warnings)
     except CheckpointError:
         files.close()  # The error's traceback would hold the files, and Windows could not then replace them.
         raise
+    check_depth(checkpoint)
+    return checkpoint

@@ -15,7 +15,7 @@ from ...ops.swizzle import TILE_ROWS, swizzle, swizzled_shape, unswizzle
 from ..checkpoint import LayerSpec
 from ..files.header import E8M0, Entry
 from .layer import Lazy, StoredLayer, suffix
-from .specs import fp8_codes, matrix_shape, one, usable_input_scale, whole_axes
+from .specs import code_type, matrix_shape, one, usable_input_scale, whole_axes
 
 _BYTES_AT_ONCE = 1 << 20
 _ROW_COL_PADDING = 16  # ModelOpt's `row_col` option pads the scale columns to this, whatever the codes' width.
@@ -95,8 +95,8 @@ def _swap_nibbles(codes: torch.Tensor) -> torch.Tensor:
     return swapped
 
 
-def _fitted(matrix: torch.Tensor, rows: int, columns: int) -> torch.Tensor:
-    """Cropped or zero-padded; the same memory if it has this shape already."""
+def _crop_or_pad(matrix: torch.Tensor, rows: int, columns: int) -> torch.Tensor:
+    """The same memory if it has this shape already."""
     if matrix.shape == (rows, columns):
         return matrix
     return F.pad(matrix, (0, columns - matrix.shape[1], 0, rows - matrix.shape[0])).contiguous()
@@ -128,6 +128,8 @@ class Grouped:
         if self.has_nibbles and self.codes.dtype != torch.uint8:
             cause = f"Its {suffix(self.codes)} has type {self.codes.type_name}, where {format.name} needs bytes."
             raise layer.error(cause)
+        if self.codes.dtype == torch.int8:
+            raise layer.error(f"Its {suffix(self.codes)} holds integers, which {format.name} does not use.")
         if not _has_scale_type(format, self.scales):
             cause = f"Its {suffix(self.scales)} has type {self.scales.type_name}, which {format.name} does not use."
             raise layer.error(cause)
@@ -139,7 +141,7 @@ class Grouped:
 
     @property
     def code_name(self) -> str:
-        return self.format.codes if self.has_nibbles else fp8_codes(self.layer, self.codes)
+        return self.format.codes if self.has_nibbles else code_type(self.layer, self.codes)
 
     def fits(self, swizzled: bool) -> bool:
         return self.grid in _grids(self.format, self.codes, swizzled)
@@ -170,7 +172,7 @@ class Grouped:
             qdata = layer.tensor(self.codes).view(torch.uint8)
             if self.has_nibbles and low_first:
                 qdata = _swap_nibbles(qdata)
-            qdata = _fitted(qdata, *format.code_shape(self.shape))
+            qdata = _crop_or_pad(qdata, *format.code_shape(self.shape))
             scale = self.scale().reshape(scheme.grid)
             if scale.any():
                 block_scale = self._block_scale(swizzled, rows, columns // format.group)

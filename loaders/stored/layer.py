@@ -5,10 +5,11 @@ The reader knows no producer's labels, keys or settings except through `Dialect`
 
 from __future__ import annotations
 
+import math
 import re
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -98,6 +99,7 @@ class StoredLayer:
     declaration: dict[str, Any] = field(default_factory=dict)
     declared_by: str = ""  # "comfy_quant", "header" or nothing.
     marker: Entry | None = None  # The `scaled_fp8` tensor of its prefix.
+    _derived: dict[Entry, Lazy] = field(default_factory=dict)
 
     @property
     def format(self) -> str:
@@ -105,9 +107,7 @@ class StoredLayer:
 
     @property
     def fields(self) -> dict[str, Any]:
-        """Its declaration's fields, with those that some writers nest under `params`."""
-        nested = self.declaration.get("params")
-        return (nested if isinstance(nested, dict) else {}) | self.declaration
+        return flat_fields(self.declaration)
 
     @property
     def declared_kind(self) -> str:
@@ -175,7 +175,23 @@ class StoredLayer:
         return value[0], value[1]
 
     def tensor(self, entry: Entry) -> torch.Tensor:
+        if entry in self._derived:
+            return self._derived[entry]()
         return self.source.files.tensor(entry)
+
+    def derive(
+        self,
+        name: str,
+        stored: Entry,
+        shape: tuple[int, ...],
+        dtype: torch.dtype,
+        change: Callable[[torch.Tensor], torch.Tensor],
+    ) -> Entry:
+        """An entry `<layer>.<name>` that loads as `change(stored)`, for a tensor that the file has in another form."""
+        key, files = f"{self.name}.{name}".removeprefix("."), self.source.files
+        entry = replace(stored, key=key, shape=shape, dtype=dtype, nbytes=math.prod(shape) * dtype.itemsize)
+        self._derived[entry] = lambda: change(files.tensor(stored))
+        return entry
 
     def finite(self, values: torch.Tensor, what: str) -> torch.Tensor:
         if not values.isfinite().all():
@@ -211,6 +227,12 @@ class StoredLayer:
 
 
 Specs = Iterator[tuple[StoredLayer, LayerSpec | KitchenLayerSpec | TensorSpec]]
+
+
+def flat_fields(declaration: dict[str, Any]) -> dict[str, Any]:
+    """A declaration's fields, with those that some writers nest under `params`."""
+    nested = declaration.get("params")
+    return (nested if isinstance(nested, dict) else {}) | declaration
 
 
 def suffix(entry: Entry) -> str:

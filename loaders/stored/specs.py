@@ -1,4 +1,4 @@
-"""Builds the specs of FP8 layers, decoded tensors and low-rank terms, once a dialect has said which tensor is what."""
+"""The specs of 8-bit layers, decoded tensors and low-rank terms, once a dialect has said which tensor is what."""
 
 from __future__ import annotations
 
@@ -6,13 +6,13 @@ from functools import partial
 
 import torch
 
-from ...ops.formats import FP8, PER_TENSOR, WHOLE
+from ...ops.formats import FP8, INT8, PER_TENSOR, WHOLE
 from ...ops.packed import PackedWeight
 from ...ops.scheme import Scheme
 from ..checkpoint import LayerSpec, LowRankSpec, TensorSpec
 from ..files.header import Entry
 from ..save import LOW_RANK_KEYS
-from .layer import CODES, Lazy, StoredLayer, suffix
+from .layer import ANY_FORMAT, CODES, INTEGER, Lazy, StoredLayer, suffix
 
 _DOWN, _UP = LOW_RANK_KEYS
 _MOST_PADDING = 32  # ModelOpt pads the codes on request, and never the factors.
@@ -38,36 +38,36 @@ def matrix_shape(layer: StoredLayer, codes: Entry) -> tuple[int, int]:
     return codes.shape[0], codes.shape[1]
 
 
-def fp8_codes(layer: StoredLayer, codes: Entry) -> str:
+def code_type(layer: StoredLayer, codes: Entry) -> str:
     """The weight's dtype outranks any label. Only bytes need one."""
     if codes.dtype in CODES:
         return CODES[codes.dtype]
+    if codes.dtype == torch.int8 and layer.declared_kind in ("", INTEGER, ANY_FORMAT):
+        return INT8.codes
     if codes.dtype != torch.uint8:
         raise layer.error(f"Its {suffix(codes)} has type {codes.type_name}, where its scales call for FP8.")
     marked = layer.marker is not None and layer.marker.dtype == torch.float8_e5m2
     return "e5m2" if "e5m2" in layer.format or (marked and not layer.format) else "e4m3"
 
 
-def fp8_spec(
+def scaled_spec(
     layer: StoredLayer,
     codes: Entry,
     scale: Lazy = one,
     block: tuple[int, int] = PER_TENSOR,
     input_scale: Lazy | None = None,
-    *,
-    stored: Lazy | None = None,
 ) -> LayerSpec:
-    """`scale` gives as many values as `block` needs, in row order. `stored` gives codes that the file rearranges."""
+    """FP8 or INT8 codes times a grid of scales. `scale` gives as many values as `block` needs, in row order."""
     shape = matrix_shape(layer, codes)
     if layer.sizes("orig_shape") not in (None, shape):
         raise layer.error(f"Its declared shape {layer.declaration['orig_shape']} does not fit codes of {list(shape)}.")
     block = whole_axes(block, shape)
-    scheme = Scheme(
-        FP8.name, fp8_codes(layer, codes), shape, block, layer.full_precision, activations=layer.activations
-    )
+    kind = code_type(layer, codes)
+    format = INT8 if kind == INT8.codes else FP8
+    scheme = Scheme(format.name, kind, shape, block, layer.full_precision, activations=layer.activations)
 
     def load() -> PackedWeight:
-        qdata = (stored() if stored else layer.tensor(codes)).view(torch.uint8)
+        qdata = layer.tensor(codes).view(torch.uint8)
         grid = scale().reshape(scheme.grid)
         if not grid.all():
             # A producer that divides an all-zero block by its zero scale leaves NaN codes there.

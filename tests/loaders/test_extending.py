@@ -9,7 +9,7 @@ from quantloader import CheckpointError
 from quantloader.loaders import dialects
 from quantloader.loaders.reading.reader import read_checkpoint
 from quantloader.loaders.stored.layer import Dialect
-from quantloader.loaders.stored.specs import fp8_spec
+from quantloader.loaders.stored.specs import scaled_spec
 from quantloader.ops.formats import FORMATS, PER_TENSOR, Format
 from support import dialect_writers as writers
 from support import reference
@@ -20,7 +20,7 @@ from support.reference import comfy_quant
 def _read_acme(layers, source):
     source.producers["Acme"] += len(layers)
     for layer in layers:
-        yield layer, fp8_spec(layer, layer.need("q.codes"), layer.scalar(layer.need("q.divisor"), inverted=True))
+        yield layer, scaled_spec(layer, layer.need("q.codes"), layer.scalar(layer.need("q.divisor"), inverted=True))
 
 
 ACME = Dialect(

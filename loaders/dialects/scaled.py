@@ -1,4 +1,4 @@
-"""FP8 codes times a grid of scales. Most producers write this, and differ only in the scale's key and shape."""
+"""8-bit codes times a grid of scales. Most producers write this, and differ only in the scale's key and shape."""
 
 from __future__ import annotations
 
@@ -7,18 +7,19 @@ import math
 import torch
 
 from ...ops.formats import FP8, FP8_DTYPES, PER_CHANNEL, PER_TENSOR
-from ..checkpoint import Notice, TensorSpec
+from ..checkpoint import TensorSpec
 from ..errors import list_briefly
 from ..evidence.tiles import Scaled, find_tiles
 from ..files.config import COMPRESSED_TENSORS, DEEPSEEK, MODELOPT
-from ..files.header import E8M0, Entry
-from ..stored.layer import CODES, Dialect, Lazy, Specs, StoredFile, StoredLayer, suffix
-from ..stored.specs import decoded_spec, fp8_codes, fp8_spec, matrix_shape
+from ..files.header import Entry
+from ..stored.layer import CODES, Dialect, Specs, StoredFile, StoredLayer, suffix
+from ..stored.specs import code_type, decoded_spec, matrix_shape, scaled_spec
 from .modelopt import FP8_LABELS
 
-_SCALE_KEYS = ("weight_scale", "scale_weight", "weight_scale_inv")  # All three multiply.
+SCALE_KEYS = ("weight_scale", "scale_weight", "weight_scale_inv")  # All three multiply.
 # convert_to_quant appends the scales' granularity to ComfyUI's labels.
 _LABELS = [f"{label}_{kind}" for label in FP8.comfy_labels.values() for kind in ("rowwise", "blockwise", "block3d")]
+_BYTE_SAMPLES = 4
 _SETTINGS = """
     activation_scheme activation_scale_ub dequantize expert_dtype fmt ignored_layers modules_to_convert
     modules_to_not_convert scale_fmt weight_block_size
@@ -26,7 +27,7 @@ _SETTINGS = """
 
 
 def _scale_key(layer: StoredLayer) -> str | None:
-    key = next((key for key in _SCALE_KEYS if key in layer.parts), None)
+    key = next((key for key in SCALE_KEYS if key in layer.parts), None)
     # DeepSeek's own inference code calls its tile grid `scale`, as many models call a parameter of their own.
     if key is None and layer.parts["weight"].is_fp8 and (scale := layer.parts.get("scale")):
         return "scale" if len(scale.shape) == 2 == len(layer.parts["weight"].shape) and not scale.is_fp8 else None
@@ -50,12 +51,6 @@ def _producer(item: Scaled) -> str:
     return COMPRESSED_TENSORS if layer.source.sidecar.names(COMPRESSED_TENSORS) else "scaled FP8"
 
 
-def _scale_values(item: Scaled) -> Lazy:
-    layer, scale = item.layer, item.scale
-    exponents = scale.type_name == E8M0 or (scale.dtype == torch.uint8 and suffix(scale) == "weight_scale_inv")
-    return layer.powers_of_two(scale) if exponents else layer.floats(scale)
-
-
 def _plain_block(item: Scaled) -> tuple[int, int] | None:
     """The block, where the scale's shape alone gives it."""
     (rows, columns), shape = matrix_shape(item.layer, item.codes), item.scale.shape
@@ -70,10 +65,10 @@ def _plain_block(item: Scaled) -> tuple[int, int] | None:
 
 def _code_values(layer: StoredLayer, codes: Entry, scale: torch.Tensor) -> torch.Tensor:
     stored = layer.tensor(codes)
-    if codes.is_fp8:
+    if codes.is_fp8 or codes.dtype == torch.int8:
         return stored.float()
     if not codes.is_float:
-        return stored.view(FP8_DTYPES[fp8_codes(layer, codes)]).float()
+        return stored.view(FP8_DTYPES[code_type(layer, codes)]).float()
     # Codes that were widened still need their scale. A weight that was never divided by it must not get it.
     values = stored.float()
     if (scale == 1).all() or any(torch.equal(values, values.to(dtype).float()) for dtype in CODES):
@@ -84,9 +79,9 @@ def _code_values(layer: StoredLayer, codes: Entry, scale: torch.Tensor) -> torch
 
 def _decoded(item: Scaled) -> TensorSpec:
     """A convolution or a vector, or a matrix in a type that no kernel takes."""
-    layer, shape, load_scale = item.layer, item.codes.shape, _scale_values(item)
+    layer, shape, load_scale = item.layer, item.codes.shape, item.scale_values
     if not item.codes.dtype.is_floating_point:
-        fp8_codes(layer, item.codes)
+        code_type(layer, item.codes)
     flat, grid = shape, item.scale.shape
     if item.scale.numel == 1:
         grid = ()
@@ -106,50 +101,59 @@ def _decoded(item: Scaled) -> TensorSpec:
     return decoded_spec(item.codes, load)
 
 
-def fp8_specs(items: list[Scaled], source: StoredFile) -> Specs:
+def scaled_specs(items: list[Scaled], source: StoredFile) -> Specs:
+    """For any dialect's FP8 or INT8. A matrix stays packed, and anything else is decoded."""
     blocks: dict[StoredLayer, tuple[int, int] | None] = {}
     for item in items:
-        if len(item.codes.shape) == 2 and item.codes.dtype in (*CODES, torch.uint8):
+        if len(item.codes.shape) == 2 and item.codes.dtype in (*CODES, torch.uint8, torch.int8):
             blocks[item.layer] = _plain_block(item)
     blocks |= find_tiles([item for item in items if blocks.get(item.layer, PER_TENSOR) is None], source)
     for item in items:
         if block := blocks.get(item.layer):
-            yield item.layer, fp8_spec(item.layer, item.codes, _scale_values(item), block, item.layer.input_scale())
+            yield item.layer, scaled_spec(item.layer, item.codes, item.scale_values, block, item.layer.input_scale())
         else:
             yield item.layer, _decoded(item)
 
 
-def _declared_tile(layer: StoredLayer) -> tuple[int, int] | None:
-    size = layer.declaration.get("group_size")
+def declared_tile(layer: StoredLayer) -> tuple[int, int] | None:
+    size = layer.fields.get("group_size")
     return (size, size) if type(size) is int and size > 0 else None
+
+
+def _prove_e4m3(untyped: list[Scaled], source: StoredFile) -> None:
+    """For bytes of no declared type. Only e4m3 reaches 0x7C to 0x7E and never 0x7F, which is its NaN."""
+    untyped = sorted((item for item in untyped if item.codes.numel), key=lambda item: item.codes.nbytes)
+    peaks = [int((source.files.sample(item.codes, item.codes.nbytes) & 0x7F).max()) for item in untyped[:_BYTE_SAMPLES]]
+    if not any(peaks):
+        return
+    if not 0x7C <= max(peaks) <= 0x7E:
+        cause = "Its weight is stored as bytes of no declared type, and their values are not those of scaled FP8 e4m3."
+        raise untyped[0].layer.error(cause)
+    names = list_briefly([item.layer.name for item in untyped])
+    source.evidence.append(f"{names}: bytes of no declared type, whose largest values show that they are FP8 e4m3.")
 
 
 def read(layers: list[StoredLayer], source: StoredFile) -> Specs:
     items = [
-        Scaled(layer, layer.parts["weight"], layer.need(_scale_key(layer) or ""), _declared_tile(layer))
+        Scaled(layer, layer.parts["weight"], layer.need(_scale_key(layer) or ""), declared_tile(layer))
         for layer in layers
     ]
     for item in items:
         item.layer.take("weight")
         if not item.codes.dtype.is_floating_point and item.codes.dtype != torch.uint8:
-            cause = f"Its weight holds {item.codes.type_name} integers in a format that ComfyUI does not declare."
-            raise item.layer.error(cause, "Use an FP8 or NVFP4 version of the model.")
+            cause = f"Its weight holds {item.codes.type_name} integers, in a format that this pack does not know."
+            raise item.layer.error(cause, "Update the pack, or use another version of the model.")
         source.producers[_producer(item)] += 1
     keys = " and ".join(sorted({suffix(item.scale) for item in items}))
     source.evidence.append(f"FP8 weights are multiplied by their {keys}, whose shape gives each layer's blocks.")
-    untyped = [i.layer.name for i in items if i.codes.dtype == torch.uint8 and not (i.layer.format or i.layer.marker)]
-    if untyped:
-        message = (
-            f"The weight of {list_briefly(untyped)} is stored as bytes of no declared type, and is read as FP8 e4m3."
-        )
-        source.warnings.append(Notice(message, "If the output is noise, use another version of the model."))
-    return fp8_specs(items, source)
+    _prove_e4m3([i for i in items if i.codes.dtype == torch.uint8 and not (i.layer.format or i.layer.marker)], source)
+    return scaled_specs(items, source)
 
 
 DIALECT = Dialect(
     claims,
     read,
-    scale_keys=_SCALE_KEYS,
+    scale_keys=SCALE_KEYS,
     labels=dict.fromkeys((*_LABELS, *FP8_LABELS), FP8.name),
     fields=("group_size", "orig_dtype"),
     methods=("fp8", "fbgemm_fp8"),
