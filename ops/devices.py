@@ -139,7 +139,9 @@ def lasting_allocations() -> Iterator[None]:
         from comfy_kitchen.allocation import allocation_context
     except ImportError:  # Older kitchens, whose hosts record nothing.
         allocation_context = nullcontext
-    if _is_lasting.get():  # The host's pause is a flag, so leaving an inner one would end the outer one too.
+    if _is_lasting.get():
+        # The host's pause is a flag. Kitchen may have cleared it since, and leaving here would clear it too early.
+        allocation_context().__enter__()
         yield
         return
     token = _is_lasting.set(True)

@@ -352,18 +352,21 @@ def test_the_graph_that_ampere_compiles_holds_no_fp8(kernel_calls):
     assert not any(map(_is_fp8, values))
 
 
-def test_an_inner_pause_of_dynamic_vram_does_not_end_the_outer_one(monkeypatch):
-    events = []
+def test_an_inner_pause_of_dynamic_vram_holds_whatever_came_before_and_does_not_end_the_outer_one(monkeypatch):
+    class Pause:
+        is_on = False
 
-    @contextmanager
-    def pause():
-        events.append("pause")
-        yield
-        events.append("resume")
+        def __enter__(self):
+            Pause.is_on = True
 
-    monkeypatch.setitem(sys.modules, "comfy_kitchen.allocation", mock.Mock(allocation_context=pause))
+        def __exit__(self, *_):
+            Pause.is_on = False
+
+    monkeypatch.setitem(sys.modules, "comfy_kitchen.allocation", mock.Mock(allocation_context=Pause))
     with devices.lasting_allocations():
-        with devices.lasting_allocations():
+        with Pause():  # As kitchen does for its workspace.
             pass
-        events.append("work")
-    assert events == ["pause", "work", "resume"]
+        with devices.lasting_allocations():
+            assert Pause.is_on
+        assert Pause.is_on
+    assert not Pause.is_on

@@ -67,9 +67,9 @@ def test_triton_writes_the_rotated_codes_that_kitchen_would(scheme):
     codes, scale = torch.ops.comfy_kitchen.quantize_int8_convrot_weight(padded, 256)
     with rtx_30(True, real_tiles=True):
         ours = load_backend("triton").to_int8(Call(torch.ones(1, 1), weight, None, weight.qdata), balance)
-    torch.testing.assert_close(ours.scale[: len(codes)], scale, rtol=1e-5, atol=0)
+    torch.testing.assert_close(ours.scale[: len(codes)], scale, rtol=2e-3, atol=0)
     differences = (ours.codes[: len(codes)].int() - codes).abs()
-    assert differences.max() <= 1 and differences.float().mean() < 0.002  # Ties alone.
+    assert differences.max() <= 1 and differences.float().mean() < 0.02  # TF32 moves values that are near a tie.
 
 
 @each_backend
