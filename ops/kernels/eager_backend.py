@@ -28,7 +28,7 @@ from .backend import (
     Scaling,
 )
 from .call import Call
-from .lora_folding import fold_branch, fold_gains, half_product
+from .lora_folding import half_product, scaled_weight
 from .operands import ALIGNMENT, E4M3, MOST_ELEMENTS, aligned, constant, output_scales, padded
 
 _E4M3_MAX = CODE_MAX["e4m3"]
@@ -192,12 +192,7 @@ def rescale(
 
 
 def to_int8(call: Call[PackedWeight], balance: torch.Tensor | None) -> Int8Weight:
-    gains, gain = fold_gains(call, dequantize), 1.0
-    if gains is None:
-        values = dequantize(call.weight, torch.bfloat16)
-    else:
-        gain = gains.weight if balance is None else gains.weight / 16  # The balance needs room in float16 too.
-        values = fold_branch(call, dequantize, gains, gain)
+    values, gain = scaled_weight(call, dequantize, room=1 if balance is None else 16)
     if balance is not None:
         values.div_(balance)
     values = padded(values, (roundup(len(values), ALIGNMENT), roundup(values.shape[1], ROTATION)))

@@ -26,6 +26,12 @@ def exponent_above(values: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def round_to_tf32(values: tl.tensor) -> tl.tensor:
+    """Tensor cores would truncate, which shrinks every value. The minimum keeps a GPU's NaN from wrapping to zero."""
+    return float_of((tl.minimum(values.to(tl.int32, bitcast=True), 0x7FC00000) + 0x1000) & -0x2000)
+
+
+@triton.jit
 def half_of(bits: tl.tensor) -> tl.tensor:
     return bits.to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32)
 

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from .triton_codes import bits_of, decode, encode_e4m3, exponent_above, float_of, swizzled_offsets
+from .triton_codes import bits_of, decode, encode_e4m3, exponent_above, float_of, round_to_tf32, swizzled_offsets
 from .triton_gguf import decode_gguf
 
 _SMALLEST_PEAK = tl.constexpr(47 << 23)  # The bits of SMALLEST_INPUT_PEAK.
@@ -154,7 +154,7 @@ def _rotate(values: tl.tensor, ROWS: tl.constexpr) -> tl.tensor:
     differences = tl.arange(0, 16)[:, None] ^ tl.arange(0, 16)[None, :]
     matrix = tl.where((differences % 4 == 3) != (differences // 4 == 3), -1.0, 1.0)
     for _ in tl.static_range(2):
-        values = tl.dot(tl.reshape(values, (ROWS * 16, 16)), matrix, input_precision="tf32")
+        values = tl.dot(tl.reshape(round_to_tf32(values), (ROWS * 16, 16)), matrix, input_precision="tf32")
         values = tl.reshape(tl.permute(tl.reshape(values, (ROWS, 16, 16)), (0, 2, 1)), (ROWS, 256))
     return values
 
