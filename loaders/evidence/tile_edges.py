@@ -24,12 +24,14 @@ def _tile_sums(values: torch.Tensor, tile: Tile) -> torch.Tensor:
 class CodeSample:
     """The magnitudes of a weight's first rows, as shares of the largest code.
 
-    `least_peak` is the share that each tile's largest code must reach. `is_cut`: more rows follow.
+    `is_coarse`: the scales were rounded up to powers of two, which leaves a tile's largest code anywhere in the upper
+    half of the range. `is_cut`: more rows follow.
     """
 
-    def __init__(self, magnitudes: torch.Tensor, least_peak: float, is_cut: bool) -> None:
+    def __init__(self, magnitudes: torch.Tensor, is_coarse: bool, is_cut: bool) -> None:
         self._magnitudes = magnitudes.nan_to_num(0, 0, 0)
-        self._least_peak, self._is_cut = least_peak, is_cut
+        self.is_coarse, self._is_cut = is_coarse, is_cut
+        self._least_peak = 0.5 if is_coarse else 0.99  # A scale in bfloat16 can cost INT8 a step.
 
     def _peaks(self, tile: Tile) -> torch.Tensor:
         rows, columns = self._magnitudes.shape

@@ -22,7 +22,8 @@ _LARGEST_SAMPLE = 1 << 20
 _MOST_SIZES = 16
 _WIDEST_RANGE = 512  # Of the sizes that are tried along one axis.
 # Log odds, before the codes are looked at. Any other size starts at 0.
-_POWER_OF_TWO, _USUAL, _MULTIPLE_OF_16 = 18.0, 11.0, 8.0
+_POWER_OF_TWO, _USUAL, _MULTIPLE_OF_16 = 16.0, 12.0, 6.0
+_TRUST_IF_COARSE = 0.4
 _PROOF = 4.0  # How far one size must then be ahead of all others.
 _OWN_FOLDER = "Put the model in a folder of its own with its config.json, or use another version of it."
 
@@ -75,10 +76,8 @@ def _sample(item: Scaled) -> CodeSample:
     sampled = min(rows, max(1, _LARGEST_SAMPLE // columns))
     stored = item.layer.source.files.sample(item.codes, sampled * columns).view(sampled, columns)
     magnitudes = code_table(codes, stored.device)[stored.int()].abs_() / CODE_MAX[codes]
-    # A scale that was rounded up to a power of two leaves the top code anywhere in the upper half of the range.
-    # One that was rounded to bfloat16 can cost INT8 a step.
-    is_rounded_up = bool((item.scale_values().frexp().mantissa == 0.5).all())
-    return CodeSample(magnitudes, 0.5 if is_rounded_up else 0.99, is_cut=sampled < rows)
+    is_coarse = bool((item.scale_values().frexp().mantissa == 0.5).all())
+    return CodeSample(magnitudes, is_coarse, is_cut=sampled < rows)
 
 
 def _samples(items: list[Scaled], tiles: list[Tile]) -> list[CodeSample]:
@@ -131,7 +130,9 @@ def _prove(items: list[Scaled], odds: dict[Tile, float]) -> Tile:
     allowed = _allowed(samples, list(odds))
     scores = {tile: odds[tile] for tile in allowed or odds}
     if len(scores) > 1:
-        scores = {tile: odds[tile] + sum(sample.log_likelihood(tile) for sample in samples) for tile in scores}
+        # Coarse scales hide their tiles best, and a wrong one is off by a factor of 2, so custom counts for less.
+        trust = _TRUST_IF_COARSE if all(sample.is_coarse for sample in samples) else 1.0
+        scores = {tile: trust * odds[tile] + sum(sample.log_likelihood(tile) for sample in samples) for tile in scores}
     best, *others = sorted(scores, key=lambda tile: -scores[tile])
     # Some oblong or ragged tile fits nearly any grid, a damaged one too.
     is_oblong = best[0] not in (1, best[1]) and best[0] < first.codes.shape[0] and best[1] < first.codes.shape[1]
