@@ -1,4 +1,4 @@
-"""The manual's links lead somewhere, and the messages that it quotes exist."""
+"""The manual's links lead somewhere, and the files and messages that it quotes exist."""
 
 import ast
 import re
@@ -22,6 +22,13 @@ def test_links_lead_somewhere(page):
         target = page.parent / path if path else page
         assert target.exists(), path
         assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_files_that_a_page_names_exist(page):
+    folders = "|".join((*SOURCE, "benchmarks", "tests", "web", r"\.ci"))
+    paths = re.findall(rf"(?:`|python )((?:{folders})/[\w./]*)[` ]", page.read_text("utf-8"))
+    assert [path for path in paths if not (ROOT / path).exists()] == []
 
 
 def test_the_readme_lists_every_page():

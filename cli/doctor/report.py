@@ -172,7 +172,8 @@ def as_text(findings: Findings) -> str:
 
 def _row_json(row: Row) -> dict[str, Any]:
     fields = asdict(row) | {"detail": without_private_text(row.detail)}
-    return {"route": fields.pop("kernel"), **fields.pop("figures"), **fields}
+    del fields["kernel"], fields["figures"]
+    return {"route": row.kernel, **fields, **row.figures}
 
 
 def as_json(findings: Findings) -> dict[str, Any]:
