@@ -130,18 +130,18 @@ def _schema(node_id: str, display_name: str, model: Any) -> io.Schema:
                 default=DEFAULT_NAME,
                 optional=True,
                 tooltip="The calibration's name in the output folder. Every run of this model adds to it, in any "
-                "workflow, until you reset it. Another model gets the next number.",
+                "workflow, until you reset it. Another model, or a finetune, gets the next number.",
             ),
             io.Boolean.Input(
                 "rank_layers",
                 default=True,
                 optional=True,
-                tooltip="Also measure which layers deserve FP8 in the mixed format. It runs the model about 20 "
+                tooltip="Also measure which layers deserve 8 bits in the mixed format. It runs the model about 20 "
                 "more times in each sampling run. Turn it off for other formats.",
             ),
         ],
         outputs=[
-            model.Output(display_name="model", tooltip="Sample with this. Each finished run adds to the calibration."),
+            model.Output(display_name="model", tooltip="Sample with this. Each new prompt or seed adds one run."),
             io.String.Output(display_name="calibration", tooltip="The calibration's name, for Convert to FP8/NVFP4."),
         ],
     )

@@ -18,7 +18,7 @@ from . import calibrate, folders
 from .convert_request import LORA_SLOTS, MOST_GIGABYTES, NO_LORA, ConvertRequest, runs_text
 from .messages import errors_without_flags, for_panel, without_flags
 from .runs import files_of_this_run
-from .widgets import CATEGORY, FORMAT_ALIASES, FORMAT_NOTES, format_tooltip
+from .widgets import CATEGORY, FORMAT_ALIASES, format_tooltip
 
 if TYPE_CHECKING:
     from ..convert import ConversionResult
@@ -45,14 +45,13 @@ def _lora_inputs(slot: int) -> list[Any]:
 
 def _inputs() -> list[Any]:
     """Their order is part of saved workflows: add new ones at the end."""
-    formats = [name for name in FORMATS if name in FORMAT_NOTES]
     return [
         io.Combo.Input(
             "model_name",
             options=folders.model_names(),
             tooltip="The model to convert. A 16-bit file gives the best result. It is never changed.",
         ),
-        io.Combo.Input("format", options=formats, default="nvfp4", tooltip=format_tooltip(formats)),
+        io.Combo.Input("format", options=list(FORMATS), default="nvfp4", tooltip=format_tooltip(FORMATS)),
         io.String.Input(
             "output_name", default="", tooltip="The new file's name. Empty: the model's name and the format."
         ),

@@ -7,10 +7,11 @@ from typing import Any
 import folder_paths
 
 from ..convert.recipe import MIXED_WITH, NOT_FOR_STOCK, Recipe, parse_layer_formats
-from ..loaders.options import MIXED, Options
+from ..loaders.options import Options
+from ..loaders.quantize_formats import FORMAT_NOTES, MIXED
 from . import calibrate, folders
 from .messages import error_fields, for_panel
-from .widgets import FORMAT_NOTES, format_advice
+from .widgets import format_advice
 
 NO_LORA = "none"
 LORA_SLOTS = (1, 2, 3)

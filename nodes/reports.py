@@ -12,7 +12,7 @@ from ..hosts.comfyui.devices import model_device, text_encoder_device
 from ..loaders.errors import CheckpointError, shortened
 from ..loaders.options import Options
 from . import folders
-from .loaders import CHECKPOINT, FILE_INPUTS, TEXT_ENCODER, chosen_files, chosen_options
+from .loaders import CHECKPOINT, FILE_INPUTS, TEXT_ENCODER, WAN_MODEL, chosen_files, chosen_options
 from .messages import error_fields, for_panel
 from .runs import PanelNode, loader_result
 from .widgets import option_notes
@@ -61,8 +61,13 @@ def _planned_report(node: str, paths: list[str], options: Options, on_cpu: bool)
     from ..hosts.comfyui.encoder_files import encoder_part
     from ..hosts.comfyui.files import read_file
     from ..hosts.model_reports import with_precise_steps
+    from ..hosts.wanvideo.loading import check_wan_model
 
-    checks = {TEXT_ENCODER: file_kinds.check_text_encoder, CHECKPOINT: file_kinds.check_all_in_one}
+    checks = {
+        TEXT_ENCODER: file_kinds.check_text_encoder,
+        CHECKPOINT: file_kinds.check_all_in_one,
+        WAN_MODEL: check_wan_model,
+    }
     checkpoints = [read_file(path, options) for path in paths]
     for checkpoint in checkpoints:
         checks.get(node, file_kinds.check_diffusion_model)(checkpoint)

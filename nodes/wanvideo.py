@@ -79,7 +79,7 @@ class WanVideoModelLoader(Loader):
     def execute(cls, model: str, **inputs: Any) -> io.NodeOutput:
         from ..hosts.wanvideo.internals.model import transformer_of
         from ..hosts.wanvideo.loading import load_wan_model
-        from ..hosts.wanvideo.uses import after_first_pass
+        from ..hosts.wanvideo.sampling import after_first_pass
 
         wrappers_own = {name: value for name, value in inputs.items() if name not in OPTION_NAMES}
         reporter = Reporter()

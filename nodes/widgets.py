@@ -10,26 +10,11 @@ from comfy_api.latest import io
 
 from ..hosts.comfyui.devices import model_device
 from ..loaders.options import CHOICES, Options
+from ..loaders.quantize_formats import FORMAT_NOTES
 
 CATEGORY = "quantloader"
 FORMAT_ALIASES = ("INT8", "W4A8", "MXFP8")  # For the node search: formats that the nodes' names leave out.
 
-# The dropdowns offer these and no others. Sizes are shares of the 16-bit file's.
-FORMAT_NOTES = {
-    "none": "Runs the file as it is.",
-    "int8-convrot": "Half the size, the closest picture, and fast on RTX 30, 40 and 50.",
-    "fp8-tensor": "Half the size, a close picture, and the most widely read. Fast on RTX 30 and newer.",
-    "fp8-channel": "As fp8-tensor, a little closer where a layer's rows differ widely. Only this pack reads it.",
-    "fp8-block": "Half the size, and the closest FP8, in Musubi Tuner's layout. ComfyUI's own loader cannot read it.",
-    "mxfp8": "Half the size, a close picture, with a GEMM of its own on RTX 50.",
-    "fp8w8a8-pt": "As fp8-tensor, but scaled the way vLLM does. Pick it only to match vLLM's results.",
-    "w6a8": "Two fifths of the size, a picture near FP8's, and fast on RTX 30, 40 and 50. Needs a recent ComfyUI.",
-    "w4a8": "Under a third of the size, a visibly different picture, and fast on RTX 30, 40 and 50.",
-    "nvfp4": "Under a third of the size, a visibly different picture, and the fastest on RTX 50.",
-    "mixed": "Between a third and half the size: 4 bits, with 8 for the layers that matter most to the picture.",
-    "bf16": "Back to 16 bits. What quantizing lost does not return.",
-    "same": "Keeps each layer's format, and only repacks the file or merges LoRAs.",
-}
 _ACTIVATION_NOTES = {
     "auto": "The right choice on every GPU: fast, and as close as the kernel allows. No value changes the size.",
     "per-token": "A scale for each token. The closest picture, and what auto picks where it can.",
@@ -48,18 +33,18 @@ def format_advice() -> str:
 
     gpu = identify(indexed(model_device()))
     if gpu.family.startswith("blackwell"):
-        return f"On this {gpu.name}, pick int8-convrot for the picture, or nvfp4 for size and speed."
+        return f"On this {gpu.name}, pick int8-convrot if it fits, or nvfp4 for the most speed."
     if gpu.family in ("hopper", "amd"):
         return f"On this {gpu.name}, pick fp8-tensor, or nvfp4 if memory is short."
-    if gpu.capability >= (7, 5):
-        return f"On this {gpu.name}, pick int8-convrot, or w4a8 if memory is short."
-    return f"On {gpu.name}, quantizing saves memory but no time: pick fp8-tensor, or nvfp4 if memory is short."
+    if gpu.capability >= (8, 0):
+        return f"On this {gpu.name}, pick int8-convrot if it fits, or else w6a8 or w4a8."
+    return f"On {gpu.name}, quantizing mainly saves memory: pick fp8-tensor, or nvfp4 if memory is short."
 
 
 def option_notes(options: Options) -> list[str]:
     """For a loader's panel: a line on each of these two options that is not at its default."""
     notes = []
-    if options.quantize != "none" and options.quantize in FORMAT_NOTES:
+    if options.quantize in FORMAT_NOTES:
         notes.append(f"{options.quantize}: {FORMAT_NOTES[options.quantize]} {format_advice()}")
     if options.activations != "auto":
         notes.append(f"{options.activations}: {_ACTIVATION_NOTES[options.activations]} On any GPU, auto is best.")
@@ -67,7 +52,6 @@ def option_notes(options: Options) -> list[str]:
 
 
 def option_inputs(**defaults: str) -> list[Any]:
-    choices = CHOICES | {"quantize": [name for name in CHOICES["quantize"] if name in FORMAT_NOTES]}
     tooltips = {
         "matmul": "auto: the fastest kernel that stays close to exact, which may round the weights again to INT8. "
         "exact: slower, but adds no error to the file's own. fast: also kernels that lose more, where those are the "
@@ -79,12 +63,12 @@ def option_inputs(**defaults: str) -> list[Any]:
         "dialect": "Which tool wrote the file. Change it only if the node says that it cannot tell. A wrong choice "
         "gives noise.",
         "quantize": "Shrinks the model while it loads. The file on disk stays as it is.\n"
-        + format_tooltip(choices["quantize"]),
+        "none: Runs the file in its own format.\n" + format_tooltip(CHOICES["quantize"][1:]),
     }
     return [
         io.Combo.Input(
             name,
-            options=list(choices[name]),
+            options=list(CHOICES[name]),
             default=getattr(Options.from_inputs(defaults), name),
             tooltip=tooltip,
             optional=True,

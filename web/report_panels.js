@@ -14,6 +14,11 @@ const IRRELEVANT = [
 ];
 const RETRY_MS = 3000;
 
+/** A report has ComfyUI's label for a format, and a `title` where the `quantize` widget calls it otherwise. */
+function useWidgetsNames({ groups, layers }) {
+  for (const each of [...groups, ...layers]) each.format = each.title || each.format;
+}
+
 /** The report on the file that the node's first widget names. */
 class ReportPanel extends Panel {
   viewState = {};
@@ -40,7 +45,8 @@ class ReportPanel extends Panel {
     else if (changed) this.content.ariaBusy = "true";
     const answer = await ask("report", { node: this.node.type, inputs: values, place: placeOf(this.node) });
     if (request !== this.request) return;
-    const { error } = answer;
+    const { error, report } = answer;
+    if (report) useWidgetsNames(report);
     this.show(answer, () => (error ? [errorNotice(error)] : this.draw(answer, this.viewState)));
     if (error) this.retry(request);
   }

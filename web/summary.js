@@ -8,7 +8,7 @@ const MOST_WARNINGS = 3;
 
 /** Who wrote the file, unless the node has changed its format. */
 function origin(report, quantizes) {
-  const formats = Object.keys(report.formats).filter((format) => format !== UNQUANTIZED);
+  const formats = [...new Set(report.groups.map(({ format }) => format))].filter((format) => format !== UNQUANTIZED);
   if (!quantizes || !formats.length) return report.producer;
   return `${formats.join(" + ")}, quantized on load`;
 }

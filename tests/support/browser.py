@@ -7,11 +7,15 @@ import urllib.request
 
 import pytest
 
+from .server import PromptFailed
+
 MARKUP = '<img src="x" onerror="parsed = true">'  # For names in files, which must show as text.
+RENDERERS = ["classic", pytest.param("vue", marks=pytest.mark.release)]
 
 _FLAGS = (
     *("--disable-gpu", "--disable-quic", "--no-first-run"),
     *("--disable-background-networking", "--disable-component-update", "--disable-sync"),
+    *("--no-proxy-server", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"),  # It reaches nothing else.
 )
 _PATIENCE_MS = 60_000
 _SETTINGS = {
@@ -62,7 +66,6 @@ class Editor:
         server.request("/settings", _SETTINGS | looks)
         self.context = browser.new_context(**{"viewport": {"width": 1400, "height": 1000}} | context_options)
         self.context.set_default_timeout(_PATIENCE_MS)
-        self.context.route(lambda url: not url.startswith(f"{server.url}/"), lambda route: route.abort())
         self.page = self.context.new_page()
         self.errors = []
         self.page.on("pageerror", lambda error: self._note(error.stack or ""))
@@ -124,6 +127,28 @@ class Editor:
             widget.callback?.(value);"""
         self.js(body, id=id, name=name, value=value)
 
+    def notice_changes(self):
+        """What the front end does after each click or key."""
+        self.js("app.extensionManager.workflow.activeWorkflow.changeTracker.captureCanvasState()")
+
+    def toggle_bypass(self, id):
+        self.page.mouse.click(*self._point(id, -15))
+        self.page.keyboard.press("Control+b")
+
+    @contextlib.contextmanager
+    def in_another_tab(self):
+        self.notice_changes()
+        self.command("Comfy.NewBlankWorkflow")
+        expect(self.panel).to_have_count(0)
+        yield
+        self.page.wait_for_timeout(1000)  # For the events of what happened meanwhile.
+        self.command("Workspace.PreviousOpenedWorkflow")
+
+    def fail(self, match):
+        with pytest.raises(PromptFailed, match=match):
+            self.queue()
+        self.page.keyboard.press("Escape")
+
     def into_subgraph(self, ids, promote):
         """Packs nodes into a subgraph, shows one widget of each node in `promote` on it, and returns its id."""
         body = """const { subgraph, node: host } = app.canvas.graph.convertToSubgraph(new Set(ids.map(node)));
@@ -168,11 +193,15 @@ class Editor:
     def prompt(self):
         return self.js("return (await app.graphToPrompt()).output")
 
-    def queue(self):
+    def start(self):
+        """Presses Run, and returns the prompt's id."""
         with self.page.expect_response(lambda response: response.url.endswith("/prompt")) as answer:
             self.command("Comfy.QueuePrompt")
         assert answer.value.ok, answer.value.text()
-        return self.server.finish(answer.value.json()["prompt_id"])
+        return answer.value.json()["prompt_id"]
+
+    def queue(self):
+        return self.server.finish(self.start())
 
     def overlaps(self):
         """The pairs of nodes in the open graph that cover each other, as they are drawn."""

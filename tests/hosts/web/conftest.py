@@ -2,7 +2,8 @@ import pytest
 import torch
 
 from support import models, reference
-from support.browser import MARKUP, Editor, chromium
+from support.browser import MARKUP, RENDERERS, Editor, chromium
+from support.gguf_files import write_gguf
 
 
 @pytest.fixture(scope="session")
@@ -19,6 +20,7 @@ def stocked(server):
     server.add_model("web-encoder.safetensors", encoders[0])
     server.add_model("web-model.safetensors", quantized, "text_encoders")
     server.add_model("web-model.safetensors", quantized, "checkpoints")
+    write_gguf(server.base / "models/diffusion_models/web-q4.gguf", models.wan(dim=256, blocks=1), types=["Q4_K"])
     server.add_model("web-lora.safetensors", models.lora(twin), "loras")
 
     layer, _ = reference.comfy_fp8(torch.ones(32, 32))
@@ -39,7 +41,7 @@ def browser():
         yield running
 
 
-@pytest.fixture(scope="module", params=["classic", pytest.param("vue", marks=pytest.mark.release)])
+@pytest.fixture(scope="module", params=RENDERERS)
 def open_editor(request, browser, stocked):
     editor = Editor(browser, stocked, request.param)
     yield editor

@@ -5,12 +5,15 @@ import uuid
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
+from quantloader.convert import convert as convert_file
 from quantloader.convert import save_calibration
 from quantloader.loaders.quantize.layer import LayerStatistics
+from support import models
 from support.browser import MARKUP, expect
 from support.conversion import metadata_of
-from support.server import PromptFailed
+from support.server import node
 
 FLOAT = "web-float.safetensors"
 CONVERT_AT = (560, 120)
@@ -58,23 +61,30 @@ def click(editor, label):
     editor.panel.get_by_role("button", name=label, exact=True).click()
 
 
-def reload(editor):
-    workflow = editor.saved()
-    editor.open()
-    editor.load(workflow)
+@pytest.fixture(params=["reopened", pytest.param("reloaded", marks=pytest.mark.release)])
+def reload(request, editor):
+    """Both give the workflow new nodes. A new page takes long."""
+
+    def load_again():
+        workflow = editor.saved()
+        if request.param == "reloaded":
+            editor.open()
+        editor.load(workflow)
+
+    return load_again
 
 
-def fail(editor, match):
-    with pytest.raises(PromptFailed, match=match):
-        editor.queue()
-    editor.page.keyboard.press("Escape")
+def add_calibrated_conversion(editor, name, **values):
+    """Returns Calibrate, the sampler and Convert."""
+    calibrate, sampler = add_calibration(editor, name)
+    convert = add_convert(editor, output_name=name, **values)
+    editor.connect(calibrate, 1, convert, "calibration")
+    editor.connect(sampler, 0, convert, "after")
+    return calibrate, sampler, convert
 
 
 def test_three_prompts_give_one_model_and_the_calibration_grows_until_it_is_reset(editor, name):
-    calibrate, sampler = add_calibration(editor, name)
-    convert = add_convert(editor, output_name=name)
-    editor.connect(calibrate, 1, convert, "calibration")
-    editor.connect(sampler, 0, convert, "after")
+    _, sampler, convert = add_calibrated_conversion(editor, name)
     recording, converting = editor.panel.filter(has_text="Pick a calibration"), editor.panel.last
     expect(recording).to_contain_text("Nothing is recorded")
     for seed, count in ((1, "1 run"), (2, "2 runs")):
@@ -83,14 +93,14 @@ def test_three_prompts_give_one_model_and_the_calibration_grows_until_it_is_rese
         expect(converting).to_contain_text("Waiting until the calibration has 3 runs")
     assert not written(editor, name).exists()
     run_prompt(editor, sampler, 3)
-    expect(converting).to_contain_text("Tuned to 3 runs")
+    expect(converting).to_contain_text("layers to 3 runs.")
 
     run_prompt(editor, sampler, 4)
     expect(converting).to_contain_text("The calibration has changed")
     assert runs_in_model(editor, name) == 3
     before = editor.prompt()
     click(editor, "Convert again")
-    expect(converting).to_contain_text("Tuned to 4 runs")
+    expect(converting).to_contain_text("layers to 4 runs.")
     assert runs_in_model(editor, name) == 4 and editor.prompt() == before
 
     click(editor, "Reset")
@@ -103,15 +113,12 @@ def test_three_prompts_give_one_model_and_the_calibration_grows_until_it_is_rese
     editor.queue()  # The same prompt as before, which ComfyUI would have cached.
     expect(recording).to_contain_text("1 run")
     click(editor, "Convert now")
-    expect(converting).to_contain_text("Tuned to 1 run.")
+    expect(converting).to_contain_text("layers to 1 run.")
     assert runs_in_model(editor, f"{name}-early") == 1
 
 
 def test_convert_follows_its_calibrate_node_and_recovers_from_a_refused_button(editor, name):
-    calibrate, sampler = add_calibration(editor, name)
-    convert = add_convert(editor, output_name=name)
-    editor.connect(calibrate, 1, convert, "calibration")
-    editor.connect(sampler, 0, convert, "after")
+    calibrate, sampler, convert = add_calibrated_conversion(editor, name)
     editor.queue()
     converting = editor.panel.last
     muted, active = 2, 0
@@ -124,10 +131,88 @@ def test_convert_follows_its_calibrate_node_and_recovers_from_a_refused_button(e
     expect(converting).not_to_contain_text("muted or bypassed")
 
     editor.set(calibrate, "filename_prefix", f"calibration/{name}-other")
-    editor.js("app.extensionManager.workflow.activeWorkflow.changeTracker.captureCanvasState()")
+    editor.notice_changes()
     expect(converting.locator(".ql-lora")).to_have_count(0)
     editor.js("node(id).disconnectInput(node(id).findInputSlot('calibration'))", id=convert)
     expect(converting).not_to_contain_text("Waiting")
+
+
+def test_a_bypassed_calibrate_node_shows_no_calibration_and_replacing_its_file_is_asked_about(editor, name):
+    calibrate, _, _ = add_calibrated_conversion(editor, name, wait_for_runs=1, overwrite=True)
+    converting = editor.panel.filter(has_text=f"{name}.safetensors")
+    editor.queue()
+    expect(converting.locator(".ql-lora")).to_contain_text("1 run")
+    editor.toggle_bypass(calibrate)
+    expect(converting).to_contain_text("It is tuned to 1 run, and this conversion has no calibration.")
+    assert converting.locator(".ql-lora").count() == 0
+
+    editor.fail("is tuned to 1 run")
+    expect(converting).to_contain_text("Replace it with a file that has no calibration?")
+    assert runs_in_model(editor, name) == 1
+    click(editor, "Replace it without a calibration")
+    expect(converting).to_contain_text("Wrote")
+    assert runs_in_model(editor, name) == 0 and "Tuned" not in converting.inner_text()
+
+
+@pytest.mark.parametrize("format", ["bf16", "nvfp4"])
+def test_a_conversion_that_tunes_no_weight_says_so(editor, name, format):
+    folder = editor.server.base / "models/diffusion_models"
+    convert_file(folder / FLOAT, folder / f"{name}-source.safetensors", "nvfp4", search=False)
+    editor.refresh_lists()
+    add_calibrated_conversion(editor, name, model_name=f"{name}-source.safetensors", format=format, wait_for_runs=1)
+    editor.queue()
+    expect(editor.panel.last).to_contain_text("No weight was tuned")
+    assert "Tuned" not in editor.panel.last.inner_text() and runs_in_model(editor, name) == 0
+
+
+def test_a_finetune_gets_a_calibration_of_its_own(editor, name):
+    base = load_file(editor.server.base / "models/diffusion_models" / FLOAT)
+    # As when a LoRA is merged: the matrices move a little, and the biases and norms not at all.
+    moved = {key: base[key] + 0.05 * base[key].flip(0) for key in base if "blocks" in key and base[key].dim() == 2}
+    finetune = editor.server.add_model(f"{name}-finetune.safetensors", base | moved)
+    editor.refresh_lists()
+    calibrate, _, convert = add_calibrated_conversion(editor, name, wait_for_runs=2)
+    editor.queue()
+    editor.set(editor.prompt()[calibrate]["inputs"]["model"][0], "unet_name", finetune)
+    editor.set(convert, "model_name", finetune)
+    editor.queue()
+    expect(editor.panel.first).to_contain_text(f"{name}_000021 run")
+    expect(editor.panel.first).to_contain_text(f"{name}_000011 run")
+    expect(editor.panel.last).to_contain_text("Waiting")
+
+
+def test_a_run_is_a_prompt_that_was_not_recorded_before(editor, name):
+    calibrate, sampler, _ = add_calibrated_conversion(editor, name, wait_for_runs=2)
+    editor.set(editor.add_sampler(calibrate), "seed", 100)
+    editor.queue()
+    expect(editor.panel.last).to_contain_text("Waiting")
+    expect(editor.panel.first).to_contain_text("_000011 run")
+
+    editor.server.request("/free", {"free_memory": True})  # As after a restart, ComfyUI samples again.
+    editor.server.sample({"empty": node("EmptyLatentImage", width=16, height=16, batch_size=1)}, ("empty", 0))
+    assert "It has 1." in str(editor.queue())
+    run_prompt(editor, sampler, 2)
+    expect(editor.panel.last).to_contain_text("layers to 2 runs.")
+
+
+def test_a_result_that_came_while_another_tab_was_open_shows_with_its_warnings(editor, name, tmp_path):
+    convert = add_convert(editor, format="mixed")
+    editor.connect(editor.add("ProbeGate", path=str(tmp_path / "open"), text=name), 0, convert, "output_name")
+    prompt_id = editor.start()
+    expect(editor.panel).to_contain_text("The workflow is running")
+    with editor.in_another_tab():
+        (tmp_path / "open").touch()
+        editor.server.finish(prompt_id)
+    expect(editor.panel).to_contain_text(f"Wrote {name}.safetensors")
+    expect(editor.panel.locator(".ql-warning")).to_contain_text("not by measurement")
+
+
+def test_mixed_with_is_ignored_by_other_formats(editor, name):
+    add_convert(editor, add_model(editor, name), format="nvfp4", mixed_with="int8-convrot")
+    expect(editor.panel).to_contain_text("Will write")
+    assert editor.panel.locator(".ql-error").count() == 0
+    editor.queue()
+    expect(editor.panel).to_contain_text("nvfp4: 12 layers")
 
 
 def test_a_calibration_is_picked_from_a_list_in_another_workflow(editor, name):
@@ -144,9 +229,9 @@ def test_a_calibration_is_picked_from_a_list_in_another_workflow(editor, name):
 
     editor.set(convert, "calibration", name)  # Its short form.
     editor.set(convert, "format", "mxfp8")
-    fail(editor, "already exists")
+    editor.fail("already exists")
     click(editor, "Replace it")
-    expect(editor.panel).to_contain_text("Tuned to 1 run.")
+    expect(editor.panel).to_contain_text("layers to 1 run.")
 
 
 def test_a_convert_node_saved_by_the_release_opens_with_its_values(editor):
@@ -162,20 +247,20 @@ def test_a_convert_node_saved_by_the_release_opens_with_its_values(editor):
     assert (inputs["wait_for_runs"], inputs["mixed_with"], inputs["discard_calibration"]) == (2, "int8-convrot", False)
 
 
-def test_convert_shows_its_present_state_even_after_a_reload(editor, name):
+def test_convert_shows_its_present_state_even_after_a_reload(editor, name, reload):
     convert = add_convert(editor, add_model(editor, name))
     expect(editor.panel).to_contain_text(f"Will write {name}_nvfp4.safetensors")
     editor.set(convert, "output_name", f"{name}-small")
     editor.queue()
     expect(editor.panel).to_contain_text(f"Wrote {name}-small.safetensors")
-    reload(editor)
+    reload()
     expect(editor.panel).to_contain_text("Wrote")
     editor.queue()
     expect(editor.panel).to_contain_text("already made from the same inputs")
 
     editor.set(convert, "format", "mxfp8")
     expect(editor.panel).to_contain_text("is already in the output folder")
-    fail(editor, "already exists")
+    editor.fail("already exists")
     expect(editor.panel.locator(".ql-error")).to_have_text(
         f"{name}-small.safetensors already exists, and was made with another format. "
         "Choose another name, or turn on overwrite."
@@ -198,7 +283,8 @@ def test_a_cancelled_conversion_leaves_no_progress_behind(editor, name):
     widgets = editor.js("return node(id).widgets.length", id=convert)
     editor.command("Comfy.QueuePrompt")
     expect(editor.panel.locator(".ql-bar")).to_be_visible()
-    editor.command("Comfy.Interrupt")
+    with editor.in_another_tab():
+        editor.server.request("/interrupt", {})
     expect(editor.panel).to_contain_text("Cancelled before it finished")
     assert "%" not in editor.panel.inner_text() and not written(editor, f"{name}_nvfp4").exists()
     assert editor.js("return node(id).widgets.length", id=convert) == widgets
@@ -251,14 +337,14 @@ def add_frames(editor, *colours):
     return batch
 
 
-def test_compare_shows_the_difference_and_a_plot_and_forgets_them_on_a_failure(editor):
+def test_compare_shows_the_difference_and_a_plot_and_forgets_them_on_a_failure(editor, reload):
     compare = editor.add("QuantLoaderCompare")
     editor.connect(add_frames(editor, 0, 0, 0), 0, compare, "reference")
     editor.connect(add_frames(editor, 0, 0x101010, 0x010101), 0, compare, "images")
     expect(editor.panel).to_contain_text("after a run")
     editor.queue()
     expect(editor.panel).to_contain_text("Frame 1: 24.05 dB")  # 20 log10(255 / 16)
-    reload(editor)
+    reload()
     expect(editor.panel.locator("img")).to_have_js_property("naturalWidth", 16)
     worst = editor.panel.locator("img").get_attribute("src")
     editor.panel.locator(".ql-column").nth(2).hover()
@@ -266,7 +352,7 @@ def test_compare_shows_the_difference_and_a_plot_and_forgets_them_on_a_failure(e
     assert editor.panel.locator("img").get_attribute("src") != worst
 
     editor.connect(add_frames(editor, 0), 0, compare, "images")
-    fail(editor, "same size")
+    editor.fail("same size")
     expect(editor.panel.locator(".ql-error")).to_contain_text("Render both with the same size")
     assert "dB" not in editor.panel.inner_text()
 
@@ -297,15 +383,32 @@ def test_a_workflow_that_comfyui_refuses_to_queue_leaves_no_old_result(editor):
     expect(editor.panel).to_contain_text("24.05 dB")
 
 
-def test_compare_takes_latents(editor):
-    compare, loader = editor.add("QuantLoaderCompare"), editor.add("UNETLoader", (600, 200), unet_name=FLOAT)
-    for seed, input in enumerate(("reference", "images")):
-        sampler = editor.add_sampler(loader)
-        editor.set(sampler, "seed", seed)
+def test_compare_takes_latents_and_is_marked_when_a_model_upstream_changes(editor, name):
+    file = editor.server.add_model(f"{name}.safetensors", models.wan())
+    editor.refresh_lists()
+    compare, loader = editor.add("QuantLoaderCompare"), editor.add("UNETLoader", (600, 200), unet_name=file)
+    lora = editor.add("LoraLoaderModelOnly", (600, 450), lora_name="web-lora.safetensors")
+    editor.connect(loader, 0, lora, "model")
+    for source, input in ((loader, "reference"), (lora, "images")):
+        sampler = editor.add_sampler(source)
+        editor.set(sampler, "control_after_generate", "increment")
         editor.connect(sampler, 0, compare, input)
     editor.queue()
     expect(editor.panel).to_contain_text("These are latents")
     expect(editor.panel.locator(".ql-column")).to_have_count(2)
+    mark = editor.panel.get_by_text("Out of date")
+    assert mark.count() == 0
+
+    for value, marks in ((FLOAT, 1), (file, 0)):
+        editor.set(loader, "unet_name", value)
+        editor.notice_changes()
+        expect(mark).to_have_count(marks)
+    for marks in (1, 0):
+        editor.toggle_bypass(lora)
+        expect(mark).to_have_count(marks)
+    editor.server.add_model(file, models.wan(seed=1))
+    editor.refresh_lists()
+    expect(mark).to_contain_text("A model's file has changed")
 
     editor.connect(add_frames(editor, 0), 0, compare, "images")
-    fail(editor, "Link two latents")
+    editor.fail("Link two latents")

@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file
 
 from support import models, paths, reference
-from support.browser import Editor, expect
+from support.browser import RENDERERS, Editor, expect
 from support.server import PromptFailed, node
 
 NATIVE, WRAPPER, CONVERT = (
@@ -19,9 +19,9 @@ NATIVE, WRAPPER, CONVERT = (
 )
 
 
-@pytest.fixture(scope="module")
-def editor(browser, wrapper_server):
-    editor = Editor(browser, wrapper_server)
+@pytest.fixture(scope="module", params=RENDERERS)
+def editor(request, browser, wrapper_server):
+    editor = Editor(browser, wrapper_server, request.param)
     yield editor
     editor.close()
     assert editor.errors == []
@@ -131,24 +131,51 @@ def test_an_example_is_saved_with_todays_widgets(editor, name):
     assert saved == opened
 
 
-@pytest.mark.parametrize("renderer", ["classic", pytest.param("vue", marks=pytest.mark.release)])
-def test_the_examples_open_readable_with_room_for_missing_files_and_amber_panels(browser, wrapper_server, renderer):
-    wrapper_server.add_model("web-amber.safetensors", reference.quantize_state(models.wan())[0])
+FIRST_VIEW = """const { nodes } = app.rootGraph;
+    const { pos, size } = nodes.find(({ title }) => title === "Prompt");
+    const paragraphs = [...document.querySelectorAll("p")].filter((each) => each.offsetWidth);
+    const note = paragraphs.find((each) => each.textContent.includes("Wan 2.2"));
+    return {
+        corners: [app.canvasPosToClientPos([...pos]), app.canvasPosToClientPos([pos[0] + size[0], pos[1] + size[1]])],
+        font: (parseFloat(getComputedStyle(note).fontSize) * note.getBoundingClientRect().width) / note.offsetWidth,
+        titles: nodes.map(({ title }) => title),
+    };"""
+
+
+@pytest.mark.parametrize("name", [NATIVE, WRAPPER, CONVERT])
+def test_an_example_opens_readable_with_room_for_missing_files_and_amber_panels(editor, name):
+    editor.server.add_model("web-amber.safetensors", reference.quantize_state(models.wan())[0])
     request = {"node": "QuantLoaderModel", "inputs": {"unet_name": "web-amber.safetensors"}}
-    amber = wrapper_server.request("/quantloader/report", request)
+    amber = editor.server.request("/quantloader/report", request)
     amber["report"]["loras"] = {"side branch": 400}
     amber["report"]["warnings"] = [{"message": "A warning of two lines. " * 4, "remedy": "Its remedy."}]
-    editor = Editor(browser, wrapper_server, renderer)
-    editor.page.route("**/quantloader/report", lambda route: route.fulfill(json=amber))
-    for name in (NATIVE, WRAPPER, CONVERT):
-        text = (paths.ROOT / "example_workflows" / f"{name}.json").read_text(encoding="utf-8")
-        missing = json.loads(text.replace(".safetensors", "-missing.safetensors"))
+    text = (paths.ROOT / "example_workflows" / f"{name}.json").read_text(encoding="utf-8")
+    missing = json.loads(text.replace(".safetensors", "-missing.safetensors"))
+    editor.page.route("**/quantloader/report", lambda request: request.fulfill(json=amber))
+    try:
         editor.js("await app.loadGraphData(workflow, true, true, null, { openSource: 'template' })", workflow=missing)
         expect(editor.panel.locator(".ql-warning").first).to_be_visible()
-        assert editor.overlaps() == set(), name
-        assert not editor.js("return app.canvas.low_quality") and editor.js("return app.canvas.ds.scale") >= 0.65, name
-        assert "quantloader_view" not in editor.saved()["extra"]
-    editor.close()
+        assert editor.overlaps() == set()
+    finally:
+        editor.page.unroute("**/quantloader/report")
+    view = editor.js(FIRST_VIEW)
+    assert view["font"] >= 11.5
+    assert all(60 < x < 1366 and 80 < y < 768 for x, y in view["corners"])  # Within a small laptop's window.
+    assert len(set(view["titles"])) == len(view["titles"])
+    assert "quantloader_view" not in editor.saved()["extra"]
+
+
+def test_the_wrappers_loader_names_a_file_that_is_no_diffusion_model(editor):
+    name = editor.server.add_model("web-no-model.safetensors", {"some.weight": torch.ones(8, 8)})
+    editor.load()
+    editor.refresh_lists()
+    editor.connect(
+        editor.add("QuantLoaderWanVideoModel", model=name), 0, editor.add("PreviewAny", (700, 200)), "source"
+    )
+    remedy = editor.panel.locator(".ql-error .ql-remedy")
+    expect(remedy).to_contain_text("Pick")
+    editor.fail("CheckpointError.*Pick")
+    expect(remedy).to_contain_text("Pick")
 
 
 def test_the_wrappers_loader_is_swapped_with_its_links_and_on_a_gguf(editor):

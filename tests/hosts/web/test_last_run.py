@@ -175,12 +175,17 @@ def test_a_loader_follows_a_file_whose_name_comes_through_a_link(stocked):
 
 
 def test_a_failed_load_shows_until_the_file_changes(stocked):
-    name = stocked.add_model("web-unknown.safetensors", {"some.weight": torch.ones(8, 8)})
+    # Its header is in order, so that only the load finds the fault.
+    state = reference.quantize_state(models.wan(), [reference.comfy_fp8])[0]
+    state["blocks.0.ffn.0.weight_scale"] = torch.tensor(float("nan"))
+    name = stocked.add_model("web-damaged.safetensors", state)
     workflow = Workflow(stocked)
+    workflow.graph = sampling(name)
+    assert workflow.loras() is None
     with pytest.raises(PromptFailed):
         workflow.run(sampling(name))
     error = workflow.panel()["error"]
-    assert "does not recognise a diffusion model" in error["cause"] and "Pick a diffusion model" in error["remedy"]
+    assert "blocks.0.ffn.0" in error["cause"] and error["remedy"]
     assert stocked.base.name not in str(error)
     stocked.add_model(name, models.wan())
     assert workflow.loras() is None

@@ -1,15 +1,18 @@
 """The loaders' panel and the inspector, in the real front end."""
 
+import os
 import re
+import shutil
 
 import pytest
 import torch
 
 from quantloader import inspect
 from quantloader.convert import convert
-from support.browser import MARKUP, expect
+from support import models
+from support.browser import MARKUP, expect, served_text
 
-MIXED = "web-mixed.safetensors"
+MIXED, FLOAT = "web-mixed.safetensors", "web-float.safetensors"
 BYPASSED = 4  # A node's mode.
 
 
@@ -54,6 +57,69 @@ def test_after_a_run_the_panel_shows_the_lora_and_then_its_removal(editor):
     expect(editor.panel).to_contain_text("Preview")
 
 
+def test_a_last_run_ends_when_its_file_is_replaced_or_deleted(editor):
+    folder = editor.server.base / "models/diffusion_models"
+    file = shutil.copy(folder / MIXED, folder / f"web-fleeting-{editor.vue}.safetensors")
+    editor.refresh_lists()
+    editor.add_sampler(editor.add("QuantLoaderModel", unet_name=file.name))
+    editor.queue()
+    expect(editor.panel).to_contain_text("Last run")
+
+    os.replace(shutil.copy(folder / FLOAT, folder / "web-new.tmp"), file)
+    editor.queue()
+    expect(editor.panel).not_to_contain_text("nvfp4")
+    expect(editor.panel).to_contain_text("Last run")
+    file.unlink()
+    editor.command("Comfy.QueuePrompt")
+    expect(editor.panel.locator(".ql-error")).to_contain_text("is not in ComfyUI's diffusion_models folder")
+    editor.page.keyboard.press("Escape")
+
+
+def test_a_file_that_is_no_diffusion_model_is_red_before_a_run(editor):
+    files = {
+        "lora": models.lora(models.wan()),
+        "vae": {"decoder.conv_in.weight": torch.ones(8, 4, 3, 3), "decoder.mid.attn_1.q.weight": torch.ones(8, 8)},
+        "unknown": {"some.weight": torch.ones(8, 8)},
+    }
+    for at, (kind, tensors) in enumerate(files.items()):
+        name = editor.server.add_model(f"web-no-model-{kind}.safetensors", tensors)
+        editor.add("QuantLoaderModel", (100 + 400 * at, 150), unet_name=name)
+        editor.add("QuantLoaderWanVideoModel", (100 + 400 * at, 500), model=name)
+    expect(editor.panel.locator(".ql-error .ql-remedy")).to_have_count(6)
+
+
+def test_each_value_of_quantize_and_activations_is_explained(editor):
+    loader = editor.add("QuantLoaderModel", unet_name=FLOAT)
+    inputs = editor.js("return node(id).constructor.nodeData.input.optional", id=loader)
+    help_page = served_text(editor.server, "/extensions/quantloader/docs/QuantLoaderModel.md")
+    for name in ("quantize", "activations"):
+        details = inputs[name][1]
+        lines = dict(line.split(": ", 1) for line in details["tooltip"].splitlines()[1:])
+        assert set(details["options"]) <= set(lines)
+        assert all(f"`{value}`" in help_page for value in details["options"])
+        value = details["options"][-1]
+        editor.set(loader, name, value)
+        expect(editor.panel).to_contain_text(f"{value}: {lines[value]}")
+    expect(editor.panel).to_contain_text("On cpu, quantizing mainly saves memory: pick")
+
+
+def test_the_heading_names_the_format_that_ran_and_a_size_over_bf16_is_explained(editor):
+    state = {key: tensor.bfloat16() for key, tensor in models.wan().items()}
+    loader = editor.add("QuantLoaderModel", unet_name=editor.server.add_model("web-bf16.safetensors", state))
+    editor.refresh_lists()
+    editor.add_sampler(loader)
+    for format in ("none", "nvfp4", "int8-convrot"):
+        editor.set(loader, "quantize", format)
+        expect(editor.panel).to_contain_text("Preview")
+        editor.queue()
+        expect(editor.panel).to_contain_text("Last run")
+        if format == "none":
+            expect(editor.panel).to_contain_text(re.compile("200% of BF16.*runs this model in 32 bits on cpu"))
+        else:
+            expect(editor.panel.locator("b").first).to_have_text(f"{format}, quantized on load")
+            assert legend(editor)[format] == 20
+
+
 def test_a_loader_in_a_subgraph_shows_its_last_run(editor):
     loader = editor.add("QuantLoaderModel", unet_name=MIXED)
     editor.add_sampler(loader)
@@ -83,10 +149,11 @@ def test_a_right_click_on_the_panel_opens_the_nodes_menu(editor):
     assert editor.js("return node(id).mode", id=loader) == BYPASSED
 
 
-def test_the_search_finds_our_loaders_by_the_stock_ones_names(editor):
+def test_the_search_finds_our_loaders_by_the_stock_ones_names_and_by_format(editor):
     editor.page.mouse.dblclick(700, 500, delay=20)
     dialog = editor.page.get_by_role("dialog")
-    for words, kind in (("load diffusion", "Model"), ("load clip", "Text Encoder")):
+    searches = {"load diffusion": "Model", "load clip": "Text Encoder", "GGUF": "Model", "INT8": "Checkpoint"}
+    for words, kind in searches.items():
         dialog.get_by_role("combobox").first.fill(words)
         expect(dialog.get_by_text(f"Load FP8/NVFP4 {kind}", exact=True).first).to_be_visible()
     editor.page.keyboard.press("Escape")
@@ -164,7 +231,7 @@ def test_the_panel_adds_nothing_to_the_workflow_and_comes_back_with_it(editor):
     editor.page.get_by_role("dialog").locator("input").fill(name)
     with editor.page.expect_response(lambda response: name in response.url and response.request.method == "POST"):
         editor.page.keyboard.press("Enter")
-    editor.open()
+    editor.load()
     editor.load(editor.server.request(f"/userdata/workflows%2F{name}.json"))
     expect(editor.panel).to_contain_text("nvfp4")
     assert editor.saved()["nodes"] == saved["nodes"]

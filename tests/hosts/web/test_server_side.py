@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import mmap
 import threading
 import urllib.error
 
@@ -9,7 +10,7 @@ import psutil
 import pytest
 import torch
 
-from support import paths, reference
+from support import models, paths, reference
 from support.browser import served_text
 from support.reference import relative_error
 from support.server import native_graph, node
@@ -61,13 +62,12 @@ def test_a_preview_leaves_the_file_unmapped_and_closed(stocked, monkeypatch, qua
     """Windows would not let the user replace or delete it."""
     import comfy.utils
 
-    from quantloader.loaders.files import model_files as checkpoint
     from quantloader.loaders.options import Options
     from quantloader.nodes.reports import file_report
 
     mapped = []
     monkeypatch.setattr(comfy.utils, "load_torch_file", lambda path, **_: mapped.append(path))
-    monkeypatch.setattr(checkpoint, "safe_open", lambda path, **_: mapped.append(path))
+    monkeypatch.setattr(mmap, "mmap", lambda *values, **_: mapped.append(values))
     for name in (MIXED, FLOAT):
         path = str(stocked.base / "models/diffusion_models" / name)
         assert len(file_report(path, Options(quantize=quantize))[0].layers) == 27
@@ -93,6 +93,23 @@ def test_a_slow_disk_does_not_stall_the_event_loop():
     assert asyncio.run(serve()).text == "true"
 
 
+def test_our_nodes_list_and_read_gguf_files_and_comfyuis_own_do_not(stocked):
+    def listed(kind, name):
+        choices, *details = stocked.request(f"/object_info/{kind}")[kind]["input"]["required"][name]
+        return details[0]["options"] if choices == "COMBO" else choices
+
+    file = "web-q4.gguf"
+    for kind, name in (("Model", "unet_name"), ("WanVideoModel", "model"), ("Convert", "model_name")):
+        assert listed(f"QuantLoader{kind}", name).count(file) == 1
+    assert f"diffusion_models/{file}" in listed("QuantLoaderInspect", "file")
+    assert file not in listed("UNETLoader", "unet_name") and MIXED in listed("UNETLoader", "unet_name")
+    assert (
+        report(stocked, "QuantLoaderInspect", file=f"diffusion_models/{file}")["report"]["formats"]["gguf-Q4_K"] == 10
+    )
+    convert = node("QuantLoaderConvert", model_name=file, format="fp8-tensor", output_name="")
+    assert "web-q4_fp8-tensor.safetensors" in stocked.run({"convert": convert})["convert"]["text"][0]
+
+
 def test_two_text_encoders_make_one_report(stocked):
     def layers(**inputs):
         return sum(report(stocked, "QuantLoaderTextEncoder", **inputs)["report"]["formats"].values())
@@ -116,12 +133,14 @@ def test_a_file_of_the_wrong_kind_is_named_before_a_run(stocked, kind, inputs, c
 
 
 def test_a_checkpoints_text_encoder_is_previewed_on_the_exact_kernel(server):
-    layer, _ = reference.comfy_fp8(torch.ones(32, 32))
-    names = ("model.diffusion_model.blocks.0.q", "text_encoders.t5xxl.transformer.block.0.q")
-    tensors = {f"{name}.{suffix}": tensor.clone() for name in names for suffix, tensor in layer.items()}
+    layer, _ = reference.comfy_fp8(torch.ones(256, 128))
+    names = ("model.diffusion_model.blocks.0.ffn.0", "text_encoders.t5xxl.transformer.block.0.q")
+    tensors = {f"model.diffusion_model.{key}": tensor for key, tensor in models.wan(blocks=1).items()}
+    tensors |= {f"{name}.{suffix}": tensor.clone() for name in names for suffix, tensor in layer.items()}
     file = server.add_model("web-bundle.safetensors", tensors, "checkpoints")
     groups = report(server, "QuantLoaderCheckpoint", ckpt_name=file)["report"]["groups"]
-    assert sorted((group["route"], group["layers"]) for group in groups) == [("cpu", 1), ("exact", 1)]
+    quantized = [group for group in groups if group["format"] != "unquantized"]
+    assert sorted((group["route"], group["layers"]) for group in quantized) == [("cpu", 1), ("exact", 1)]
 
 
 def test_the_inspector_outputs_text_and_notices_a_new_file(stocked):

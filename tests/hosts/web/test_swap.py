@@ -1,9 +1,13 @@
 """Replacing stock loaders with ours, and migrating other packs' loaders, in the real front end."""
 
+import copy
+
 import pytest
+import torch
 from safetensors.torch import load_file
 
 from support.browser import expect
+from support.official_templates import faults_of_swap, templates
 from support.reference import relative_error
 
 MIXED, FLOAT = "web-mixed.safetensors", "web-float.safetensors"
@@ -49,6 +53,31 @@ def test_the_menu_swaps_a_loader_that_then_runs_and_one_undo_restores_it(editor)
     wait_for_type(editor, loader, "UNETLoader")
     assert editor.prompt() == prompt
     expect(editor.panel).to_have_count(0)
+
+
+def test_a_loader_that_has_just_failed_becomes_a_clean_node(editor):
+    loader = editor.add("UNETLoader", unet_name=editor.server.add_model("web-odd.safetensors", {"a": torch.ones(1)}))
+    editor.refresh_lists()
+    editor.add_sampler(loader)
+    editor.fail("Could not detect model type")
+    has_ring = "(id) => String(app.lastExecutionError?.node_id) === id"  # Both renderers draw the ring from this.
+    editor.page.wait_for_function(has_ring, arg=loader)
+    editor.set(loader, "unet_name", MIXED)
+    editor.command(SWAP_ALL)
+    expect(editor.panel).to_contain_text("nvfp4")
+    assert not editor.page.evaluate(has_ring, loader) and not editor.js("return node(id).has_errors", id=loader)
+
+
+def test_comfyui_ggufs_loaders_are_replaced_and_their_file_runs(editor):
+    plain = editor.add("UnetLoaderGGUF")
+    advanced = editor.add("UnetLoaderGGUFAdvanced", (150, 650), patch_on_device=True)
+    editor.add_sampler(plain)
+    editor.command(SWAP_ALL)
+    expect(editor.panel).to_contain_text(["Q4_K", "Q4_K"])
+    for loader in (editor.prompt()[id] for id in (plain, advanced)):
+        assert (loader["class_type"], loader["inputs"]["unet_name"]) == ("QuantLoaderModel", "web-q4.gguf")
+    assert latent(editor.queue()).std() > 0
+    expect(editor.panel.first).to_contain_text("Last run")
 
 
 def test_one_command_swaps_every_kind_of_loader_and_keeps_its_settings(editor):
@@ -288,3 +317,29 @@ def test_another_packs_workflow_migrates_with_comfyuis_own_button(editor, old, v
     assert width >= 380 and not {"aux_id", "ver"} & properties.keys()
     assert relative_error(latent(editor.queue()), expected) < 1e-5
     editor.js("await app.extensionManager.setting.set('Comfy.RightSidePanel.IsOpen', false)")
+
+
+@pytest.mark.parametrize("step", [48, pytest.param(1, marks=pytest.mark.release)])
+def test_every_fp8_and_fp4_loader_of_comfyuis_templates_is_replaced_and_nothing_else_changes(editor, step):
+    if editor.vue and step == 1:
+        step = 10  # The swap edits the saved workflow, so the renderer matters little.
+    assert len(templates()) >= 134
+    workflows = dict(list(templates().items())[::step])
+    faults = {}
+    for name, workflow in workflows.items():
+        if found := list(faults_of_swap(editor, copy.deepcopy(workflow))):
+            faults[name] = found
+    assert faults == {}
+
+
+def test_the_wan_image_to_video_template_has_no_new_overlap_in_its_subgraph(editor):
+    editor.load(templates()["video_wan2_2_14B_i2v"])
+    editor.js(
+        """const host = app.rootGraph.nodes.find((each) => each.subgraph);
+        app.canvas.openSubgraph(host.subgraph, host);"""
+    )
+    editor.page.wait_for_function("app.canvas.graph !== app.rootGraph")
+    before = editor.overlaps()
+    editor.command("quantloader.ReplaceAllLoaders")
+    expect(editor.page.locator(".ql-error")).to_have_count(3)
+    assert editor.overlaps() <= before

@@ -1,14 +1,11 @@
-"""Replace all, on each of ComfyUI's own templates that loads an FP8 or FP4 file."""
+"""ComfyUI's own templates that load an FP8 or FP4 file, and what Replace all does wrong on one."""
 
-import copy
 import json
 import re
 from functools import cache
 from pathlib import Path
 
 import pytest
-
-from support.browser import expect
 
 QUANTIZED = re.compile(r"fp[48].*\.safetensors$|^fp8_e", re.IGNORECASE)
 # It is given a whole FP8 checkpoint, and reads only the audio VAE, which is not quantized.
@@ -62,29 +59,3 @@ def faults_of_swap(editor, workflow):
         for name, value in wanted.items():
             if after[id]["inputs"].get(name) != value:
                 yield f"{name} of {kind} {id} became {after[id]['inputs'].get(name)!r}, from {value!r}"
-
-
-@pytest.mark.parametrize("step", [30, pytest.param(1, marks=pytest.mark.release)])
-def test_every_fp8_and_fp4_loader_is_replaced_and_nothing_else_changes(editor, step):
-    if editor.vue and step == 1:
-        step = 10  # The swap edits the saved workflow, so the renderer matters little.
-    assert len(templates()) >= 134
-    workflows = dict(list(templates().items())[::step])
-    faults = {}
-    for name, workflow in workflows.items():
-        if found := list(faults_of_swap(editor, copy.deepcopy(workflow))):
-            faults[name] = found
-    assert faults == {}
-
-
-def test_the_wan_image_to_video_template_has_no_new_overlap_in_its_subgraph(editor):
-    editor.load(templates()["video_wan2_2_14B_i2v"])
-    editor.js(
-        """const host = app.rootGraph.nodes.find((each) => each.subgraph);
-        app.canvas.openSubgraph(host.subgraph, host);"""
-    )
-    editor.page.wait_for_function("app.canvas.graph !== app.rootGraph")
-    before = editor.overlaps()
-    editor.command("quantloader.ReplaceAllLoaders")
-    expect(editor.page.locator(".ql-error")).to_have_count(3)
-    assert editor.overlaps() <= before
