@@ -31,10 +31,8 @@ def materialize(
     dtype: torch.dtype,
     options: Options,
     progress: Progress | None = None,
-    *,
-    foreign: bool = True,
 ) -> dict[str, torch.Tensor]:
-    """Unquantized tensors keep the file's dtype. With `foreign=False`, the caller loads those layers its own way."""
+    """Loads every spec. Quantized weights compute in `dtype`, and the other tensors keep the file's."""
     tensors: dict[str, torch.Tensor] = {}
     total = len(checkpoint.layers) + len(checkpoint.tensors)
     for name, layer in checkpoint.layers.items():
@@ -45,11 +43,11 @@ def materialize(
         tensors[key] = spec.load().to(dtype) if spec.decoded else spec.load()
         if progress:
             progress(len(tensors), total)
-    if foreign:
-        for name, other in checkpoint.foreign.items():
-            weight = other.load(dtype)
-            exact = isinstance(weight, QuantizedTensor) and other.is_exact(options.matmul)
-            tensors[f"{name}.weight"] = make_exact(weight) if exact else weight
+    for name, other in checkpoint.foreign.items():
+        weight = other.load(dtype)
+        if isinstance(weight, QuantizedTensor) and other.is_exact(options.matmul):
+            weight = make_exact(weight)
+        tensors[f"{name}.weight"] = weight
     check_unchanged(checkpoint.stamps)
     return tensors
 

@@ -21,8 +21,8 @@ _MOST_SAMPLES = 4
 _LARGEST_SAMPLE = 1 << 20
 _MOST_SIZES = 16
 _WIDEST_RANGE = 512  # Of the sizes that are tried along one axis.
-# Log odds, before the codes are looked at. Any other size starts at 0.
-_POWER_OF_TWO, _USUAL, _MULTIPLE_OF_16 = 16.0, 12.0, 6.0
+# Log odds, before the codes are looked at. Oblong tiles and multiples of 16 are unusual. Any other size starts at 0.
+_POWER_OF_TWO, _DIVISOR, _UNUSUAL = 16.0, 12.0, 6.0
 _TRUST_IF_COARSE = 0.4
 _PROOF = 4.0  # How far one size must then be ahead of all others.
 _OWN_FOLDER = "Put the model in a folder of its own with its config.json, or use another version of it."
@@ -102,13 +102,13 @@ def _sizes(items: list[Scaled], axis: int) -> range:
 
 def _prior_odds(items: list[Scaled], usual: list[Tile]) -> dict[Tile, float]:
     """The usual sizes, then each other that is square or differs from the likeliest along one axis."""
-    odds = {tile: _USUAL for tile in usual}
+    odds = {tile: _DIVISOR if tile[0] in (1, tile[1]) else _UNUSUAL for tile in usual}
     if usual and not any(size & (size - 1) for size in usual[0]):
         odds[usual[0]] = _POWER_OF_TWO
     heights, widths = _sizes(items, 0), _sizes(items, 1)
     for size in {*heights, *widths}:
         for tile in ((size, size), (1, size)):
-            odds.setdefault(tile, 0.0 if size % 16 else _MULTIPLE_OF_16)
+            odds.setdefault(tile, 0.0 if size % 16 else _UNUSUAL)
     for rows, columns in usual[:1]:
         for tile in (*((size, columns) for size in heights), *((rows, size) for size in widths)):
             odds.setdefault(tile, 0.0)
@@ -131,7 +131,7 @@ def _prove(items: list[Scaled], odds: dict[Tile, float]) -> Tile:
     scores = {tile: odds[tile] for tile in allowed or odds}
     if len(scores) > 1:
         # Coarse scales hide their tiles best, and a wrong one is off by a factor of 2, so custom counts for less.
-        trust = _TRUST_IF_COARSE if all(sample.is_coarse for sample in samples) else 1.0
+        trust = _TRUST_IF_COARSE if allowed and all(sample.is_coarse for sample in samples) else 1.0
         scores = {tile: trust * odds[tile] + sum(sample.log_likelihood(tile) for sample in samples) for tile in scores}
     best, *others = sorted(scores, key=lambda tile: -scores[tile])
     # Some oblong or ragged tile fits nearly any grid, a damaged one too.
@@ -235,7 +235,7 @@ def _from_config(items: list[Scaled], source: StoredFile) -> dict[StoredLayer, T
             named = [tile for tile, targets in fitting if _targets(targets, item.layer.name)]
             tiles = named[:1] or [tile for tile, targets in fitting if "Linear" in targets] or tiles
         cuts = {item.effective(tile): tile for tile in tiles}
-        found[item.layer] = _prove([item], dict.fromkeys(cuts.values(), _USUAL)) if len(cuts) > 1 else tiles[0]
+        found[item.layer] = _prove([item], dict.fromkeys(cuts.values(), _DIVISOR)) if len(cuts) > 1 else tiles[0]
     tile, *others = set(found.values())
     if not (others or config.in_header) and _is_contradicted(items, tile):
         source.warnings.append(Notice(f"A sample contradicts the tile size in {config.place}, which is not used."))

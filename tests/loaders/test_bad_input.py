@@ -90,11 +90,11 @@ def test_a_file_that_is_cut_after_its_header_was_read(tmp_path):
         checkpoint.layers["a"].load()
 
 
-def test_a_file_that_is_too_large_to_map(tmp_path, monkeypatch):
+def test_a_file_that_is_too_large_for_the_memory(tmp_path, monkeypatch):
     def refuse(*_, **__):
-        raise RuntimeError("unable to mmap 28600000000 bytes from file: Cannot allocate memory (12)")
+        raise RuntimeError("DefaultCPUAllocator: can't allocate memory: you tried to allocate 28600000000 bytes.")
 
-    monkeypatch.setattr("quantloader.loaders.files.checkpoint.safe_open", refuse)
+    monkeypatch.setattr("quantloader.loaders.files.model_files._read_tensor", refuse)
     refusal(saved(tmp_path, a={"weight": randn(8, 8)}), "too large.*page file")
 
 
@@ -116,7 +116,7 @@ def _text(content):
         ({"comfy_quant": _text(b"{oops")}, "not valid JSON"),
         ({"comfy_quant": _text(b"")}, "not valid JSON"),
         ({"comfy_quant": _text(b"[" * 60_000)}, "nested"),
-        ({"comfy_quant": _text(b"{}")}, "names no format"),
+        ({"comfy_quant": _text(b"[]")}, "names no format"),
         ({"comfy_quant": torch.zeros(4)}, "not text"),
         ({"comfy_quant": comfy_quant(format="fp3\x1b[2J")}, r'"fp3\\x1b\[2J", is unknown.*Update'),
         ({"comfy_quant": comfy_quant(format="quantloader", version=2)}, "update the pack"),
@@ -204,13 +204,16 @@ def test_a_lost_scale_that_a_sample_misses(tmp_path, kind):
     assert refusal(saved(tmp_path, a=reference.comfy_fp8(weight)[0], b=lost), "scale is missing").layer == "b"
 
 
-def test_an_embedding_that_lost_its_scale_is_reported(tmp_path):
+def test_an_embedding_that_lost_its_scale_is_refused_and_a_large_one_reported(tmp_path):
     stored, _ = reference.comfy_fp8(randn(64, 64))
-    path = saved(tmp_path, a=stored, embed_tokens={"weight": stored["weight"]})
+    refusal(saved(tmp_path, a=stored, embed_tokens={"weight": stored["weight"]}), "embed_tokens.*scale is missing")
+    path = saved(tmp_path, a=stored, embed_tokens={"weight": (randn(64, 64) * 40).to(E4M3)})
     assert "embed_tokens" in read_checkpoint(path).warnings[0].message
 
 
-def test_a_file_that_lost_all_its_scales_is_reported(tmp_path):
+def test_a_model_that_lost_all_its_scales_is_refused_and_a_lone_layer_reported(tmp_path):
+    layers = {f"l{seed}": {"weight": reference.comfy_fp8(randn(64, 64, seed=seed))[0]["weight"]} for seed in range(5)}
+    refusal(saved(tmp_path, **layers), "lost all its scales")
     path = saved(tmp_path, a={"weight": reference.comfy_fp8(randn(64, 64))[0]["weight"]})
     assert "scales were lost" in read_checkpoint(path).warnings[0].remedy
 

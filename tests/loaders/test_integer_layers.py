@@ -82,7 +82,7 @@ def test_an_older_kitchen_reports_on_six_bits_and_asks_for_an_update(tmp_path):
     [
         ({"format": "int8_tensorwise", "convrot": True}, "convrot_groupsize, 256, does not divide"),
         ({"format": "int8_tensorwise", "quarot": True}, "rotated"),
-        ({"quarot": True}, "names no format"),
+        ({"quarot": True}, "rotated"),
     ],
 )
 def test_a_faulty_declaration(tmp_path, fields, cause):

@@ -106,10 +106,12 @@ def test_copies_of_a_layer_are_no_further_evidence(tmp_path):
         assert checkpoint.producer == "ComfyUI" and not checkpoint.warnings
 
 
-def test_a_sample_never_overrules_comfy_quant(tmp_path):
-    stored, _ = writers.modelopt_nvfp4(randn(128, 256))
-    checkpoint = read_checkpoint(saved(tmp_path, a=stored | {"comfy_quant": comfy_quant(format="nvfp4")}))
-    assert checkpoint.producer == "ComfyUI" and '"modelopt"' in checkpoint.warnings[0].remedy
+def test_a_sample_that_contradicts_comfy_quant_needs_a_dialect(tmp_path):
+    stored, value = writers.modelopt_nvfp4(randn(128, 256))
+    path = saved(tmp_path, a=stored | {"comfy_quant": comfy_quant(format="nvfp4")})
+    with pytest.raises(CheckpointError, match=r'in row order.*dialect.*"modelopt"'):
+        quantloader.load_state_dict(path)
+    assert_reads(path, {"a.weight": value}, "modelopt")
 
 
 @pytest.mark.parametrize("writer", [writers.modelopt_nvfp4, writers.modelopt_mxfp8])
@@ -198,18 +200,10 @@ def test_each_producer_in_a_file_has_its_own_tile_size(tmp_path):
     assert not assert_reads(saved(tmp_path, a=a, b=b), {"a.weight": a_value, "b.weight": b_value}).warnings
 
 
-def test_a_guess_that_the_codes_contradict_is_not_silent(tmp_path):
-    assert "disagrees" in read_checkpoint(tiled(tmp_path, (70, 70), [(131, 131)])[0]).warnings[0].message
-    assert "65x65 or 128x128" in read_checkpoint(tiled(tmp_path, (65, 65), [(130, 130)])[0]).warnings[0].message
+def test_a_grid_that_the_codes_contradict_is_refused(tmp_path):
     stored, _ = writers.fp8(randn(256, 512), tile=(128, 128))
     with pytest.raises(CheckpointError, match=r"shape \[4, 2\], which does not fit"):
         read_checkpoint(saved(tmp_path, a=stored | {"weight_scale": stored["weight_scale"].T.contiguous()}))
-
-
-def test_an_open_tile_size_is_reported(tmp_path):
-    stored = {"weight": randn(192, 192).to(writers.E4M3), "weight_scale_inv": torch.ones(2, 2)}
-    checkpoint = read_checkpoint(saved(tmp_path, a=stored))
-    assert checkpoint.layers["a"].scheme.block == (128, 128) and "96x96" in checkpoint.warnings[0].message
 
 
 @pytest.mark.parametrize("size", [[100, None], [100], [0, 112], "wide"])

@@ -12,6 +12,7 @@ from quantloader.loaders.families.renaming import native_names
 from quantloader.loaders.reading.reader import read_checkpoint
 from quantloader.loaders.save import declaration_tensor
 from support import dialect_writers as writers
+from support import int8_writers
 from support.reading import randn, values_of
 
 ROUNDS = int(os.environ.get("QUANTLOADER_MUTATIONS", 60))
@@ -41,7 +42,23 @@ def ours_and_integers(state, folder):
     return writers.write(state, folder, writers=(ours, _declared("int8_tensorwise", torch.int8)))
 
 
-SOURCES = writers.PRODUCERS | {"ours and integers": ours_and_integers}
+def int8_dialects(state, folder):
+    kinds = (int8_writers.lightx2v_rotated, int8_writers.turbodiffusion, int8_writers.ctq_tiles, int8_writers.quanto)
+    return writers.write(state, folder, writers=kinds)
+
+
+def ai_toolkit_and_awq(state, folder):
+    header = int8_writers.ai_toolkit_header(**{key.removesuffix(".weight"): 64 for key in state})
+    return writers.write(state, folder, header, writers=(int8_writers.ai_toolkit, int8_writers.awq))
+
+
+def vllm_omni(state, folder):
+    return writers.write(state, folder, writers=[int8_writers.vllm_omni], config=int8_writers.VLLM_OMNI_CONFIG)
+
+
+SOURCES = writers.PRODUCERS | {
+    source.__name__: source for source in (ours_and_integers, int8_dialects, ai_toolkit_and_awq, vllm_omni)
+}
 
 
 def mutated(value, rng):

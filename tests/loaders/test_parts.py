@@ -120,11 +120,12 @@ LLAMA = _encoder("model.layers", ["self_attn.q_proj", "self_attn.o_proj", "mlp.u
         (without(LLAMA, "model.layers.1."), "lacks model.layers.1"),
     ],
 )
-def test_missing_and_incomplete_blocks_are_refused(tmp_path, state, lacks):
+def test_missing_blocks_stop_a_model_and_are_a_warning_where_none_is_built(tmp_path, caplog, state, lacks):
     save_file(state, path := tmp_path / "any name.safetensors")
     with pytest.raises(CheckpointError, match=f"only a part of a model.*{lacks}"):
-        quantloader.load_state_dict(path)
-    assert lacks in read_checkpoint(path, whole=False).warnings[0].message
+        read_checkpoint(path)
+    assert lacks in quantloader.inspect(path, device="cpu").warnings[0].message
+    assert quantloader.load_state_dict(path).keys() == state.keys() and lacks in caplog.text
 
 
 def test_weaker_signs_of_a_part_are_warnings(tmp_path):
@@ -173,7 +174,7 @@ def two_layers(folder, seed):
 
 
 @on_posix
-@pytest.mark.parametrize("way", [{}, {"streams": True}, {"open_file": load_file}], ids=["mapped", "streamed", "host"])
+@pytest.mark.parametrize("way", [{}, {"streams": True}, {"open_file": load_file}], ids=["read", "streamed", "host"])
 @pytest.mark.parametrize("started", [False, True])
 def test_a_file_renamed_over_the_source_changes_nothing(tmp_path, way, started):
     (path, twin), (other, _) = two_layers(tmp_path / "one", 0), two_layers(tmp_path / "two", 5)
@@ -232,6 +233,18 @@ def test_a_file_copied_over_in_place_is_noticed(tmp_path):
         check_unchanged(checkpoint.stamps)
     with pytest.raises(CheckpointError, match="changed while it was being read"):
         checkpoint.layers["b"].load()
+
+
+@pytest.mark.parametrize("options", [{}, {"quantize": "fp8-tensor"}])
+def test_a_file_copied_over_in_place_changes_nothing_that_a_script_has_loaded(tmp_path, monkeypatch, options):
+    monkeypatch.setattr("quantloader.loaders.files.model_files._LEAST_MAPPED_BYTES", 1)
+    for seed, name in enumerate(("other", "loaded")):
+        state = reference.quantize_state(models.wan(blocks=1, text=8, seed=seed), [reference.comfy_fp8])[0]
+        save_file(state, path := tmp_path / f"{name}.safetensors")
+    loaded = quantloader.load_state_dict(path, torch.float32, **options)
+    before = {key: tensor.dequantize().clone() for key, tensor in loaded.items()}
+    shutil.copyfile(tmp_path / "other.safetensors", path)
+    assert all(torch.equal(loaded[key].dequantize(), before[key]) for key in loaded)
 
 
 def test_the_fingerprint_covers_every_shard_and_needs_no_file(tmp_path):

@@ -161,7 +161,8 @@ def test_compressed_tensors_presets(tmp_path, preset):
 
 @pytest.mark.parametrize(
     "settings",
-    [{}, {"group_size": 64}, {"weights_dtype": "float8_e5m2"}, {"use_quantized_matmul": True}, {"use_hadamard": True}],
+    [{}, {"group_size": 64}, {"weights_dtype": "float8_e5m2"}, {"use_quantized_matmul": True}, {"use_hadamard": True}]
+    + [{"weights_dtype": "int8"} | more for more in ({}, {"group_size": 64}, {"use_quantized_matmul": True})],
     ids=str,
 )
 @pytest.mark.parametrize("shape", [(128, 128), (64, 2048)])

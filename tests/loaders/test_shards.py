@@ -133,7 +133,7 @@ def test_a_cut_index_does_not_leave_a_shard_to_load_alone(tmp_path):
 
 
 def test_a_folder_must_hold_one_model(tmp_path):
-    with pytest.raises(CheckpointError, match="no safetensors file"):
+    with pytest.raises(CheckpointError, match="no safetensors or GGUF file"):
         read_checkpoint(tmp_path)
     saved(tmp_path, a={"weight": randn(2, 2)}).rename(tmp_path / "one.safetensors")
     assert_reads(tmp_path, {"a.weight": randn(2, 2)})

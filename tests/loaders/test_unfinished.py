@@ -105,6 +105,23 @@ def test_a_pruned_weight_with_dead_and_nearly_dead_rows_loads(tmp_path, seed):
     assert not read_checkpoint(saved(tmp_path, a={"weight": weight.bfloat16()})).warnings
 
 
+@pytest.mark.parametrize(
+    ("block", "share", "dead"), [((1, 32), 0.7, 0), ((1, 16), 0.9, 0), ((1, 4), 0.8, 0.3), ((32, 32), 0.5, 0.3)]
+)
+@pytest.mark.parametrize("writer", [_floats, reference.comfy_fp8, reference.comfy_nvfp4])
+def test_a_model_that_was_pruned_in_blocks_loads_unless_its_end_is_missing(tmp_path, writer, block, share, dead):
+    generator, layers = torch.Generator().manual_seed(0), {}
+    for index in range(12):
+        kept = (torch.rand(128 // block[0], 256 // block[1], generator=generator) >= share).kron(torch.ones(block))
+        kept *= torch.rand(128, 1, generator=generator) >= dead
+        layers[f"l{index}"] = writer(torch.where(kept > 0, randn(128, 256, seed=index), 0))[0]
+    path = saved(tmp_path, **layers)
+    assert not read_checkpoint(path).warnings
+    zero_out(path, path.stat().st_size // 2)
+    with pytest.raises(CheckpointError, match="unfinished"):
+        read_checkpoint(path)
+
+
 def test_a_table_of_sines_after_zero_tokens_loads(tmp_path):
     angles = torch.arange(64.0)[:, None] * torch.logspace(0, -4, 64)
     table = torch.cat([torch.zeros(1, 128), torch.cat([angles.sin(), angles.cos()], 1)])

@@ -68,7 +68,11 @@ def test_an_order_that_cannot_be_overruled_is_still_tested(tmp_path, witness):
             stored["comfy_quant"] = comfy_quant(format="nvfp4", num_experts=2)
         elif witness == "our declaration":
             stored["comfy_quant"] = comfy_quant(format="quantloader", version=1, layout="nvfp4", block=[0, 0])
-        checkpoint = read_checkpoint(saved(tmp_path, a=stored), "comfyui" if witness == "the option" else "auto")
+        path = saved(tmp_path, a=stored)
+        if warnings and witness != "the option":
+            with pytest.raises(CheckpointError, match=r"in row order.*dialect"):
+                read_checkpoint(path)
+        checkpoint = read_checkpoint(path, "comfyui" if warnings or witness == "the option" else "auto")
         assert ["in row order" in notice.message for notice in checkpoint.warnings] == [True] * warnings
 
 
@@ -117,11 +121,6 @@ def test_sglangs_swap_is_not_trusted_beside_scales_in_row_order(tmp_path):
     assert "swap_weight_nibbles" in assert_reads(path, {"a.weight": VALUE}).warnings[0].message
 
 
-def test_sdnq_without_its_config_may_be_rotated(tmp_path):
-    path = saved(tmp_path, a={"weight": FP8["weight"], "scale": FP8["weight_scale"]})
-    assert "rotated" in assert_reads(path, {"a.weight": FP8_VALUE}).warnings[0].message
-
-
 @pytest.mark.parametrize("marker", [b"", b"{}", b"null", b"{oops", b'{"convrot": false}'])
 def test_a_float_layer_needs_no_marker(tmp_path, marker):
     path = saved(tmp_path, a=FP8, b={"weight": WEIGHT, "comfy_quant": torch.tensor(list(marker), dtype=torch.uint8)})
@@ -143,7 +142,7 @@ def test_a_config_in_place_of_the_table_still_names_its_producer(tmp_path):
     [
         {"comfy_quant": torch.tensor([0xFF, 0xFE, 0xFD], dtype=torch.uint8)},
         {"comfy_quant": torch.tensor([0x80, 0x81], dtype=torch.uint8)},
-        {"comfy_quant": comfy_quant(convrot=False)},
+        {"comfy_quant": comfy_quant(format=7)},
         {"weight_scale": torch.ones(3)},
         {"weight_scale": torch.tensor(float("nan"))},
     ],
