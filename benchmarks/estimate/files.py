@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import torch
 
+from quantloader.loaders.checkpoint import KitchenLayerSpec
 from quantloader.loaders.save import layer_tensors
 from quantloader.ops.formats import FORMATS
 from quantloader.ops.packed import PackedWeight
@@ -23,20 +24,22 @@ class File(NamedTuple):
         record = next(record for record in FORMATS.values() if self.format in record.variants)
         return Scheme(record.name, record.codes, shape, record.variants[self.format], self.full_precision)
 
-    def weight(self, shape: tuple[int, int]) -> PackedWeight:
-        return fake_weight(self.scheme(shape), self.has_input_scale)
+    def weight(self, shape: tuple[int, int]) -> PackedWeight | KitchenLayerSpec:
+        """A layer, as our loader hands it to ComfyUI."""
+        if self.format != INT8:
+            return fake_weight(self.scheme(shape), self.has_input_scale)
+        group = next(size for size in (256, 64, 16) if shape[1] % size == 0)
+        declaration = {"format": "int8_tensorwise", "convrot": True, "convrot_groupsize": group}
+        tensors = {"weight": empty(*shape, dtype=torch.int8), "weight_scale": empty(shape[0], 1, dtype=torch.float32)}
+        return KitchenLayerSpec("int8_tensorwise", shape, shape[0] * shape[1], declaration, tensors.copy, None)
 
     def stored(self, shape: tuple[int, int]) -> dict[str, torch.Tensor]:
-        """A layer's tensors, as ComfyUI's own loader takes them."""
-        if self.format != INT8:
-            return layer_tensors("", self.weight(shape))
-        group = next(size for size in (256, 64, 16) if shape[1] % size == 0)
-        marker = json.dumps({"format": "int8_tensorwise", "convrot": True, "convrot_groupsize": group}).encode()
-        return {
-            "weight": empty(*shape, dtype=torch.int8),
-            "weight_scale": empty(shape[0], 1, dtype=torch.float32),
-            "comfy_quant": torch.tensor(list(marker), dtype=torch.uint8),
-        }
+        """The same layer's tensors, as ComfyUI's own loader takes them."""
+        weight = self.weight(shape)
+        if isinstance(weight, PackedWeight):
+            return layer_tensors("", weight)
+        marker = json.dumps(weight.declaration).encode()
+        return weight.stored() | {"comfy_quant": torch.tensor(list(marker), dtype=torch.uint8)}
 
 
 # MXFP8 has no input_scale to vary: neither side reads one.

@@ -9,8 +9,9 @@ from unittest import mock
 
 import torch
 
+from quantloader.hosts.comfyui.fused import guard_fused_paths
+from quantloader.hosts.comfyui.lazy_weights import LazyWeight
 from quantloader.hosts.comfyui.operations import operations
-from quantloader.hosts.lazy_weights import Delivery, Pending
 from quantloader.loaders.options import Options
 from quantloader.ops import devices
 from quantloader.ops.kernels import int8
@@ -23,7 +24,7 @@ from support.fake_layers import empty, gpu_of, identified_as
 from support.fake_tensors import CUDA, Call
 
 from .blocks import Block, bias_of, linear_layers
-from .files import INT8, File
+from .files import File
 from .rates import Machine
 
 RANK = 64
@@ -74,12 +75,10 @@ def our_block(block: Block, file: File, dtype: torch.dtype, loras: int) -> torch
     module = block.build(operations(Options(), CUDA), dtype)
     for name, layer in linear_layers(module).items():
         shape = layer.out_features, layer.in_features
-        if file.format == INT8:
-            layer.load_state_dict(file.stored(shape) | bias_of(layer))
-        else:
-            layer.load_state_dict({"weight": Pending(Delivery("", name, file.weight(shape), None))} | bias_of(layer))
+        layer.load_state_dict({"weight": LazyWeight("", name, file.weight(shape))} | bias_of(layer))
         if loras:
             add_loras(layer, dtype, loras)
+    guard_fused_paths(module)
     return module.requires_grad_(False)
 
 
