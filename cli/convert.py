@@ -7,8 +7,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from ..convert import convert
-from ..convert.recipe import FORMATS, MIXED_WITH, parse_layer_formats
-from ..loaders.options import DIALECT_CHOICES, full_name
+from ..convert.recipe import FORMATS, MIXED_WITH, MIXED_WITH_NOTE, parse_layer_formats
+from ..loaders.options import DIALECT_CHOICES
+from ..loaders.quantize_formats import full_name
 from .progress import terminal_progress
 
 
@@ -35,7 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="bf16 dequantizes; same keeps each layer's format",
     )
     add("--target-size", metavar="SIZE", help="for mixed: the largest file size, such as 12GB or 11GiB")
-    add("--mixed-with", choices=MIXED_WITH, default=MIXED_WITH[0], help="for mixed: the better layers' format")
+    add("--mixed-with", choices=MIXED_WITH, default=MIXED_WITH[0], help=MIXED_WITH_NOTE)
     add("--calibration", metavar="FILE", help="statistics from the Calibrate FP8/NVFP4 node")
     add("--lora", action="append", default=[], metavar="FILE[:STRENGTH]", help="merge a LoRA first; may be repeated")
     add("--allow-unmatched", action="store_true", help="merge a LoRA even if some of its keys match no layer")
@@ -52,6 +53,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--no-search", action="store_true", help="use absmax scales: faster, and less accurate")
     add("--block-size", type=int, default=64, metavar="N", help="for fp8-block: columns per scale (default: 64)")
     add("--for-stock", action="store_true", help="write a file that ComfyUI's own loader reads, or refuse")
+    add("--keep-metadata", action="append", default=[], metavar="KEY", help="also keep this entry of SRC's metadata")
     add("--dialect", choices=DIALECT_CHOICES, default="auto", help="who wrote SRC, where that cannot be told from it")
     add("--cpu", action="store_true", help="do not use a GPU")
     add("--overwrite", action="store_true", help="replace DST if it exists")
@@ -93,5 +95,6 @@ def run(args: argparse.Namespace) -> None:
             mixed_with=args.mixed_with,
             allow_unmatched=args.allow_unmatched,
             dry_run=args.dry_run,
+            keep_metadata=args.keep_metadata,
         )
     print(json.dumps(result.to_dict(), indent=2) if args.json else result)

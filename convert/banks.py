@@ -10,16 +10,15 @@ import torch
 
 from ..loaders.checkpoint import Checkpoint, KitchenLayerSpec, Notice, TensorSpec
 from ..loaders.errors import list_briefly
-from ..loaders.options import MIXED
 from ..loaders.quantize.integer import ComputedLayer, format_name
 from ..loaders.quantize.values import not_finite
+from ..loaders.quantize_formats import AS_IS, EXPANDED, W4A8
 from ..loaders.report import size_text
 from ..loaders.save import layer_tensors
 from ..ops.formats import NVFP4
 from ..ops.packed import PackedWeight
 from ..ops.quantize import NotFiniteError, quantize, scheme_for
 from ..ops.tensor.layout import wrap
-from .recipe import AS_IS, EXPANDED
 
 
 def _is_bank(key: str, shape: tuple[int, ...]) -> bool:
@@ -79,7 +78,7 @@ class _Bank:
 def _bank_format(asked: str, shape: tuple[int, ...]) -> str:
     """ComfyUI runs a bank in these two formats, and records no padding for one."""
     is_aligned = all(length % NVFP4.group == 0 for length in shape[1:])
-    return "nvfp4" if asked in ("nvfp4", MIXED) and is_aligned else "fp8-tensor"
+    return "nvfp4" if asked in ("nvfp4", W4A8) and is_aligned else "fp8-tensor"
 
 
 def with_banks(

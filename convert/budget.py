@@ -11,10 +11,10 @@ from ..loaders.errors import CheckpointError, shortened
 from ..loaders.quantize import mixed
 from ..loaders.quantize.plan import Target
 from ..loaders.quantize.rules import Role, is_large
+from ..loaders.quantize_formats import AS_IS
 from ..loaders.report import size_text
 from .export import Output
 from .plan import FilePlan
-from .recipe import AS_IS
 
 Targets = dict[str, Target]
 
@@ -49,10 +49,10 @@ def _raised(plan: FilePlan, targets: Targets, better: Targets, gains: dict[str, 
 
 
 def _steps_down(plan: FilePlan) -> Iterator[tuple[str, Target]]:
-    """The mildest first: 8 bits for what still has 16, then 4 for the sensitive layers, from the middle blocks on."""
+    """The mildest first: 8 bits for what still has 16, then fewer for the sensitive layers, middle blocks first."""
     sensitive = plan.rules.free_layers(Role.SENSITIVE)
     edges = [name for name in plan.rules.free_layers(Role.EDGE) if is_large(plan.shapes[name])]
-    for names, format in ((sensitive, "fp8-tensor"), (edges, "fp8-tensor"), (sensitive, "nvfp4")):
+    for names, format in ((sensitive, "fp8-tensor"), (edges, "fp8-tensor"), (sensitive, plan.recipe.main_formats[0])):
         gains = _guessed_gains(plan, names)
         for name in sorted(names, key=lambda name: gains[name] / math.prod(plan.shapes[name])):
             yield name, plan.rules.safe_for_stock(name, Target(format, exact_inputs=True))
@@ -94,10 +94,11 @@ def _lowered(plan: FilePlan, targets: Targets, limit: int) -> Targets:
 
 
 def mixed_targets(plan: FilePlan, smallest: Targets) -> Targets:
-    """`smallest` is the model as the format nvfp4 would have it."""
+    """`smallest` is the model with the narrower format throughout."""
     rules, limit = plan.rules, plan.recipe.target_bytes
-    bulk = {name: plan.sources[name] for name in rules.free_layers(Role.BULK) if smallest[name].format == "nvfp4"}
-    better = dict.fromkeys(mixed.fp8_costs(bulk), Target(plan.recipe.mixed_with))
+    narrow, wide = plan.recipe.main_formats
+    bulk = {name: plan.sources[name] for name in rules.free_layers(Role.BULK) if smallest[name].format == narrow}
+    better = {name: Target(wide) for name, source in bulk.items() if not source.is_narrow}
     gains = _gains(plan, list(better))
     if limit is None:
         return smallest | {name: better[name] for name in mixed.default_choice(bulk, gains)}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -12,18 +13,21 @@ from ..loaders.checkpoint import Checkpoint, Notice
 from ..loaders.errors import CheckpointError, list_briefly
 from ..loaders.files.stamps import check_unchanged
 from ..loaders.open import open_checkpoint
-from ..loaders.options import INT8, MIXED, Options
+from ..loaders.options import Options
 from ..loaders.provenance import PROVENANCE_KEY, STOCK_CANNOT, STOCK_READS, STOCK_UNKNOWN, Provenance
+from ..loaders.quantize.integer import kitchen_runs
+from ..loaders.quantize.lora_files import Lora
 from ..loaders.quantize.plan import quantizing_device
-from ..loaders.quantize.values import Lora
+from ..loaders.quantize_formats import AS_IS, EXPANDED, MIXED, W6A8
 from ..loaders.state_dict import Progress
 from .budget import mixed_targets
-from .calibration.file import calibration_for, other_model_notices
+from .calibration.file import calibration_for, check_model
 from .calibration.statistics import Calibration
 from .export import Output, stored_bytes
 from .loras import HostMerger, merge_loras
+from .metadata import shareable_metadata
 from .plan import FilePlan
-from .recipe import AS_IS, EXPANDED, MIXED_WITH, Recipe, parse_size
+from .recipe import MIXED_WITH, Recipe, parse_size
 from .record import (
     MadeDifferently,
     amended,
@@ -31,7 +35,6 @@ from .record import (
     draft_provenance,
     provenance_of,
     source_hashes,
-    with_provenance,
 )
 from .result import HIGH_PRECISION, ConversionResult
 from .stock import misread_by_stock, padding_may_mislead, scales_are_read
@@ -42,21 +45,31 @@ FilePath = str | os.PathLike[str]
 _HASHING_SPEED = 16  # For the progress bar: about this many bytes are hashed in the time that one is written.
 
 
-def _calibration_notices(
-    source: Checkpoint, planned: Checkpoint, recipe: Recipe, statistics: Calibration
-) -> list[Notice]:
-    notices = other_model_notices(statistics, source) if statistics else []
-    if statistics and all(layer.directions is None for layer in statistics.values()):
+def _calibration_notices(statistics: Calibration, tuned: list[str], formats: Mapping[str, str]) -> list[Notice]:
+    notices = []
+    if not tuned:
+        message = "No weight was tuned: a calibration changes only the layers that this conversion rounds anew."
+        notices.append(Notice(message, "Convert a 16-bit file to a smaller format."))
+    if all(layer.directions is None for layer in statistics.values()):
         notices.append(Notice("The calibration is from an earlier version, and gains much less.", "Record it again."))
-    if statistics and (unseen := sorted(set(planned.layers) - set(statistics))):
+    if tuned and (unseen := sorted(set(formats) - set(statistics))):
         message = f"{list_briefly(unseen)}: did not run during calibration, so only the weights were used."
         notices.append(Notice(message, "Calibrate with a workflow that uses every input of the model."))
-    if statistics and recipe.format == INT8:
-        notices.append(Notice("INT8 layers are rounded without the calibration."))
-    if recipe.format == MIXED and not any(layer.sensitivity for layer in statistics.values()):
-        message = "The 8-bit layers were chosen by type and depth, not by measurement."
-        notices.append(Notice(message, "For a better choice, pass a calibration that ranked the layers."))
     return notices
+
+
+def _ranking_notices(recipe: Recipe, statistics: Calibration) -> list[Notice]:
+    if recipe.format != MIXED or any(layer.sensitivity for layer in statistics.values()):
+        return []
+    message = "The 8-bit layers were chosen by type and depth, not by measurement."
+    return [Notice(message, "For a better choice, pass a calibration that ranked the layers.")]
+
+
+def _version_notices(formats: Mapping[str, str]) -> list[Notice]:
+    if W6A8 not in formats.values():
+        return []
+    message = "W6A8 needs ComfyUI 0.38 or newer, with comfy-kitchen 0.2.36 or newer."
+    return [Notice(message, "" if kitchen_runs(W6A8) else "The one that is installed here is older: update ComfyUI.")]
 
 
 def _padding_notices(planned: Checkpoint) -> list[Notice]:
@@ -87,7 +100,7 @@ def _stock_verdict(output: Output, required: bool) -> tuple[str, list[Notice]]:
     if output.refused_by_stock:
         return STOCK_CANNOT, []
     if scales_are_read(quantized, keys):
-        return STOCK_READS, []
+        return (STOCK_UNKNOWN if _padding_notices(planned) else STOCK_READS), []
     if required:
         cause = (
             "It is not a whole diffusion model or text encoder of a kind that stock ComfyUI is known to read when "
@@ -166,6 +179,7 @@ def convert(
     dry_run: bool = False,
     host_merger: HostMerger | None = None,
     reuse: bool = False,
+    keep_metadata: str | Sequence[str] = (),
 ) -> ConversionResult:
     """Writes a checkpoint in another format. The options are those of `quantloader convert`.
 
@@ -176,7 +190,16 @@ def convert(
     target_bytes = parse_size(target_size) if isinstance(target_size, str) else target_size
     by_pattern = tuple((layer_formats or {}).items())
     recipe = Recipe(
-        format, search, block_size, _patterns(keep), _patterns(include), target_bytes, for_stock, by_pattern, mixed_with
+        format,
+        search,
+        block_size,
+        _patterns(keep),
+        _patterns(include),
+        target_bytes,
+        for_stock,
+        by_pattern,
+        mixed_with,
+        _patterns(keep_metadata),
     )
     merged = [Lora(Path(each[0]), each[1]) if isinstance(each, tuple) else Lora(Path(each)) for each in loras]
     calibration = None if calibration is None else Path(calibration)
@@ -190,20 +213,32 @@ def convert(
 
     # Stock ComfyUI drops the scales of a quantized file that has diffusers' names.
     checkpoint = open_checkpoint(source, Options(dialect=dialect), rename=True, stream=True)
-    statistics = Calibration({}) if calibration is None else calibration_for(calibration, checkpoint)
+    statistics, notices = Calibration(), []
+    if calibration is not None:
+        statistics = calibration_for(calibration, checkpoint)
+        notices += check_model(calibration, statistics, checkpoint)
     merge = merge_loras(checkpoint, merged, allow_unmatched, host_merger)
     device = quantizing_device() if device is None else torch.device(device)
-    provenance = draft_provenance(checkpoint, recipe, dialect, merged, calibration, statistics.runs)
-    plan = FilePlan(with_provenance(merge.checkpoint, provenance), recipe, merge.patches, statistics, device)
-    output = plan.output(mixed_targets(plan, plan.targets()) if recipe.format == MIXED else plan.targets())
-    formats = output.formats()
+    provenance = draft_provenance(
+        checkpoint, recipe, dialect, merged, merge.declared_gains, calibration, statistics.runs
+    )
+    metadata, dropped_metadata = shareable_metadata(checkpoint.metadata, recipe.keep_metadata)
+    to_write = replace(merge.checkpoint, metadata=metadata | {PROVENANCE_KEY: provenance.to_text()})
+    plan = FilePlan(to_write, recipe, merge.patches, statistics, device)
+    targets = mixed_targets(plan, plan.targets()) if recipe.format == MIXED else plan.targets()
+    output, tuned = plan.output(targets), plan.tuned_layers(targets)
+    formats, tuned_runs = output.formats(), statistics.runs if tuned else 0
     if not formats and recipe.format not in (EXPANDED, AS_IS):
         remedy = "Pick a diffusion model or text encoder, or name the layers to convert with an include pattern."
         raise CheckpointError(source, "None of its layers is left to quantize.", remedy)
     output.check_readable()
-    verdict, notices = _stock_verdict(output, for_stock)
-    notices += _calibration_notices(checkpoint, output.checkpoint, recipe, statistics)
-    provenance = amended(provenance, stock_reads=verdict, source_sha256=[])
+    verdict, stock_notices = _stock_verdict(output, for_stock)
+    notices += [*stock_notices, *_version_notices(formats), *merge.notices, *_ranking_notices(recipe, statistics)]
+    if statistics:
+        notices += _calibration_notices(statistics, tuned, formats)
+    provenance = amended(
+        provenance, stock_reads=verdict, source_sha256=[], calibration_runs=tuned_runs, tuned_layers=len(tuned)
+    )
     notices += [notice for match in plan.rules.matches for notice in match.notices()]
     if (
         path is not None
@@ -230,4 +265,7 @@ def convert(
         dry_run=dry_run,
         reused=provenance is existing,
         patterns=plan.rules.matches,
+        tuned_layers=tuned,
+        tuned_runs=tuned_runs,
+        dropped_metadata=dropped_metadata,
     )

@@ -9,28 +9,24 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 
 import torch
 
-from ..loaders.checkpoint import Checkpoint
+from ..loaders.checkpoint import Checkpoint, Notice
 from ..loaders.errors import CheckpointError, shortened
+from ..loaders.evidence.unfinished import refuse_unfinished_lora
 from ..loaders.families import PREFIXES
 from ..loaders.families.aliases import AliasTarget, aliases
+from ..loaders.files.gguf_header import is_gguf
 from ..loaders.files.model_files import ModelFiles
+from ..loaders.files.shards import MODEL_SUFFIXES
+from ..loaders.quantize.lora_files import KEY, Lora, Merge, declared_alphas
 from ..loaders.quantize.rules import main_family, main_model, parts_pattern
-from ..loaders.quantize.values import Lora, Merge, RowPatch, layer_values, shapes_of
+from ..loaders.quantize.values import RowPatch, layer_values, shapes_of
 
-_ROLES = {
-    "down": r"\.lora_down\.weight|\.lora_A(?:\.default)?(?:\.weight)?|(?:[._]lora|\.lora_linear_layer)\.down\.weight",
-    "up": r"\.lora_up\.weight|\.lora_B(?:\.default)?(?:\.weight)?|(?:[._]lora|\.lora_linear_layer)\.up\.weight",
-    "alpha": r"\.alpha",
-    "diff": r"\.diff|\.w_norm",
-    "diff_b": r"\.diff_b|\.b_norm|\.lora_B(?:\.default)?\.bias",
-    "diff_m": r"\.diff_m",
-}
-KEY = re.compile(r"(?P<module>.+)(?:" + "|".join(f"(?P<{role}>{ending})" for role, ending in _ROLES.items()) + ")")
 # Kinds that are no sum of a weight and a change. Leaving such a key out would change what the others mean.
 OTHER_KIND = re.compile(
     r"\.(?:dora_scale|lora_magnitude_vector|lora_mid|lokr_\w+|hada_\w+|oft_blocks|[ab][12]\.weight|set_weight"
@@ -181,14 +177,34 @@ def _tensors(lora: Lora, merge: Merge) -> Tensors:
     if lora in merge.leftovers:
         return {key: (tuple(value.shape), value.clone) for key, value in merge.leftovers[lora][0].items()}
     file = ModelFiles(lora.path)
-    return {key: (entry.shape, partial(file.tensor, entry)) for key, entry in file.entries.items()}
+    tensors = {key: (entry.shape, partial(file.tensor, entry)) for key, entry in file.entries.items()}
+    alphas = declared_alphas(lora, file.metadata, {key: entry.shape for key, entry in file.entries.items()}, merge)
+    return tensors | {key: ((), alpha.clone) for key, alpha in alphas.items()}
+
+
+def _check_lora(lora: Lora) -> None:
+    if not math.isfinite(lora.strength):
+        raise ValueError(f"The strength of {lora.path} must be a finite number, not {lora.strength}.")
+    if is_gguf(lora.path):
+        raise CheckpointError(
+            lora.path, "It is a GGUF file, which cannot be merged.", "Use the LoRA's .safetensors file."
+        )
+    if lora.path.suffix.lower() in MODEL_SUFFIXES:  # A host also takes pickles.
+        with closing(ModelFiles(lora.path)) as file:
+            downs = [key for key in file.entries if (found := KEY.fullmatch(key)) and found.lastgroup == "down"]
+            refuse_unfinished_lora(file, downs)
+
+
+def _gain_notice(lora: Lora, gains: list[float]) -> Notice:
+    times = f"{gains[0]:.3g}" if len(gains) == 1 else f"{gains[0]:.3g} to {gains[-1]:.3g}"
+    message = f"{lora.path.name} was merged with the alpha that it was trained with, which scales it by {times}."
+    return Notice(message, "ComfyUI's Load LoRA may ignore that alpha, so a strength that you chose there can differ.")
 
 
 def merge_loras(checkpoint: Checkpoint, loras: Sequence[Lora], allow_unmatched: bool, host: HostMerger | None) -> Merge:
     """A host goes first. We take what it leaves, since we know some names that it does not."""
     for lora in loras:
-        if not math.isfinite(lora.strength):
-            raise ValueError(f"The strength of {lora.path} must be a finite number, not {lora.strength}.")
+        _check_lora(lora)
     if not loras:
         return Merge(checkpoint)
     merge = (host(checkpoint, loras) if host else None) or Merge(checkpoint)
@@ -202,9 +218,10 @@ def merge_loras(checkpoint: Checkpoint, loras: Sequence[Lora], allow_unmatched: 
             raise CheckpointError(lora.path, cause, f"Check that Load LoRA applies it to {checkpoint.path.name}.")
         if not allow_unmatched:
             matching.refuse_unmatched()
-        merge.unmatched[lora.path.name] |= matching.unused
+        merge.unmatched[lora.path.name] |= matching.unused - merge.added_keys[lora]
         for key, term in matching.terms:
             if term.gain:
                 by_key[key].append(term)
+    merge.notices += [_gain_notice(lora, gains) for lora, gains in merge.declared_gains.items()]
     merge.patches |= {key: partial(_add_terms, merge.patches.get(key), terms) for key, terms in by_key.items()}
     return merge

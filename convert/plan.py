@@ -10,8 +10,7 @@ import torch
 from ..loaders.checkpoint import Checkpoint, KitchenLayerSpec, LayerSpec, Notice, TensorSpec
 from ..loaders.errors import CheckpointError, list_briefly
 from ..loaders.families.family import fused_parts
-from ..loaders.options import INT8, MIXED, PER_PART
-from ..loaders.quantize.integer import IntegerConversion, is_rotated_int8
+from ..loaders.quantize.integer import LABELS, IntegerConversion, stored_format
 from ..loaders.quantize.layer import Conversion, LayerStatistics
 from ..loaders.quantize.plan import (
     AnyConversion,
@@ -23,10 +22,11 @@ from ..loaders.quantize.plan import (
 )
 from ..loaders.quantize.rules import Role, layer_roles, main_family
 from ..loaders.quantize.values import LayerValues, RowPatch, layer_values, shapes_of
+from ..loaders.quantize_formats import AS_IS, EXPANDED, INT8, PER_PART, W4A8, W6A8
 from .banks import bank_names, with_banks
 from .export import Output
 from .patterns import is_named, pattern_matches
-from .recipe import AS_IS, EXPANDED, Recipe
+from .recipe import Recipe
 from .stock import padding_may_mislead, width_is_measured
 
 
@@ -87,19 +87,22 @@ class LayerRules:
     def bank_format(self, name: str) -> str:
         if is_named(self.checkpoint, name, self.recipe.keep):
             return EXPANDED
-        return self.format_by_pattern(name) or self.recipe.format
+        return self.format_by_pattern(name) or self.recipe.main_formats[0]
 
     def free_layers(self, role: Role) -> list[str]:
         """Those that no pattern has settled, among which `mixed` may choose."""
         return [name for name, its in self.roles.items() if its is role and self.format_by_pattern(name) is None]
 
     def safe_for_stock(self, name: str, target: Target) -> Target:
-        """The target, or FP8 where stock ComfyUI would misjudge the model by it."""
+        """The target, or an 8-bit one where stock ComfyUI would misjudge the model by it."""
         source = self.sources[name]
-        stored = (source.format or AS_IS) if target.format == AS_IS else target.format
-        misleads = self.recipe.stock and padding_may_mislead(name, source.shape[0], stored)
+        stored = (stored_format(source) or AS_IS) if target.format == AS_IS else target.format
+        is_repacked = stored == source.format and not self.recipe.stock  # FP8 would round such a layer once more.
+        misleads = padding_may_mislead(name, source.shape[0], stored) and not is_repacked
         if misleads or (stored == "nvfp4" and width_is_measured(name)):
             return replace(target, format="fp8-tensor")
+        if stored in (W4A8, W6A8) and width_is_measured(name):
+            return replace(target, format=INT8)
         return target
 
     def _if_left_out(self, source: LayerValues) -> Target:
@@ -107,16 +110,16 @@ class LayerRules:
         asked = self.recipe.format
         if not source.is_quantized:
             return Target(AS_IS)
-        if source.name in self.kept or (source.has_four_bits and width_is_measured(source.name)):
+        if source.name in self.kept or (source.is_narrow and width_is_measured(source.name)):
             return Target(EXPANDED)
         if asked == AS_IS:
             return Target(AS_IS)
-        format = INT8 if is_rotated_int8(source) else source.format
-        serving = {MIXED: ("nvfp4", self.recipe.mixed_with), PER_PART: ("fp8-tensor",)}.get(asked, (asked,))
+        format = stored_format(source)
+        serving = ("fp8-tensor",) if asked == PER_PART else self.recipe.main_formats
         return Target(format, only_if_lossless=True) if format and format in serving else Target(EXPANDED)
 
     def target(self, name: str) -> Target:
-        source, role, asked = self.sources[name], self.roles.get(name), self.recipe.format
+        source, role, asked = self.sources[name], self.roles.get(name), self.recipe.main_formats[0]
         by_pattern = None if name in self.kept else self.format_by_pattern(name)
         if by_pattern in (AS_IS, EXPANDED):
             return Target(by_pattern if source.is_quantized else AS_IS)
@@ -161,13 +164,18 @@ class FilePlan:
             may_smooth=may_smooth,
         )
 
+    def _with_options(self, conversion: IntegerConversion) -> IntegerConversion:
+        return replace(conversion, search=self.recipe.search, statistics=self.statistics.get(conversion.source.name))
+
     def _in_own_format(self, source: LayerValues) -> AnyConversion | str:
         if isinstance(source.spec, LayerSpec):
             scheme = replace(source.spec.scheme, shape=source.matrix_shape)
             return self._for_file(Conversion(source, scheme, self.recipe.search, self.device), may_smooth=True)
         if _can_be_copied(source):
             return AS_IS
-        return IntegerConversion(source, self.device) if is_rotated_int8(source) else EXPANDED
+        if (format := stored_format(source)) in LABELS:
+            return self._with_options(IntegerConversion(source, format, self.device))
+        return EXPANDED
 
     def _conversion_for(self, name: str, target: Target) -> AnyConversion | str:
         """The layer's conversion, or `AS_IS` or `EXPANDED` if it needs none."""
@@ -181,7 +189,13 @@ class FilePlan:
         if isinstance(conversion, Conversion):
             # Stock ComfyUI smooths the input of no other format.
             conversion = self._for_file(conversion, may_smooth=conversion.scheme.variant == "nvfp4")
+        else:
+            conversion = self._with_options(conversion)
         return EXPANDED if target.only_if_lossless and not conversion.repacks else conversion
+
+    def tuned_layers(self, targets: Mapping[str, Target]) -> list[str]:
+        conversions = {name: self._conversion_for(name, targets[name]) for name in self.statistics if name in targets}
+        return sorted(name for name, each in conversions.items() if not isinstance(each, str) and each.is_tuned)
 
     def layer_bytes(self, name: str, target: Target) -> int:
         conversion, source = self._conversion_for(name, target), self.sources[name]

@@ -8,13 +8,15 @@ from dataclasses import dataclass
 from decimal import Decimal
 
 from ..loaders.errors import shortened
-from ..loaders.options import INT8, MIXED, QUANTIZE_FORMATS, full_name
+from ..loaders.quantize_formats import DEFAULT_MIX, FORMAT_NOTES, INT8, MIXED, MIXES, full_name
 
-EXPANDED = "bf16"
-AS_IS = "same"  # Each layer keeps its format, to change only a file's dialect or to merge LoRAs.
-FORMATS = (*(name for name in QUANTIZE_FORMATS if name != "none"), EXPANDED, AS_IS)
+FORMATS = tuple(FORMAT_NOTES)
 LAYER_FORMATS = tuple(name for name in FORMATS if name != MIXED)
-MIXED_WITH = ("fp8-tensor", INT8)
+MIXED_WITH = tuple(MIXES)
+MIXED_WITH_NOTE = (
+    "For mixed only. fp8-tensor and int8-convrot go to the layers that matter most, and the rest get nvfp4. "
+    "w4a8 and w6a8 go to most layers, and those that matter most get int8-convrot."
+)
 
 NOT_FOR_STOCK = ("fp8-channel", "fp8-block")
 _SIZE = re.compile(r"(\d+(?:\.\d*)?|\.\d+) *(?:([kmgt])(i?)b?|b)?", re.IGNORECASE)
@@ -64,7 +66,8 @@ class Recipe:
     target_bytes: int | None = None  # For mixed.
     stock: bool = False  # The result must be one that stock ComfyUI reads.
     layer_formats: tuple[tuple[str, str], ...] = ()  # Patterns, each with its layers' format. The first match wins.
-    mixed_with: str = MIXED_WITH[0]  # What the better layers of mixed get.
+    mixed_with: str = DEFAULT_MIX  # A key of `MIXES`.
+    keep_metadata: tuple[str, ...] = ()  # Keys of the source's metadata to keep, beside those for loading and credit.
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "format", _checked_format("The format", self.format, FORMATS))
@@ -73,7 +76,7 @@ class Recipe:
             for pattern, format in self.layer_formats
         )
         object.__setattr__(self, "layer_formats", by_pattern)
-        _checked_format("The format to mix with NVFP4", self.mixed_with, MIXED_WITH)
+        _checked_format("The format to mix with", self.mixed_with, MIXED_WITH)
         if self.block_width < 2:
             raise ValueError(f"The block size must be at least 2, not {self.block_width}.")
         if self.target_bytes is not None and self.format != MIXED:
@@ -81,10 +84,15 @@ class Recipe:
         if self.target_bytes is not None and not 0 <= self.target_bytes <= _LARGEST_TARGET:
             raise ValueError("The target size is no size that a file can have. Write it like 12GB.")
         if self.format != MIXED:  # So that it is neither recorded nor a reason to convert again.
-            object.__setattr__(self, "mixed_with", MIXED_WITH[0])
+            object.__setattr__(self, "mixed_with", DEFAULT_MIX)
         for format in self.asked_formats:
             if self.stock and format in NOT_FOR_STOCK:
-                raise ValueError(f"Stock ComfyUI cannot read {format}. Use fp8-tensor, {INT8}, mxfp8, nvfp4 or mixed.")
+                raise ValueError(f"Stock ComfyUI cannot read {format}. Use fp8-tensor, {INT8}, w4a8, mxfp8 or nvfp4.")
+
+    @property
+    def main_formats(self) -> tuple[str, str]:
+        """Of most layers, and of those that matter most. They differ only for mixed."""
+        return MIXES[self.mixed_with] if self.format == MIXED else (self.format, self.format)
 
     @property
     def asked_formats(self) -> tuple[str, ...]:

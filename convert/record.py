@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import os
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -16,12 +16,24 @@ from ..loaders.checkpoint import Checkpoint
 from ..loaders.errors import CheckpointError
 from ..loaders.files.model_files import ModelFiles
 from ..loaders.files.stamps import FileStamp
-from ..loaders.provenance import PROVENANCE_KEY, PROVENANCE_VERSION, STOCK_UNKNOWN, Provenance, read_provenance
-from ..loaders.quantize.values import Lora
+from ..loaders.provenance import PROVENANCE_VERSION, STOCK_UNKNOWN, Provenance, read_provenance
+from ..loaders.quantize.lora_files import Lora
+from ..loaders.quantize_formats import AS_IS, EXPANDED
 from .recipe import Recipe
 from .write import TAKEN_NAME_REMEDY
 
-_STALE_METADATA = ("modelspec.hash_sha256",)  # It is a hash of the old tensors.
+_SOURCE, _CALIBRATION = "source model", "calibration"
+_OPTIONS = ("search", "block_width", "keep", "include", "stock", "layer_formats", "mixed_with", "dialect")
+_FIELDS = {
+    "format": ("format",),
+    "target size": ("target_bytes",),
+    "set of options": _OPTIONS,
+    "set of LoRAs": ("loras", "lora_sha256"),
+    "choice of metadata": ("keep_metadata",),
+    _CALIBRATION: ("calibration_sha256",),
+}
+_ADDED_FIELDS: dict[str, Any] = {"keep_metadata": []}  # What a record that is older than the field stands for.
+
 _HASHED_AT_ONCE = 1 << 24
 _COARSEST_CLOCK_NS = 2 * 10**9  # FAT's, for the time at which a file was modified.
 _hashes: dict[FileStamp, str] = {}  # A large model takes a minute, and a node asks again at each run.
@@ -55,8 +67,21 @@ def source_hashes(stamps: Sequence[FileStamp], advance: Callable[[int], None]) -
         return [_sha256(stamp, file, advance) for stamp, file in files.items()]
 
 
+def _lora_record(lora: Lora, declared_gains: list[float] | None) -> dict[str, Any]:
+    record: dict[str, Any] = {"name": lora.path.name, "strength": lora.strength}
+    if declared_gains:  # They may come from a file beside the LoRA, which its hash does not cover.
+        record["declared_gains"] = declared_gains
+    return record
+
+
 def draft_provenance(
-    checkpoint: Checkpoint, recipe: Recipe, dialect: str, loras: Sequence[Lora], calibration: Path | None, runs: int
+    checkpoint: Checkpoint,
+    recipe: Recipe,
+    dialect: str,
+    loras: Sequence[Lora],
+    gains: Mapping[Lora, list[float]],
+    calibration: Path | None,
+    runs: int,
 ) -> Provenance:
     """What is not known yet has a stand-in of full length, so that a file planned with this has room for it."""
     record = {
@@ -65,12 +90,14 @@ def draft_provenance(
         **asdict(recipe),
         "keep": list(recipe.keep),
         "include": list(recipe.include),
+        "keep_metadata": list(recipe.keep_metadata),
         "layer_formats": [list(pair) for pair in recipe.layer_formats],
-        "loras": [{"name": lora.path.name, "strength": lora.strength} for lora in loras],
+        "loras": [_lora_record(lora, gains.get(lora)) for lora in loras],
         "lora_sha256": [_hash_of(lora.path) for lora in loras],
         "dialect": dialect,
         "calibration_sha256": None if calibration is None else _hash_of(calibration),
         "calibration_runs": runs,
+        "tuned_layers": len(checkpoint.tensors) + len(checkpoint.layers) + len(checkpoint.foreign),
         "source_sha256": ["0" * 64] * len(checkpoint.stamps),
         "stock_reads": STOCK_UNKNOWN,
     }
@@ -82,22 +109,6 @@ def amended(provenance: Provenance, **fields: Any) -> Provenance:
     return replace(provenance, record=provenance.record | fields)
 
 
-def with_provenance(checkpoint: Checkpoint, provenance: Provenance) -> Checkpoint:
-    metadata = {key: value for key, value in checkpoint.metadata.items() if key not in _STALE_METADATA}
-    return replace(checkpoint, metadata=metadata | {PROVENANCE_KEY: provenance.to_text()})
-
-
-_SOURCE, _CALIBRATION = "source model", "calibration"
-_OPTIONS = ("search", "block_width", "keep", "include", "stock", "layer_formats", "mixed_with", "dialect")
-_FIELDS = {
-    "format": ("format",),
-    "target size": ("target_bytes",),
-    "set of options": _OPTIONS,
-    "set of LoRAs": ("loras", "lora_sha256"),
-    _CALIBRATION: ("calibration_sha256",),
-}
-
-
 class MadeDifferently(FileExistsError):
     """`runs` is of the calibration that the file was made with."""
 
@@ -107,14 +118,32 @@ class MadeDifferently(FileExistsError):
         super().__init__(f"{path} already exists, and was made with {made}. {TAKEN_NAME_REMEDY}")
 
 
-def provenance_of(path: Path) -> Provenance | None:
-    """None unless the file is whole, and records all that went into it."""
+def _read_record(path: Path) -> Provenance | None:
     try:
         with closing(ModelFiles(path)) as file:
-            provenance = read_provenance(file.metadata)
+            return read_provenance(file.metadata)
     except (CheckpointError, OSError):
         return None
+
+
+def provenance_of(path: Path) -> Provenance | None:
+    """None unless the file is whole, and records all that went into it."""
+    provenance = _read_record(path)
     return provenance if provenance and "lora_sha256" in provenance.record else None
+
+
+def calibrated_runs(path: Path) -> int:
+    """The runs that a file's weights were tuned to, at least 1 if any were. 0 for a plain, foreign or missing file."""
+    provenance = _read_record(path)
+    if provenance is None:
+        return 0
+    record = provenance.record
+    if not record.get("calibration_sha256") or record.get("tuned_layers") == 0:
+        return 0
+    if "tuned_layers" not in record and record["format"] in (EXPANDED, AS_IS):
+        return 0
+    runs = record.get("calibration_runs")
+    return max(runs, 1) if isinstance(runs, int) else 1
 
 
 def differences(existing: Provenance, wanted: Provenance, source_hashes: Callable[[], list[str]]) -> list[str]:
@@ -122,7 +151,7 @@ def differences(existing: Provenance, wanted: Provenance, source_hashes: Callabl
     found = [
         words
         for words, fields in _FIELDS.items()
-        if any(existing.record.get(field) != wanted.record[field] for field in fields)
+        if any(existing.record.get(field, _ADDED_FIELDS.get(field)) != wanted.record[field] for field in fields)
     ]
     if found in ([], [_CALIBRATION]) and existing.record.get("source_sha256") != source_hashes():
         found.append(_SOURCE)

@@ -19,6 +19,17 @@ HIGH_PRECISION = "high precision"
 _MOST_KEYS_SHOWN = 20
 
 
+def _counted(count: int, noun: str) -> str:
+    return f"1 {noun}" if count == 1 else f"{count} {noun}s"
+
+
+def _first_keys(keys: list[str]) -> list[str]:
+    shown = [shortened(key) for key in keys[:_MOST_KEYS_SHOWN]]
+    if len(keys) > _MOST_KEYS_SHOWN:
+        shown.append(f"and {len(keys) - _MOST_KEYS_SHOWN} more")
+    return shown
+
+
 @dataclass(frozen=True)
 class ConversionResult:
     path: str
@@ -35,6 +46,9 @@ class ConversionResult:
     dry_run: bool = False
     reused: bool = False  # The file was there already, made from the same inputs.
     patterns: list[PatternMatch] = field(default_factory=list)
+    tuned_layers: list[str] = field(default_factory=list)  # Those whose rounding a calibration steered.
+    tuned_runs: int = 0  # The calibration's runs, if it tuned any layer.
+    dropped_metadata: list[str] = field(default_factory=list)  # The keys of the source's that were left out.
 
     def to_dict(self) -> dict[str, Any]:
         return {
@@ -48,7 +62,7 @@ class ConversionResult:
         counts = Counter(self.layers.values()) | Counter({HIGH_PRECISION: len(self.high_precision)})
         lines = []
         for format, nbytes in self.bytes_by_format.items():
-            layers = f"{counts[format]} layer{'s' * (counts[format] != 1)}"
+            layers = _counted(counts[format], "layer")
             others = " and all other tensors" if format == HIGH_PRECISION else ""
             lines.append(f"{format}: {layers}{others}, {size_text(nbytes)}")
         return lines
@@ -65,15 +79,17 @@ class ConversionResult:
         lines = [*self._size_lines(), *map(str, self.patterns)]
         if self.merged_tensors:
             lines.append(f"LoRAs {'would be' if self.dry_run else 'were'} merged into {self.merged_tensors} tensors.")
+        if self.tuned_layers:
+            runs = _counted(self.tuned_runs, "run") if self.tuned_runs else "the calibration"
+            lines.append(f"Tuned {_counted(len(self.tuned_layers), 'layer')} to {runs}.")
+        if self.dropped_metadata:
+            lines.append(f"Left out of the metadata: {', '.join(_first_keys(self.dropped_metadata))}.")
         return lines
 
     def unmatched_lines(self) -> Iterator[tuple[str, list[str]]]:
         """For each LoRA with keys that were left out, a sentence and the first of them."""
         for lora, keys in self.unmatched_keys.items():
-            shown = [shortened(key) for key in keys[:_MOST_KEYS_SHOWN]]
-            if len(keys) > _MOST_KEYS_SHOWN:
-                shown.append(f"and {len(keys) - _MOST_KEYS_SHOWN} more")
-            yield f"{len(keys)} keys of {lora} matched nothing in this model, and were left out", shown
+            yield f"{len(keys)} keys of {lora} matched nothing in this model, and were left out", _first_keys(keys)
 
     def __str__(self) -> str:
         lines = [*self.contents(), *(self.provenance.lines() if self.provenance else [])]

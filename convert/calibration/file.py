@@ -1,15 +1,18 @@
 """A calibration on disk: a safetensors file, by the model's own layer names.
 
 Version 1 holds each layer's `mean_square`, `peak` and `sensitivity`. Version 2 adds its `directions`, the counts by
-which statistics can be merged, the number of runs, and the model's fingerprint.
+which statistics can be merged, the number of runs, and the model's fingerprint. Version 3 adds a checksum, samples
+of weights to the fingerprint, and the digests by which a repeated sampling is known.
 """
 
 from __future__ import annotations
 
+import hashlib
+import json
 import os
 from collections import defaultdict
-from collections.abc import Mapping
-from contextlib import closing
+from collections.abc import Iterable, Mapping
+from contextlib import closing, suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -23,48 +26,75 @@ from ...loaders.quantize.layer import LayerStatistics
 from ...loaders.quantize.rules import Shapes, main_family, model_prefix
 from ...loaders.quantize.values import layer_values, shapes_of
 from ..write import Writer, atomic_file, header_room
-from .fingerprint import are_different_models, first_values
-from .statistics import Calibration
+from .fingerprint import are_different_models, are_unrelated, sample_like, sampled_keys
+from .statistics import Calibration, at_most_unit
 
-_VERSION_KEY, _VERSION, _OLD_VERSION = "quantloader_calibration", "2", "1"
-_RUNS = "runs"
+_VERSION_KEY, _VERSION = "quantloader_calibration", 3
+_RUNS, _SAMPLINGS, _CHECKSUM = "runs", "samplings", "sha256"
 _COUNT = "layers"  # So that even a file with no statistics yet has a tensor.
 _FINGERPRINT = ".fingerprint"
 _FIELDS = {"mean_square": 1, "peak": 0, "sensitivity": 0, "tokens": 0, "rankings": 0, "directions": 2}  # Their axes.
 _FIELDS_OF_EVERY_VERSION = {"mean_square", "peak", "sensitivity"}
-_LONGEST_DIRECTIONS = 1.1  # A channel's entries have a norm of at most 1, but for rounding.
+# A channel's squared norm in the directions is at most 1 but for rounding. In version 2 it drifted up over many runs.
+_ROUNDED_NORM, _DRIFTED_NORM = 1.01, 4.0
 _AGAIN = "Record it again with the Calibrate FP8/NVFP4 node, on the model that you are converting."
+_DAMAGED = "It is damaged, as by a copy or download that stopped half way.", "Copy it again, or record it again."
+
+
+def _checksum(tensors: Iterable[tuple[str, torch.Tensor]], metadata: Mapping[str, str]) -> str:
+    """Of the counts in the metadata, and each tensor's key and bytes in the order of their keys."""
+    digest = hashlib.sha256(json.dumps([metadata.get(_RUNS), metadata.get(_SAMPLINGS)]).encode())
+    for key, tensor in tensors:
+        digest.update(key.encode())
+        if tensor.numel():
+            digest.update(tensor.contiguous().view(-1).view(torch.uint8).numpy().data)
+    return digest.hexdigest()
+
+
+def _refuse_other_file(path: Path) -> None:
+    if not path.is_file() or not path.stat().st_size:
+        return
+    with suppress(CheckpointError), closing(ModelFiles(path)) as file:
+        if _VERSION_KEY in file.metadata:
+            return
+    raise FileExistsError(f"{path} already exists and is no calibration, so it was left alone. Choose another name.")
 
 
 def save_calibration(statistics: Mapping[str, LayerStatistics], path: str | os.PathLike[str]) -> None:
-    """Replaces any file at `path`."""
+    """Replaces a calibration at `path`, and refuses to replace any other file."""
+    path = Path(path)
+    _refuse_other_file(path)
     calibration = statistics if isinstance(statistics, Calibration) else Calibration(statistics)
-    tensors = {
-        f"{name}.{field}": torch.as_tensor(value)
-        for name, layer in calibration.items()
-        for field in _FIELDS
-        if (value := getattr(layer, field)) is not None
-    }
-    tensors |= {key + _FINGERPRINT: values for key, values in calibration.fingerprint.items()}
+    tensors = {key + _FINGERPRINT: values for key, values in calibration.fingerprint.items()}
     tensors[_COUNT] = torch.tensor(len(calibration))
-    metadata = {_VERSION_KEY: _VERSION, _RUNS: str(calibration.runs)}
+    for name, layer in calibration.items():
+        for field in _FIELDS:
+            if (value := getattr(layer, field)) is not None:
+                tensor = torch.as_tensor(value).cpu()
+                tensors[f"{name}.{field}"] = tensor.half() if field == "directions" else tensor
+    metadata = {_VERSION_KEY: str(_VERSION), _RUNS: str(calibration.runs)}
+    metadata[_SAMPLINGS] = " ".join(f"{inputs}:{prompt}" for inputs, prompt in calibration.samplings.items())
+    metadata[_CHECKSUM] = _checksum(sorted(tensors.items()), metadata)
     nbytes = sum(tensor.nbytes for tensor in tensors.values())
     room = header_room({key: tensor.shape for key, tensor in tensors.items()}, metadata, nbytes)
-    path = Path(path)
     with atomic_file(path, room + nbytes, overwrite=True) as file, closing(Writer(file, room, path.parent)) as writer:
         for key, tensor in sorted(tensors.items()):
-            writer.add(key, tensor.cpu())
+            writer.add(key, tensor)
         writer.finish(metadata)
 
 
-def _runs(file: ModelFiles) -> int:
+def _version(file: ModelFiles) -> int:
     version = file.metadata.get(_VERSION_KEY)
     if version is None:
         raise CheckpointError(file.path, "It is not a calibration file.", _AGAIN)
-    if version not in (_VERSION, _OLD_VERSION):
+    if version not in map(str, range(1, _VERSION + 1)):
         cause = f"Its format version, {shortened(version)}, is unknown."
         raise CheckpointError(file.path, cause, "Please update the pack.")
-    if version == _OLD_VERSION:
+    return int(version)
+
+
+def _runs(file: ModelFiles) -> int:
+    if _version(file) == 1:
         return int(len(file.entries) > 1)  # It kept no count.
     runs = file.metadata.get(_RUNS, "")
     if not (runs.isdecimal() and len(runs) < 10):
@@ -80,13 +110,13 @@ def recorded_runs(path: str | os.PathLike[str]) -> int:
 
 def _fingerprint(file: ModelFiles) -> dict[str, torch.Tensor]:
     marks = {key.removesuffix(_FINGERPRINT): entry for key, entry in file.entries.items() if key.endswith(_FINGERPRINT)}
-    return {key: first_values(file.tensor(entry).flatten()) for key, entry in marks.items()}
+    return {key: file.tensor(entry).flatten().to(torch.float32, copy=True) for key, entry in marks.items()}
 
 
 def recorded_fingerprint(path: Path) -> dict[str, torch.Tensor] | None:
     """None for a file of version 1, which has none."""
     with closing(ModelFiles(path, streams=True)) as file:
-        return None if file.metadata.get(_VERSION_KEY) == _OLD_VERSION else _fingerprint(file)
+        return None if _version(file) == 1 else _fingerprint(file)
 
 
 def _layer(file: ModelFiles, name: str) -> LayerStatistics:
@@ -100,13 +130,24 @@ def _layer(file: ModelFiles, name: str) -> LayerStatistics:
         remedy = "Check that the model gives good pictures, then record it again."
         raise CheckpointError(file.path, "The layer's inputs were NaN or infinite while it was recorded.", remedy, name)
     mean_square, sensitivity = values["mean_square"].float(), values["sensitivity"].item()
-    if directions is not None and not (
-        directions.shape[1] == len(mean_square) >= len(directions)
-        and directions.float().square().sum(0).max() <= _LONGEST_DIRECTIONS
-    ):
-        raise CheckpointError(file.path, "Its statistics are damaged.", _AGAIN, name)
+    if directions is not None:
+        longest = directions.float().square().sum(0).max()
+        if not (directions.shape[1] == len(mean_square) >= len(directions) and longest <= _DRIFTED_NORM):
+            raise CheckpointError(file.path, "Its statistics are damaged.", _AGAIN, name)
+        if longest > _ROUNDED_NORM:
+            directions = at_most_unit(directions).half()
     tokens, rankings = int(values.get("tokens", 0)), int(values.get("rankings", sensitivity > 0))
     return LayerStatistics(mean_square, values["peak"].item(), sensitivity, directions, tokens, rankings)
+
+
+def _check_whole(file: ModelFiles, layers: int) -> None:
+    if _version(file) >= 3:
+        tensors = ((key, file.tensor(file.entries[key])) for key in sorted(file.entries))
+        is_whole = _checksum(tensors, file.metadata) == file.metadata.get(_CHECKSUM)
+    else:  # The count lies near the end of the file, so a copy that stopped has zeros there.
+        is_whole = _COUNT in file.entries and file.tensor(file.entries[_COUNT]).tolist() == layers
+    if not is_whole:
+        raise CheckpointError(file.path, *_DAMAGED)
 
 
 def _mapped(path: Path, may_be_empty: bool = False) -> Calibration:
@@ -114,12 +155,15 @@ def _mapped(path: Path, may_be_empty: bool = False) -> Calibration:
     file = ModelFiles(path)
     runs = _runs(file)
     names = sorted({key.rpartition(".")[0] for key in file.entries if key != _COUNT and not key.endswith(_FINGERPRINT)})
+    _check_whole(file, len(names))
     if not names and not may_be_empty:
         remedy = (
             "Sample with the Calibrate node's model first, and link that sampler's latent to the input named after."
         )
         raise CheckpointError(path, "Nothing has been recorded in it yet.", remedy)
-    return Calibration({name: _layer(file, name) for name in names}, runs, _fingerprint(file))
+    calibration = Calibration({name: _layer(file, name) for name in names}, runs, _fingerprint(file))
+    calibration.samplings = dict(pair.partition(":")[::2] for pair in file.metadata.get(_SAMPLINGS, "").split())
+    return calibration
 
 
 def load_calibration(path: str | os.PathLike[str], *, may_be_empty: bool = False) -> Calibration:
@@ -131,7 +175,7 @@ def load_calibration(path: str | os.PathLike[str], *, may_be_empty: bool = False
     return calibration
 
 
-def statistics_for(path: Path, shapes: Shapes) -> Calibration:
+def _statistics_for(path: Path, shapes: Shapes) -> Calibration:
     """A calibration file's statistics, under the names that a checkpoint has for those layers."""
     recorded = _mapped(path)
     prefix = model_prefix(shapes, recorded)
@@ -142,9 +186,7 @@ def statistics_for(path: Path, shapes: Shapes) -> Calibration:
         if len(layer.mean_square) != shapes[name][1]:
             cause = f"It was recorded on a layer with {len(layer.mean_square)} inputs, not {shapes[name][1]}."
             raise CheckpointError(path, cause, _AGAIN, name)
-    return Calibration(
-        statistics, recorded.runs, {prefix + key: values for key, values in recorded.fingerprint.items()}
-    )
+    return Calibration(statistics, recorded.runs, recorded.fingerprint)
 
 
 def calibration_for(path: Path, checkpoint: Checkpoint) -> Calibration:
@@ -156,7 +198,7 @@ def calibration_for(path: Path, checkpoint: Checkpoint) -> Calibration:
             layers.setdefault(stored, name)
     for alias, place in aliases(main_family(shapes), shapes, shapes):
         layers.setdefault(alias, place.module)
-    recorded = statistics_for(path, {alias: shapes[name] for alias, name in layers.items()})
+    recorded = _statistics_for(path, {alias: shapes[name] for alias, name in layers.items()})
     parts = defaultdict(list)
     for alias, statistics in recorded.items():
         parts[layers[alias]].append(statistics)
@@ -164,16 +206,21 @@ def calibration_for(path: Path, checkpoint: Checkpoint) -> Calibration:
     joined = {
         name: replace(seen[0], sensitivity=sum(each.sensitivity for each in seen)) for name, seen in parts.items()
     }
-    prefix = model_prefix(checkpoint.tensors, recorded.fingerprint)
+    prefix = model_prefix(checkpoint.tensors, sampled_keys(recorded.fingerprint))
     return Calibration(joined, recorded.runs, {prefix + key: values for key, values in recorded.fingerprint.items()})
 
 
-def other_model_notices(calibration: Calibration, source: Checkpoint) -> list[Notice]:
-    """A warning if what `statistics_for` gave was recorded on another model of the same shapes."""
-    vectors = {key: spec for key in calibration.fingerprint if (spec := source.tensors.get(key))}
-    own = {key: first_values(spec.load().flatten()) for key, spec in vectors.items()}
+def check_model(path: Path, calibration: Calibration, source: Checkpoint) -> list[Notice]:
+    """Refuses a calibration of an unrelated model with the same shapes, and warns of one of a relative."""
+    own = {}
+    for key in sampled_keys(calibration.fingerprint):
+        if spec := source.tensors.get(key):
+            own |= sample_like(calibration.fingerprint, {key: spec.load()})
+    if are_unrelated(calibration.fingerprint, own):
+        raise CheckpointError(path, f"It was recorded on another model than {source.path.name}.", _AGAIN)
     if not are_different_models(calibration.fingerprint, own):
         return []
-    return [
-        Notice("The calibration was recorded on another model, so the result may be worse than without it.", _AGAIN)
-    ]
+    message = (
+        "The calibration was recorded on another model, such as a base or a finetune of this one, and may gain less."
+    )
+    return [Notice(message, _AGAIN)]

@@ -6,6 +6,7 @@ layer at one depth, and a layer's share is the product of the two.
 
 from __future__ import annotations
 
+import logging
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
@@ -48,9 +49,13 @@ def sensitivities(
     seed: int,
     progress: Callable[[int, int], None] | None,
 ) -> dict[str, float]:
-    """Of the layers that `run` calls. Nothing if the model's output is not finite."""
+    """Of the layers that `run` calls. Nothing if the model's output is not finite, or a cache skips the passes."""
     called: set[str] = set()
-    with _hooked(layers, layers, lambda name, *_: called.add(name)):
+
+    def note_call(name: str, *_: Any) -> None:
+        called.add(name)
+
+    with _hooked(layers, layers, note_call):
         clean = run().float()
     shapes = {name: (layer.out_features, layer.in_features) for name, layer in layers.items()}
     names = sorted(chosen_layers(shapes, ()) & recorded & called)
@@ -62,12 +67,18 @@ def sensitivities(
         groups[bands[name]].append(name)
 
     generator, damage = torch.Generator().manual_seed(seed), {}
+    was_skipped = False
     for done, (group, members) in enumerate(groups.items(), 1):
-        with _hooked(layers, members, partial(_add_noise, generator)):
+        called.clear()
+        with _hooked(layers, members, partial(_add_noise, generator)), _hooked(layers, members, note_call):
             damage[group] = ((run().float() - clean).square().sum() / clean.square().sum()).item()
+        was_skipped |= not called
         if progress:
             progress(done, len(groups))
     if not all(map(math.isfinite, damage.values())):
+        return {}
+    if was_skipped:
+        logging.warning("quantloader: a step cache skipped layers, so they were not ranked. Bypass it to rank them.")
         return {}
 
     shares = {name: damage[bands[name]] / len(groups[bands[name]]) for name in names}

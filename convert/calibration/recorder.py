@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import hashlib
 import logging
 import math
 import threading
+import uuid
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
@@ -12,14 +14,16 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from filelock import FileLock
 from torch import nn
 
 from ...ops.devices import lasting_allocations, on_cpu_if_full
-from .file import load_calibration, recorded_fingerprint, save_calibration
-from .fingerprint import are_different_models, fingerprint_of, first_values
+from .file import load_calibration, recorded_fingerprint, recorded_runs, save_calibration
+from .fingerprint import are_different_models, are_same_model, finest, fingerprint_of, sample_like
 from .ranking import sensitivities
 from .statistics import Calibration, combined, input_of, linear_layers, observed, own_name, ranked
 
+_LOCK_NAME = ".quantloader.lock"
 _OTHER_MODEL = "This calibration was recorded on another model. Start a new one for this model."
 
 
@@ -28,16 +32,17 @@ class Calibrator:
 
     def __init__(self, resume: Calibration | None = None) -> None:
         """`resume` is an earlier calibration of the same model to add to, as `load_calibration` gives it."""
-        self._resume(Calibration() if resume is None else resume)
+        earlier = Calibration() if resume is None else resume
+        self._start_from(earlier, seed=earlier.runs)
         self._identified = False
         self._hooked: set[nn.Module] = set()
         self._ranking: set[nn.Module] = set()
         self._not_finite: set[str] = set()
         self._lock = threading.Lock()  # Copies of a model on several GPUs run in threads.
 
-    def _resume(self, earlier: Calibration) -> None:
-        self._recorded = Calibration(earlier, earlier.runs, earlier.fingerprint)
-        self._generator = torch.Generator().manual_seed(earlier.runs)  # The global one makes the pictures.
+    def _start_from(self, earlier: Calibration, seed: int) -> None:
+        self._recorded, self._seed = earlier.copy(), seed
+        self._generator = torch.Generator().manual_seed(seed)  # The global one makes the pictures.
 
     def start_run(self) -> None:
         """A host calls this before each sampling run."""
@@ -47,7 +52,7 @@ class Calibrator:
         fingerprint = fingerprint_of({own_name(key): tensor for key, tensor in tensors.items()})
         if are_different_models(self._recorded.fingerprint, fingerprint):
             raise ValueError(_OTHER_MODEL)
-        self._recorded.fingerprint = self._recorded.fingerprint or fingerprint
+        self._recorded.fingerprint = finest(self._recorded.fingerprint, fingerprint)
         self._identified = True
 
     @contextmanager
@@ -103,7 +108,7 @@ class Calibrator:
         layers = linear_layers(model)
         self._ranking.update(layers.values())
         try:
-            seed = max((layer.rankings for layer in self.statistics().values()), default=0)
+            seed = self._seed + max((layer.rankings for layer in self.statistics().values()), default=0)
             measured = sensitivities(layers, set(self._recorded), run, seed, progress)
         finally:
             self._ranking.difference_update(layers.values())
@@ -118,7 +123,11 @@ class Calibrator:
 
     def statistics(self) -> Calibration:
         with self._lock:
-            return Calibration(self._recorded, self._recorded.runs, self._recorded.fingerprint)
+            return self._recorded.copy()
+
+
+def _folder_lock(path: Path) -> FileLock:
+    return FileLock(path.with_name(_LOCK_NAME))
 
 
 def _by_own_names(tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
@@ -126,37 +135,74 @@ def _by_own_names(tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor
 
 
 def is_of_model(path: Path, tensors: Mapping[str, torch.Tensor]) -> bool:
-    """False also for a file of version 1, which does not say what it was recorded on."""
+    """False for a finetune of the recorded model, and for a file of version 1, which does not name its model."""
     recorded, tensors = recorded_fingerprint(path), _by_own_names(tensors)
     if recorded is None:
         return False
     if not recorded:
         return not fingerprint_of(tensors)
-    own = {key: first_values(tensors[key].flatten()) for key in recorded if key in tensors}
-    comparable = sum(values.shape == recorded[key].shape for key, values in own.items())
-    return 2 * comparable > len(recorded) and not are_different_models(recorded, own)
+    own = sample_like(recorded, tensors)
+    return bool(own) and are_same_model(recorded, own)
 
 
 def start_calibration(path: Path, tensors: Mapping[str, torch.Tensor]) -> None:
-    """Writes one with no runs, which holds the name for this model."""
-    save_calibration(Calibration(fingerprint=fingerprint_of(_by_own_names(tensors))), path)
+    """Writes one with no runs, which holds the name for this model, unless another process just has."""
+    empty = Calibration(fingerprint=fingerprint_of(_by_own_names(tensors)))
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with _folder_lock(path):
+        if not path.exists():
+            save_calibration(empty, path)
+        elif not is_of_model(path, tensors):
+            raise ValueError(f"Another model took the name {path.stem} just now. Run again to get the next number.")
+
+
+def _inputs_digest(sampling: Calibration) -> str:
+    """The same prompt and seed give the same one."""
+    digest = hashlib.sha256()
+    for name in sorted(sampling):
+        digest.update(sampling[name].mean_square.numpy().tobytes())
+    return digest.hexdigest()[:16]
 
 
 class GrowingCalibrator(Calibrator):
-    """Each run starts from the file and ends in it. So a cancelled run leaves no trace, and no RAM is held between."""
+    """Records each sampling by itself, and then adds it to the file under a lock.
 
-    def __init__(self, path: Path) -> None:
+    So a cancelled one leaves no trace, several processes can share the file, and no RAM is held between runs.
+
+    `prompt_id()` names the prompt that is running. All the samplings of one prompt count as one run.
+    """
+
+    def __init__(self, path: Path, prompt_id: Callable[[], str] = lambda: uuid.uuid4().hex) -> None:
         super().__init__()
-        self._path = path
+        self._path, self._prompt_id, self._prompt = path, prompt_id, ""
 
     def start_run(self) -> None:
         if not self._path.exists():
             raise ValueError(f"The calibration {self._path.stem} was reset just now. Run again to start it anew.")
-        self._resume(load_calibration(self._path, may_be_empty=True))
+        self._prompt = hashlib.sha256(self._prompt_id().encode()).hexdigest()[:16]
+        fingerprint = finest(recorded_fingerprint(self._path) or {}, self._recorded.fingerprint)
+        self._start_from(Calibration(fingerprint=fingerprint), seed=recorded_runs(self._path))
+
+    def _add_to(self, calibration: Calibration, sampling: Calibration) -> None:
+        digest = _inputs_digest(sampling)
+        if digest in calibration.samplings:
+            logging.info("quantloader: %s holds this prompt and seed already.", self._path.name)
+            for name, layer in sampling.items():
+                if name in calibration and layer.rankings and not calibration[name].rankings:
+                    calibration[name] = ranked(calibration[name], layer.sensitivity)
+            return
+        if self._prompt in calibration.samplings.values():
+            sampling.runs = 0
+        sampling.samplings = {digest: self._prompt}
+        calibration.take_from(sampling)
 
     def save_run(self) -> None:
-        if self._path.exists():
-            save_calibration(self.statistics(), self._path)
-        else:
-            logging.warning("quantloader: %s was reset during this run, which is left out.", self._path.name)
-        self._resume(Calibration())
+        sampling = self.statistics()
+        self._start_from(Calibration(fingerprint=sampling.fingerprint), seed=0)
+        with _folder_lock(self._path):
+            if not self._path.exists():
+                logging.warning("quantloader: %s was reset during this run, which is left out.", self._path.name)
+                return
+            calibration = load_calibration(self._path, may_be_empty=True)
+            self._add_to(calibration, sampling)
+            save_calibration(calibration, self._path)

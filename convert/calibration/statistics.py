@@ -14,7 +14,13 @@ import torch
 from torch import nn
 
 from ...loaders.quantize.layer import LayerStatistics
-from .fingerprint import Fingerprint, are_different_models
+from .fingerprint import Fingerprint, are_different_models, finest
+
+RANK = 320  # The most that keeps the file of a Wan 14B for image to video under 2 GB.
+_SAMPLED_TOKENS = 2048  # Of each call, for the directions. Energies and peaks come from every token.
+_ELEMENTS_AT_ONCE = 1 << 24
+# A smaller share of new tokens shrinks the old directions by too little for float16 to show, so they would only grow.
+_LEAST_SHARE_FOR_FLOAT16 = 1 / 256
 
 
 def own_name(name: str) -> str:
@@ -36,11 +42,6 @@ def input_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> torch.Tensor:
     return x.detach().dequantize() if hasattr(x, "_qdata") else x.detach()
 
 
-RANK = 320  # The most that keeps the file of a Wan 14B for image to video under 2 GB.
-_SAMPLED_TOKENS = 2048  # Of each call, for the directions. Energies and peaks come from every token.
-_ELEMENTS_AT_ONCE = 1 << 24
-
-
 class Calibration(dict[str, LayerStatistics]):
     """Each layer's statistics by name, and where they came from."""
 
@@ -53,15 +54,31 @@ class Calibration(dict[str, LayerStatistics]):
         super().__init__(layers or {})
         self.runs = runs  # Finished sampling runs.
         self.fingerprint = dict(fingerprint or {})
+        self.samplings: dict[str, str] = {}  # For each that a node added: a digest of its inputs, and of its prompt.
+
+    def copy(self) -> Calibration:
+        copy = Calibration(self, self.runs, self.fingerprint)
+        copy.samplings = dict(self.samplings)
+        return copy
 
     def merged(self, other: Calibration) -> Calibration:
         """As if both had been recorded in one."""
+        both = self.copy()
+        both.take_from(other.copy())
+        return both
+
+    def take_from(self, other: Calibration) -> None:
+        """Merges `other` into this one and empties it, a layer at a time, so that no third copy is held."""
         shared = self.keys() & other.keys()
         same_widths = all(self[name].mean_square.shape == other[name].mean_square.shape for name in shared)
         if not same_widths or are_different_models(self.fingerprint, other.fingerprint):
             raise ValueError("These calibrations were recorded on different models, so they cannot be merged.")
-        layers = {**self, **other} | {name: combined(self[name], other[name]) for name in shared}
-        return Calibration(layers, self.runs + other.runs, self.fingerprint or other.fingerprint)
+        for name in list(other):
+            layer = other.pop(name)
+            self[name] = combined(self[name], layer) if name in shared else layer
+        self.runs += other.runs
+        self.fingerprint = finest(self.fingerprint, other.fingerprint)
+        self.samplings |= other.samplings
 
 
 def observed(x: torch.Tensor, generator: torch.Generator) -> LayerStatistics:
@@ -96,6 +113,12 @@ def _strongest(rows: torch.Tensor) -> torch.Tensor:
     return basis.T.to(rows.device) @ rows
 
 
+def at_most_unit(directions: torch.Tensor) -> torch.Tensor:
+    """In float32, with no column's norm above 1: that is a channel's correlation with itself."""
+    directions = directions.float()
+    return directions / directions.norm(dim=0).clamp(min=1)
+
+
 def _shares(first: int, second: int) -> tuple[float, float]:
     return (first / (first + second), second / (first + second)) if first or second else (0.5, 0.5)
 
@@ -106,7 +129,8 @@ def combined(first: LayerStatistics | None, second: LayerStatistics) -> LayerSta
     if first is None:
         first = LayerStatistics(second.mean_square, 0.0)
     # A file of version 1 has no count of tokens and no directions, so anything newer outweighs it.
-    parts = list(zip((first, second), _shares(first.tokens, second.tokens), strict=True))
+    shares = _shares(first.tokens, second.tokens)
+    parts = list(zip((first, second), shares, strict=True))
     energies = [part.mean_square.to(device) * share for part, share in parts]
     mean_square = energies[0] + energies[1]
     rows = [
@@ -114,7 +138,8 @@ def combined(first: LayerStatistics | None, second: LayerStatistics) -> LayerSta
         for (part, _), energy in zip(parts, energies, strict=True)
         if part.directions is not None
     ]
-    directions = _strongest(torch.cat(rows)).half().cpu() if rows else None
+    dtype = torch.float32 if shares[1] < _LEAST_SHARE_FOR_FLOAT16 else torch.float16
+    directions = at_most_unit(_strongest(torch.cat(rows))).to("cpu", dtype) if rows else None
     total = replace(first, peak=max(first.peak, second.peak), tokens=first.tokens + second.tokens)
     return ranked(
         replace(total, mean_square=mean_square.cpu(), directions=directions), second.sensitivity, second.rankings

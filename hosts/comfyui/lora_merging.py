@@ -21,10 +21,9 @@ import torch
 
 from ...loaders.checkpoint import Checkpoint, TensorSpec
 from ...loaders.errors import CheckpointError
-from ...loaders.files.model_files import ModelFiles
-from ...loaders.files.shards import MODEL_SUFFIXES
+from ...loaders.quantize.lora_files import Lora, Merge, declared_alphas
 from ...loaders.quantize.plan import without_layers
-from ...loaders.quantize.values import LayerValues, Lora, Merge, layer_values
+from ...loaders.quantize.values import LayerValues, layer_values
 
 State = dict[str, torch.Tensor]
 Place = tuple[str, tuple[int, int, int] | None]  # A file's key, and ComfyUI's (axis, start, length) for a part of it.
@@ -113,10 +112,10 @@ def _sources(checkpoint: Checkpoint) -> dict[str, LayerValues]:
     return sources | {f"{name}.weight": source for name, source in layer_values(checkpoint, {}).items()}
 
 
-def _read_lora(lora: Lora) -> _Watched:
-    if lora.path.suffix.lower() in MODEL_SUFFIXES:
-        ModelFiles(lora.path)  # It says what is wrong with a damaged file.
-    return _Watched(comfy.lora_convert.convert_lora(comfy.utils.load_torch_file(str(lora.path), safe_load=True)))
+def _read_lora(lora: Lora, merge: Merge) -> _Watched:
+    tensors, metadata = comfy.utils.load_torch_file(str(lora.path), safe_load=True, return_metadata=True)
+    shapes = {key: tuple(tensor.shape) for key, tensor in tensors.items() if isinstance(tensor, torch.Tensor)}
+    return _Watched(comfy.lora_convert.convert_lora(tensors | declared_alphas(lora, metadata or {}, shapes, merge)))
 
 
 def _unpacked(target: Any) -> tuple[Any, ...]:
@@ -188,7 +187,7 @@ def merge_as_comfyui(checkpoint: Checkpoint, loras: Sequence[Lora]) -> Merge | N
     merge = Merge(checkpoint)
     patches: dict[str, list[_Patch]] = defaultdict(list)
     for lora in loras:
-        tensors = _read_lora(lora)
+        tensors = _read_lora(lora, merge)
         loaded = comfy.lora.load_lora(tensors, key_map.names, log_missing=False)
         for target, change in loaded.items():
             key, offset, function = _unpacked(target)

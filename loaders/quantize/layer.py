@@ -68,6 +68,13 @@ class Conversion:
         return all(coarse == WHOLE or (fine != WHOLE and coarse % fine == 0) for coarse, fine in axes)
 
     @property
+    def is_tuned(self) -> bool:
+        """Whether the calibration steers the rounding: by error feedback, or by weighting the search for scales."""
+        if self.statistics is None or self.repacks or not self.statistics.mean_square.any():
+            return False
+        return self.statistics.directions is not None or (self.search and self.scheme.variant != "mxfp8")
+
+    @property
     def _takes_input_scale(self) -> bool:
         static = self.scheme.variant in ("fp8-tensor", "nvfp4") and self.scheme.activations == "auto"
         # Calibration sees a layer's input before its smoothing.
@@ -105,7 +112,9 @@ class Conversion:
             weight = replace(old, scheme=self.scheme, scale=_spread(old, self.scheme))
             if source.patch is None:
                 return weight
-            return merge_into(source.values(device), weight, None if source.smoothing is None else source.smoothing.load())
+            return merge_into(
+                source.values(device), weight, None if source.smoothing is None else source.smoothing.load()
+            )
         if source.patch is not None and source.is_quantized:
             unpatched = self._unpatched_if_lossless(device)
             if unpatched is not None:

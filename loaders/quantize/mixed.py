@@ -1,4 +1,4 @@
-"""Which layers of a mixed model get FP8: those that gain most for each byte that it costs."""
+"""Which layers of a mixed model get 8 bits: those that gain most for each byte that it costs."""
 
 from __future__ import annotations
 
@@ -6,12 +6,11 @@ import math
 import re
 from collections.abc import Mapping
 
-from ...ops.quantize import scheme_for
 from ..families.family import Shapes
 from .rules import block_place
 from .values import LayerValues
 
-_DEFAULT_FP8_SHARE = 1 / 3  # Of the quantized weights, when no size is asked for.
+_DEFAULT_WIDE_SHARE = 1 / 3  # Of the quantized weights, when no size is asked for.
 
 # Without calibration: layers that write to the residual stream pass their error on undamped.
 _GUESSES = (
@@ -19,15 +18,6 @@ _GUESSES = (
     (re.compile(r"\.(?:2|fc2|w2|wo|linear2|down_proj|proj_out)$"), 2.0),
 )
 _OUTER_BLOCK_FACTOR = 2.0
-
-
-def _extra_bytes(source: LayerValues) -> int:
-    return scheme_for("fp8-tensor", source.matrix_shape).nbytes - scheme_for("nvfp4", source.matrix_shape).nbytes
-
-
-def fp8_costs(sources: Mapping[str, LayerValues]) -> dict[str, int]:
-    """The bytes that FP8 takes over NVFP4. A layer that the source holds in 4 bits has nothing to gain."""
-    return {name: _extra_bytes(source) for name, source in sources.items() if not source.has_four_bits}
 
 
 def guessed_gains(shapes: Shapes) -> dict[str, float]:
@@ -52,5 +42,10 @@ def best_within(gains: Mapping[str, float], costs: Mapping[str, int], budget: fl
 
 
 def default_choice(sources: Mapping[str, LayerValues], gains: Mapping[str, float]) -> set[str]:
-    """The share is of all the layers, so that a file that is mixed already keeps its 8-bit ones."""
-    return best_within(gains, fp8_costs(sources), sum(map(_extra_bytes, sources.values())) * _DEFAULT_FP8_SHARE)
+    """A layer that the source holds in few bits has nothing to gain.
+
+    It still counts towards the whole, so that a file that is mixed already keeps its 8-bit layers.
+    """
+    sizes = {name: math.prod(source.shape) for name, source in sources.items()}
+    costs = {name: size for name, size in sizes.items() if not sources[name].is_narrow}
+    return best_within(gains, costs, sum(sizes.values()) * _DEFAULT_WIDE_SHARE)

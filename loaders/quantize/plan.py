@@ -14,11 +14,11 @@ from ...ops.formats import PER_CHANNEL
 from ...ops.quantize import BLOCK_WIDTH, scheme_for
 from ...ops.scheme import Scheme
 from ..checkpoint import Checkpoint, LayerSpec, Notice
-from ..errors import list_briefly
+from ..errors import CheckpointError, list_briefly
 from ..families.family import fused_parts
-from ..options import INT8, MIXED, PER_PART, full_name
+from ..quantize_formats import DEFAULT_MIX, MIXED, MIXES, PER_PART, full_name
 from . import mixed
-from .integer import IntegerConversion, can_rotate
+from .integer import LABELS, IntegerConversion, format_for_width, kitchen_runs, stored_format
 from .layer import Conversion
 from .rules import Role, is_large, layer_roles, main_family
 from .values import LayerValues, layer_values, shapes_of
@@ -35,13 +35,12 @@ class Target:
 
 
 def default_target(format: str, role: Role | None, source: LayerValues) -> Target | None:
-    """None leaves the layer out. `mixed` starts from NVFP4."""
-    format = "nvfp4" if format == MIXED else format
+    """None leaves the layer out."""
     if role is Role.BULK:
         return Target(format)
     if role is not Role.SENSITIVE or not is_large(source.shape):
         return None
-    if format == source.format and source.has_four_bits:  # More bits would bring nothing back.
+    if format == stored_format(source) and source.is_narrow:  # More bits would bring nothing back.
         return Target(format)
     return Target(format if format in _FINE_ENOUGH else "fp8-tensor", exact_inputs=True)
 
@@ -70,9 +69,9 @@ def conversion_to(
     block_width: int = BLOCK_WIDTH,
 ) -> AnyConversion:
     """`parts` are the heights of a fused layer's parts, which only fp8w8a8-pt tells apart."""
-    if target.format == INT8 and can_rotate(source.shape):
-        return IntegerConversion(source, device, target.exact_inputs)
-    format = "fp8-tensor" if target.format == INT8 else target.format
+    format = format_for_width(target.format, source.shape[1])
+    if format in LABELS:
+        return IntegerConversion(source, format, device, target.exact_inputs)
     parts = parts if format == PER_PART and len(parts) > 1 else ()
     scheme = _scheme(format, source.matrix_shape, parts, block_width)
     scheme = replace(scheme, full_precision=target.exact_inputs or source.asks_exact_inputs)
@@ -113,17 +112,21 @@ def with_conversions(checkpoint: Checkpoint, conversions: Mapping[str, AnyConver
 
 
 def _targets(format: str, sources: Mapping[str, LayerValues], roles: Mapping[str, Role]) -> dict[str, Target]:
-    targets = {name: target for name in sources if (target := default_target(format, roles.get(name), sources[name]))}
+    most, wider = MIXES[DEFAULT_MIX] if format == MIXED else (format, format)
+    targets = {name: target for name in sources if (target := default_target(most, roles.get(name), sources[name]))}
     if format == MIXED:
         bulk = {name: sources[name] for name in targets if roles[name] is Role.BULK}
         gains = mixed.guessed_gains(shapes_of(bulk))
-        targets |= dict.fromkeys(mixed.default_choice(bulk, gains), Target("fp8-tensor"))
+        targets |= dict.fromkeys(mixed.default_choice(bulk, gains), Target(wider))
     return targets
 
 
 def quantized(checkpoint: Checkpoint, format: str, *, device: torch.device | None = None) -> Checkpoint:
     """The checkpoint in another format. The work is done on `device`, a GPU by default; results are on the CPU."""
     format, device = full_name(format), device or quantizing_device()
+    if not kitchen_runs(format):
+        cause = f"It cannot be quantized to {format}, which needs a newer comfy-kitchen: 0.2.36 or later."
+        raise CheckpointError(checkpoint.path, cause, "Update ComfyUI, or pick w4a8 or int8-convrot.")
     sources = layer_values(checkpoint, {})
     shapes = shapes_of(sources)
     family, targets = main_family(shapes), _targets(format, sources, layer_roles(shapes, checkpoint.tensors))

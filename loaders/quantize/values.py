@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -67,8 +66,11 @@ class LayerValues:
         return self.spec.scheme.variant if isinstance(self.spec, LayerSpec) else None
 
     @property
-    def has_four_bits(self) -> bool:
-        return isinstance(self.spec, LayerSpec) and self.spec.scheme.code_type.bits == 4
+    def is_narrow(self) -> bool:
+        """Whether its codes have fewer than 8 bits, so that the stored weight is narrower than the layer."""
+        if isinstance(self.spec, KitchenLayerSpec):
+            return self.spec.nbytes < math.prod(self.shape)
+        return isinstance(self.spec, LayerSpec) and self.spec.scheme.code_type.bits < 8
 
     @property
     def matrix_shape(self) -> tuple[int, int]:
@@ -180,19 +182,3 @@ def layer_values(checkpoint: Checkpoint, patches: Mapping[str, RowPatch]) -> dic
 
 def shapes_of(sources: Mapping[str, LayerValues]) -> dict[str, tuple[int, int]]:
     return {name: source.matrix_shape for name, source in sources.items()}
-
-
-@dataclass(frozen=True)
-class Lora:
-    path: Path
-    strength: float = 1.0
-
-
-@dataclass
-class Merge:
-    checkpoint: Checkpoint  # The checkpoint, with any layer widened that a LoRA needs wider.
-    patches: dict[str, RowPatch] = field(default_factory=dict)  # By the key that each changes.
-    # Keys that do nothing, by LoRA. One that turns out not to fit is added as its patch runs.
-    unmatched: dict[str, set[str]] = field(default_factory=lambda: defaultdict(set))
-    # From a host, for each LoRA: the tensors that it has no use for, and whether it used any.
-    leftovers: dict[Lora, tuple[dict[str, torch.Tensor], bool]] = field(default_factory=dict)

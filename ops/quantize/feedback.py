@@ -7,7 +7,9 @@ a video model's widths, and no matrix as large as the weight.
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Protocol
 
 import torch
 import torch.nn.functional as F
@@ -35,12 +37,14 @@ class _Batch:
     cost: torch.Tensor  # [columns]: of a squared error, once later columns have made up for what they can.
 
 
-def _order(energy: torch.Tensor, group: int) -> torch.Tensor:
+def _order(energy: torch.Tensor, group: int, sort_within: bool) -> torch.Tensor:
     """The strongest columns first, while many are left to make up for them. Those that share a scale stay together."""
     grouped = energy.view(-1, group)
     firsts = torch.arange(0, len(energy), group, device=energy.device)
-    within = grouped.argsort(dim=1, descending=True, stable=True) + firsts[:, None]
-    return within[grouped.sum(1).argsort(descending=True, stable=True)].flatten()
+    within = torch.arange(group, device=energy.device)
+    if sort_within:
+        within = grouped.argsort(dim=1, descending=True, stable=True)
+    return (within + firsts[:, None])[grouped.sum(1).argsort(descending=True, stable=True)].flatten()
 
 
 def _without_massive_channels(energy: torch.Tensor) -> torch.Tensor:
@@ -53,10 +57,18 @@ def _without_massive_channels(energy: torch.Tensor) -> torch.Tensor:
     return energy.clamp(max=ordinary * len(energy) * _MOST_ENERGY)
 
 
-def _batches(
-    mean_square: torch.Tensor, correlated: torch.Tensor, width: int, group: int, device: torch.device
+def plan_batches(
+    mean_square: torch.Tensor,
+    correlated: torch.Tensor,
+    width: int,
+    group: int,
+    device: torch.device,
+    rotate: Callable[[torch.Tensor], torch.Tensor] | None = None,
 ) -> list[_Batch]:
-    """Planned from the last to the first, since each depends on what those after it can absorb."""
+    """Planned from the last to the first, since each depends on what those after it can absorb.
+
+    `rotate` maps each `group` of channels, along the last axis, into the basis in which the weight is rounded.
+    """
     padding = (0, width - len(mean_square))
     energy = _without_massive_channels(mean_square.cpu().double())
     energy = F.pad(energy / energy.mean(), padding)
@@ -64,10 +76,13 @@ def _batches(
     remainder = (energy - directions.square().sum(0)).clamp(min=0) + _DAMPING_BY_OWN * energy + _DAMPING_BY_MEAN
     unabsorbed = torch.eye(len(directions), dtype=torch.float64, device="cpu")
     batches = []
-    for columns in reversed(_order(energy, group).split(_BATCH)):
-        own = directions[:, columns]
+    order = _order(energy, group, sort_within=rotate is None)
+    for columns in reversed(order.split(max(_BATCH, group))):
+        own, independent = directions[:, columns], remainder[columns].diag()
+        if rotate is not None:
+            own, independent = rotate(own), rotate(rotate(independent).T)
         reach = own.T @ unabsorbed
-        inverse = torch.cholesky_inverse(torch.linalg.cholesky(reach @ own + remainder[columns].diag()))
+        inverse = torch.cholesky_inverse(torch.linalg.cholesky(reach @ own + independent))
         correction = inverse @ reach
         unabsorbed -= reach.T @ correction
         factor = torch.linalg.cholesky(inverse, upper=True)
@@ -77,7 +92,17 @@ def _batches(
     return batches[::-1]
 
 
-class _Grid:
+class Grid(Protocol):
+    """The values that a format can hold."""
+
+    def start_run(self, columns: torch.Tensor, values: torch.Tensor, cost: torch.Tensor) -> None:
+        """Called with the next 16 columns [16, rows], whose scales may be chosen now that feedback has moved them."""
+
+    def round(self, place: int, value: torch.Tensor, code: torch.Tensor) -> torch.Tensor:
+        """Rounds the run's column at `place` into `code`, and returns what those codes are worth."""
+
+
+class _FloatGrid:
     """What a code of 1 is worth in each place, in units of the weight's peak. Tensors are [columns, rows]."""
 
     def __init__(self, plain: PackedWeight, peak: torch.Tensor, search: bool) -> None:
@@ -86,33 +111,54 @@ class _Grid:
         self.scale = (plain.scale / peak).repeat_interleave(self.scheme.block_shape[0], 0)[:rows].T.contiguous()
         self.scale_bytes = None if plain.block_scale is None else unswizzle(plain.block_scale).T.contiguous()
 
-    def steps(self, columns: torch.Tensor, values: torch.Tensor, cost: torch.Tensor) -> torch.Tensor:
+    def start_run(self, columns: torch.Tensor, values: torch.Tensor, cost: torch.Tensor) -> None:
+        self._run_steps = self._steps(columns, values, cost)
+
+    def round(self, place: int, value: torch.Tensor, code: torch.Tensor) -> torch.Tensor:
+        step = self._run_steps[place]
+        return round_(torch.div(value, step, out=code), self.scheme.codes) * step
+
+    def _steps(self, columns: torch.Tensor, values: torch.Tensor, cost: torch.Tensor) -> torch.Tensor:
         format, rows = self.scheme.format, self.scheme.shape[0]
         steps = self.scale[(columns // self.scheme.block_shape[1]).clamp(max=len(self.scale) - 1)]
         if self.scale_bytes is None:
             return steps
         groups = columns // format.group
         if format.scale_codes == "e4m3":
-            # The run is one group. Feedback has moved its values, so its scales are chosen only now.
             chosen = scale_bytes_for((values / steps).T.contiguous()[:, None], self.search, cost)
             self.scale_bytes[groups[:1], :rows] = chosen.T.to(torch.uint8)
         table = code_table(format.scale_codes, steps.device)
         return steps * table[self.scale_bytes[groups[:1], :rows].int()]
 
 
-def _round_batch_(targets: torch.Tensor, batch: _Batch, grid: _Grid) -> torch.Tensor:
+def _round_batch_(targets: torch.Tensor, batch: _Batch, grid: Grid) -> torch.Tensor:
     """Returns the codes, and leaves their values in `targets`."""
     codes = torch.empty_like(targets)
     for start in range(0, len(targets), _RUN):
         run, later = slice(start, start + _RUN), slice(start + _RUN, None)
         values, spread = targets[run], batch.spread[run, run]
-        steps = grid.steps(batch.columns[run], values, batch.cost[run])
-        for place, (value, step, code) in enumerate(zip(values, steps, codes[run], strict=True)):
-            round_(torch.div(value, step, out=code), grid.scheme.codes)
-            error = value.addcmul_(code, step, value=-1)
-            values[place + 1 :].addr_(spread[place, place + 1 :], error, alpha=-1)
+        grid.start_run(batch.columns[run], values, batch.cost[run])
+        results = []
+        for place, (value, code) in enumerate(zip(values, codes[run], strict=True)):
+            results.append(grid.round(place, value, code))
+            values[place + 1 :].addr_(spread[place, place + 1 :], value.sub_(results[-1]), alpha=-1)
         targets[later].addmm_(batch.spread[run, later].T, values, alpha=-1)
-        torch.mul(codes[run], steps, out=values)
+        torch.stack(results, out=values)
+    return codes
+
+
+def round_with_feedback(
+    read: Callable[[torch.Tensor], torch.Tensor], batches: list[_Batch], grid: Grid, rows: int
+) -> torch.Tensor:
+    """All codes as [columns, rows], in float16, which holds each exactly. `read(columns)` gives values likewise."""
+    device, width = batches[0].columns.device, sum(len(batch.columns) for batch in batches)
+    codes = torch.empty((width, rows), dtype=torch.float16, device=device)
+    drift = torch.zeros((len(batches[0].directions), rows), dtype=torch.float32, device=device)
+    for batch in batches:
+        original = read(batch.columns)
+        values = torch.addmm(original, batch.correction, drift, alpha=-1)
+        codes[batch.columns] = _round_batch_(values, batch, grid).half()
+        drift.addmm_(batch.directions, values.sub_(original))
     return codes
 
 
@@ -125,17 +171,15 @@ def with_feedback(
     search: bool,
 ) -> PackedWeight:
     """`weight` rounded again in the scheme and under the float scales of `plain`, for the least error in its output."""
-    scheme, grid = plain.scheme, _Grid(plain, peak, search)
+    scheme, grid = plain.scheme, _FloatGrid(plain, peak, search)
     (rows, inputs), width = scheme.shape, plain.padded_shape[1]
-    codes = torch.empty((width, rows), dtype=torch.float16, device=weight.device)  # It holds every code exactly.
-    drift = torch.zeros((len(directions), rows), dtype=torch.float32, device=weight.device)
-    for batch in _batches(mean_square, directions, width, scheme.format.group, weight.device):
-        original = weight.index_select(1, batch.columns.clamp(max=inputs - 1)).T.float().contiguous().div_(peak)
-        original *= (batch.columns < inputs)[:, None]
-        values = torch.addmm(original, batch.correction, drift, alpha=-1)
-        codes[batch.columns] = _round_batch_(values, batch, grid).half()
-        drift.addmm_(batch.directions, values.sub_(original))
 
+    def read(columns: torch.Tensor) -> torch.Tensor:
+        values = weight.index_select(1, columns.clamp(max=inputs - 1)).T.float().contiguous().div_(peak)
+        return values.mul_((columns < inputs)[:, None])
+
+    batches = plan_batches(mean_square, directions, width, scheme.format.group, weight.device)
+    codes = round_with_feedback(read, batches, grid, rows)
     qdata = torch.zeros_like(plain.qdata)
     for chunk in row_chunks(weight, 1 << 20):
         qdata[chunk] = encode_(codes[:, chunk].T.contiguous().float(), scheme.codes)

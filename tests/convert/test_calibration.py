@@ -1,3 +1,4 @@
+import functools
 from dataclasses import replace
 from pathlib import Path
 
@@ -103,7 +104,7 @@ def test_a_calibration_that_does_not_fit_is_refused_or_reported(files, wan, tmp_
     with pytest.raises(quantloader.CheckpointError, match="not a calibration file"):
         convert(files[0], out, "nvfp4", calibration=wan)
     with pytest.raises(quantloader.CheckpointError, match="update the pack"):
-        load_calibration(saved(tmp_path / "new.safetensors", load_file(files[1]), {"quantloader_calibration": "3"}))
+        load_calibration(saved(tmp_path / "new.safetensors", load_file(files[1]), {"quantloader_calibration": "4"}))
     save_calibration({"blocks.0.loud": layer}, path)
     assert "and 6 more: did not run" in str(convert(files[0], out, "nvfp4", calibration=path))
 
@@ -128,7 +129,7 @@ def second_moments(layer):
     return directions.T @ directions + (layer.mean_square - directions.square().sum(0)).diag()
 
 
-@pytest.mark.parametrize("format", ["nvfp4", "fp8-tensor", "fp8w8a8-pt", "mxfp8"])
+@pytest.mark.parametrize("format", ["nvfp4", "fp8-tensor", "fp8w8a8-pt", "mxfp8", "int8-convrot", "w4a8"])
 def test_a_calibration_brings_error_feedback_unasked(files, tmp_path, out, format):
     model, x = Model(), correlated(2)
     save_calibration(recorded(model, correlated(0), correlated(1)), tmp_path / "c.safetensors")
@@ -182,10 +183,23 @@ def test_a_model_is_known_in_any_dtype_and_told_from_its_finetune(tmp_path, dtyp
         calibration.merged(recorded(finetune, inputs(1)))
 
 
-def test_converting_with_another_models_calibration_warns(files, tmp_path, out):
+def test_another_models_calibration_is_refused_and_a_relatives_is_named(files, tmp_path, out):
     state = {f"model.diffusion_model.{key}": value for key, value in Model(seed=1).state_dict().items()}
-    result = convert(saved(tmp_path / "other.safetensors", state), out, "nvfp4", calibration=files[1])
-    assert "recorded on another model" in str(result)
+    with pytest.raises(quantloader.CheckpointError, match=r"recorded on another model than other\.safetensors"):
+        convert(saved(tmp_path / "other.safetensors", state), out, "nvfp4", calibration=files[1])
+    finetune = {
+        key: value + 0.003 * torch.randn_like(value) * (value.dim() == 2) for key, value in Model().state_dict().items()
+    }
+    result = convert(saved(tmp_path / "finetune.safetensors", finetune), out, "nvfp4", calibration=files[1])
+    assert "a base or a finetune" in str(result)
+
+
+def test_passes_that_a_step_cache_skips_rank_nothing(caplog):
+    model, calibrator = Model(), Calibrator()
+    with calibrator.recording(model):
+        model(inputs(0))
+    calibrator.rank(model, functools.cache(lambda: model(inputs(0))))
+    assert not any(layer.rankings for layer in calibrator.statistics().values()) and "step cache" in caplog.text
 
 
 def test_recording_nests_and_leaves_out_ranking_and_broken_calls(caplog):

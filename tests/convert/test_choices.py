@@ -7,6 +7,7 @@ from safetensors.torch import load_file
 import quantloader
 from quantloader.convert import compare, convert, save_calibration
 from quantloader.loaders.quantize.layer import LayerStatistics
+from quantloader.loaders.quantize_formats import MIXES
 from quantloader.ops.tensor.layout import unwrap
 from support import models, reference
 from support.conversion import decibels, float_state, saved, small_wan
@@ -54,7 +55,7 @@ def test_a_format_for_each_pattern(wan, out):
         convert(wan, None, "nvfp4", layer_formats={"ffn": "fp8-block"}, for_stock=True, dry_run=True)
 
 
-@pytest.mark.parametrize("format", ["nvfp4", "mixed", "int8-convrot", "bf16"])
+@pytest.mark.parametrize("format", ["nvfp4", "mixed", "int8-convrot", "w4a8", "w6a8", "bf16"])
 def test_a_dry_run_foretells_the_file_and_reads_no_weight(wan, out, monkeypatch, format):
     with monkeypatch.context() as patch:
         patch.setattr("quantloader.loaders.files.model_files.ModelFiles.tensor", lambda *_: pytest.fail("it read"))
@@ -73,11 +74,11 @@ def test_a_dry_run_foretells_the_file_and_reads_no_weight(wan, out, monkeypatch,
     assert held == dry.bytes_by_format
 
 
-@pytest.mark.parametrize("better", ["fp8-tensor", "int8-convrot"])
+@pytest.mark.parametrize("better", ["fp8-tensor", "int8-convrot", "w4a8"])
 def test_mixed_to_mixed_changes_nothing(wan, tmp_path, better):
     paths = [wan, *(tmp_path / f"{n}.safetensors" for n in range(3))]
     results = [convert(*paths[n : n + 2], "mixed", mixed_with=better) for n in range(3)]
-    assert set(results[0].layers.values()) == {"nvfp4", better}
+    assert set(results[0].layers.values()) == set(MIXES[better])
     assert results[0].layers == results[2].layers and "quantized before" not in str(results[2])
     first = float_state(paths[1])
     assert all(torch.equal(tensor, first[key]) for key, tensor in float_state(paths[3]).items())
@@ -95,7 +96,7 @@ def test_large_modulation_gets_fp8_and_exact_inputs(tmp_path, out, format):
 def test_int8_is_what_kitchen_makes_of_the_whole_weight(tmp_path, out, monkeypatch):
     from comfy_kitchen.tensor import QuantizedTensor
 
-    monkeypatch.setattr("quantloader.loaders.quantize.values._ELEMENTS_AT_ONCE", 5000)
+    monkeypatch.setattr("quantloader.ops.quantize.rounding._ELEMENTS_AT_ONCE", {"cpu": 5000})
     state = {f"blocks.0.{width}.weight": torch.randn(40, width) for width in (512, 192, 48, 40)}
     result, file = convert(saved(tmp_path / "m.safetensors", state), out, "int8-convrot"), load_file(out)
     assert result.layers["blocks.0.40"] == "fp8-tensor"  # No rotation divides its width.

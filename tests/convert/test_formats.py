@@ -9,16 +9,15 @@ from safetensors.torch import load_file
 import quantloader
 from quantloader.convert import convert
 from quantloader.convert.recipe import parse_size
-from quantloader.loaders.options import QUANTIZE_FORMATS
 from quantloader.ops.tensor.layout import unwrap
 from support import models, reference
-from support.conversion import decibels, float_state, metadata_of, saved, small_wan
+from support.conversion import LOADABLE_FORMATS, decibels, float_state, metadata_of, saved, small_wan
 from support.dialect_writers import PRODUCERS
 
 LAYER = "blocks.0.ffn.0"
 
 
-@pytest.mark.parametrize("format", QUANTIZE_FORMATS[1:])
+@pytest.mark.parametrize("format", LOADABLE_FORMATS)
 def test_a_file_holds_what_quantizing_on_load_gives(wan, out, format):
     result = convert(wan, out, format)
     written, loaded = float_state(out), float_state(wan, quantize=format)

@@ -1,3 +1,5 @@
+import json
+
 import pytest
 import torch
 
@@ -143,3 +145,78 @@ def test_a_zero_in_pre_quant_scale_is_no_damage(tmp_path, out, format):
     source, lora = saved(tmp_path / "wan.safetensors", stored), models.lora(state, 0.5, layers=[name])
     convert(source, out, format, loras=[saved(tmp_path / "lora.safetensors", lora)])
     assert decibels(float_state(out)[f"{name}.weight"], float_state(source)[f"{name}.weight"] + change(lora, name)) > 14
+
+
+PEFT_LAYERS = ["blocks.0.ffn.0", "blocks.1.ffn.0"]
+# PEFT's settings for a rank of 4, and the factor on up @ down that they give each of those layers.
+PEFT_SETTINGS = [
+    ({"lora_alpha": 4}, (1, 1)),
+    ({"lora_alpha": 16}, (4, 4)),
+    ({"lora_alpha": 4, "use_rslora": True}, (2, 2)),
+    ({"lora_alpha": 2, "alpha_pattern": {r"^blocks\.1\..*": 12, "1.ffn": 40}}, (0.5, 3)),
+]
+
+
+def peft_lora(prefix):
+    lora = models.lora(models.wan(text=64), 0.1, layers=PEFT_LAYERS)
+    return lora, {STYLES["peft"](key).replace("diffusion_model.", prefix): each for key, each in lora.items()}
+
+
+def merged_gains(wan, out, lora, path):
+    result, before = convert(wan, out, "same", loras=[path], overwrite=True), small_wan()
+    after, gains = float_state(out), []
+    for name in PEFT_LAYERS:
+        wanted = change(lora, name)
+        gains.append(((after[f"{name}.weight"] - before[f"{name}.weight"]) * wanted).sum() / wanted.square().sum())
+    assert not result.unmatched_keys
+    return pytest.approx(torch.stack(gains).tolist(), rel=0.01), "the alpha that it was trained with" in str(result)
+
+
+@pytest.mark.parametrize(("settings", "gains"), PEFT_SETTINGS)
+@pytest.mark.parametrize("place", ["adapter_config.json", "a model's header", "a pipeline's header"])
+def test_alpha_and_rslora_count_wherever_they_are_kept(wan, tmp_path, out, place, settings, gains):
+    prefix = {"adapter_config.json": "base_model.model.", "a pipeline's header": "transformer."}.get(place, "")
+    (lora, tensors), path = peft_lora(prefix), tmp_path / "lora" / "renamed.safetensors"
+    if place == "adapter_config.json":
+        saved(path, tensors).with_name(place).write_text(json.dumps(settings), encoding="utf-8-sig")
+    else:
+        saved(path, tensors, {"lora_adapter_metadata": json.dumps({prefix + k: v for k, v in settings.items()})})
+    assert merged_gains(wan, out, lora, path) == (list(gains), gains != (1, 1))
+
+
+def test_an_alpha_tensor_outranks_a_config_and_another_loras_config_does_not_count(wan, tmp_path, out):
+    (lora, tensors), folder = peft_lora("base_model.model."), tmp_path / "loras"
+    own = saved(
+        folder / "adapter_model.safetensors", tensors | {f"base_model.model.{PEFT_LAYERS[0]}.alpha": torch.tensor(2)}
+    )
+    (folder / "adapter_config.json").write_text('{"lora_alpha": 8}')
+    assert merged_gains(wan, out, lora, saved(folder / "other.safetensors", tensors)) == ([1, 1], False)
+    assert merged_gains(wan, out, lora, own) == ([0.5, 2], True)
+    (folder / "adapter_config.json").write_text('{"lora_alpha": 12}')
+    with pytest.raises(FileExistsError, match="another set of LoRAs"):
+        convert(wan, out, "same", loras=[own], reuse=True)
+    for damaged in ('{"lora_alpha": 8', '{"lora_alpha": NaN}', "[]", '{"lora_alpha": 8, "alpha_pattern": {"(": 1}}'):
+        (folder / "adapter_config.json").write_text(damaged)
+        with pytest.raises(quantloader.CheckpointError, match=r"alpha.*cannot be read from adapter_config\.json"):
+            convert(wan, None, "same", loras=[own], dry_run=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_lora_whose_download_stopped_is_refused(wan, tmp_path, dtype):
+    lora = {key: each.to(dtype) for key, each in models.lora(models.wan(text=64), alpha=2).items()}
+    whole = saved(tmp_path / "lora.safetensors", lora).read_bytes()
+    for start, end in ((0.3, 1), (0.51, 1), (0.77, 1), (0.9, 1), (0.4, 0.6)):
+        start, end = (round(share * len(whole)) for share in (start, end))
+        (path := tmp_path / f"{start}.safetensors").write_bytes(whole[:start] + bytes(end - start) + whole[end:])
+        with pytest.raises(quantloader.CheckpointError, match="download is unfinished"):
+            convert(wan, None, "same", loras=[path], dry_run=True)
+
+
+def test_a_loras_own_zeros_are_no_damage(wan, tmp_path):
+    lora = models.lora(models.wan(text=64))
+    for key, tensor in lora.items():
+        if "blocks.1." in key or ("cross_attn" in key and "lora_up" in key):  # Switched off, and never trained.
+            tensor.zero_()
+        elif "ffn.0.lora_up" in key:  # Fused from parts, of which the last has no LoRA.
+            tensor.copy_(torch.block_diag(tensor[:64, :2], tensor[:64, 2:], torch.zeros(128, 0)))
+    assert convert(wan, None, "same", loras=[saved(tmp_path / "lora.safetensors", lora)], dry_run=True).merged_tensors

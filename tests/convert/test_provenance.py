@@ -25,19 +25,51 @@ def test_the_result_and_inspect_tell_how_the_file_was_made(wan, tmp_path, out):
     for text in (str(result), str(quantloader.inspect(out))):
         for fact in ("nvfp4; formats by pattern: attn=fp8-tensor", sha256(wan), sha256(calibration), "loader reads"):
             assert fact in text
+    assert result.to_dict()["stock_reads_it"] is True
     assert json.loads(json.dumps(result.to_dict()))["provenance"] == json.loads(metadata_of(out)["quantloader"])
 
 
 def test_converting_again_and_again_does_not_swell_the_header(tmp_path):
     note = "模型" * 2000
     paths = [tmp_path / f"{n}.safetensors" for n in range(13)]
-    saved(paths[0], {"blocks.0.q.weight": torch.randn(32, 32)}, {"note": note})
+    saved(paths[0], {"blocks.0.q.weight": torch.randn(32, 32)}, {"description": note})
     for n in range(12):
         convert(paths[n], paths[n + 1], "fp8-tensor")
     sizes = [path.stat().st_size for path in paths]
     assert sizes[1] < sizes[0] and sizes[12] == sizes[10] < sizes[1] + 5000
     history = read_provenance(metadata_of(paths[12])).history
-    assert metadata_of(paths[12])["note"] == note and history[0]["source_sha256"] == [sha256(paths[10])]
+    assert metadata_of(paths[12])["description"] == note and history[0]["source_sha256"] == [sha256(paths[10])]
+
+
+def test_only_what_loading_and_credit_need_is_passed_on(tmp_path, out):
+    kept = {
+        "format": "pt",
+        "modelspec.author": "A. Painter",
+        "license": "See https://example.org/terms/v2/ and/or LICENSE",
+        "modelspec.predict_key": "v",
+        "vae_config": '{"scale": "1/8", "ckpt_path": null}',
+    }
+    private = {
+        "prompt": '{"6": {"inputs": {"text": "secret"}}}',
+        "workflow": "secret",
+        "a_nodes_own_key": "secret",
+        "ss_dataset_dirs": '{"secret": 1}',
+        "training_config": '{"caption": "secret"}',
+        "modelspec.thumbnail": "data:image/png;base64,secret",
+        "modelspec.merged_from": r"D:\secret\a.safetensors",
+        "modelspec.description": "From /home/secret/run 3",
+        "title": r"\\secret\share",
+    }
+    config = {"transformer": {"num_heads": 12, "_name_or_path": "clients/secret", "shards": [r"C:\secret\a"]}}
+    source = saved(tmp_path / "m.safetensors", small_wan(), kept | private | {"config": json.dumps(config)})
+    result = convert(source, out, "fp8-tensor")
+    written = metadata_of(out)
+    assert b"secret" not in out.read_bytes() and str(tmp_path) not in written.pop("quantloader")
+    assert written == kept | {"config": '{"transformer": {"num_heads": 12}}'}
+    assert set(result.dropped_metadata) == {*private, "the folders in config"}
+    assert any(line.startswith("Left out of the metadata") and "workflow" in line for line in result.contents())
+    convert(source, out, "fp8-tensor", keep_metadata="workflow", overwrite=True, reuse=True)
+    assert metadata_of(out)["workflow"] == "secret"
 
 
 def test_a_record_of_version_1_is_unnested(tmp_path, out):

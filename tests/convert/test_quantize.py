@@ -10,6 +10,7 @@ import quantloader
 from quantloader.loaders.families import family_of
 from quantloader.loaders.families.family import fused_parts
 from quantloader.loaders.options import QUANTIZE_FORMATS
+from quantloader.loaders.quantize.integer import LABELS
 from quantloader.loaders.quantize.plan import quantized
 from quantloader.loaders.quantize.rules import chosen_layers
 from quantloader.loaders.reading.reader import read_checkpoint
@@ -23,7 +24,7 @@ def wan(tmp_path_factory):
     return saved(tmp_path_factory.mktemp("wan") / "wan.safetensors", small_wan())
 
 
-@pytest.mark.parametrize("format", [name for name in QUANTIZE_FORMATS[1:] if name != "int8-convrot"])
+@pytest.mark.parametrize("format", [name for name in QUANTIZE_FORMATS[1:] if name not in LABELS])
 def test_block_layers_are_quantized_and_the_header_foretells_how(wan, format):
     state, blocks = small_wan(), reference.block_layers(small_wan())
     loaded = quantloader.load_state_dict(wan, torch.float32, quantize=format)

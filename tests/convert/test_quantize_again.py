@@ -6,8 +6,8 @@ from safetensors.torch import save_file
 
 import quantloader
 from quantloader.convert import convert
-from quantloader.loaders.options import QUANTIZE_FORMATS
 from support import models
+from support.conversion import LOADABLE_FORMATS
 
 WAN = models.wan(dim=64, ffn=64, blocks=1, text=8)
 KEY = "blocks.0.ffn.0.weight"
@@ -17,11 +17,11 @@ def error(state, weight):
     return (state[KEY].dequantize().double() - weight).norm() / weight.double().norm()
 
 
-@pytest.mark.parametrize("stored", ["nvfp4", "mixed", "mxfp8", "fp8-block", "int8-convrot"])
+@pytest.mark.parametrize("stored", ["nvfp4", "mixed", "mxfp8", "fp8-block", "int8-convrot", "w4a8"])
 def test_every_format_loads_as_every_other(tmp_path, stored):
     save_file(WAN, source := tmp_path / "source.safetensors")
     path = convert(source, tmp_path / "small.safetensors", stored, search=False).path
-    for format in QUANTIZE_FORMATS:
+    for format in ("none", *LOADABLE_FORMATS):
         assert error(quantloader.load_state_dict(path, torch.float32, quantize=format), WAN[KEY]) < 0.15, format
 
 

@@ -70,13 +70,14 @@ def test_a_failed_run_leaves_no_hook(tmp_path):
     assert hooks_on(model) == hooks
 
 
-def test_stock_comfyui_samples_a_calibrated_file_closer_to_the_original(tmp_path):
+@pytest.mark.parametrize("format", ["nvfp4", "w4a8"])
+def test_stock_comfyui_samples_a_calibrated_file_closer_to_the_original(tmp_path, format):
     source, calibration = saved(tmp_path / "wan.safetensors", models.wan()), tmp_path / "calibration.safetensors"
     statistics, expected = recorded(comfy.sd.load_diffusion_model(str(source)))
     save_calibration(statistics, calibration)
     quality = []
     for name, given in (("plain", None), ("calibrated", calibration)):
-        result = convert(source, tmp_path / f"{name}.safetensors", "nvfp4", calibration=given, for_stock=True)
+        result = convert(source, tmp_path / f"{name}.safetensors", format, calibration=given, for_stock=True)
         assert result.stock_reads == "yes" and not result.warnings
         quality.append(decibels(native.sample(comfy.sd.load_diffusion_model(result.path)), expected))
     assert quality[1] > quality[0] + 3

@@ -14,7 +14,7 @@ from quantloader.ops.tensor.layout import unwrap
 from support import models, native
 from support.conversion import decibels, float_state, metadata_of, saved
 from support.dialect_writers import PRODUCERS
-from support.reference import block_layers, comfy_fp8, quantize_state
+from support.reference import WRITERS, block_layers, comfy_fp8, quantize_state
 from support.server import PromptFailed, native_graph, node
 
 FLUX_INPUTS = {"text": 64, "pooled": 64, "latent": "1,16,8,8"}
@@ -35,7 +35,9 @@ def assert_stock_reads(path, twin_path, quantized_layers, **inputs):
     assert decibels(native.sample(model, **inputs), native.sample(stock(saved(twin_path, twin)), **inputs)) > 25
 
 
-@pytest.mark.parametrize("format", ["fp8-tensor", "fp8w8a8-pt", "mxfp8", "nvfp4", "mixed", "int8-convrot", "bf16"])
+@pytest.mark.parametrize(
+    "format", ["fp8-tensor", "fp8w8a8-pt", "mxfp8", "nvfp4", "mixed", "int8-convrot", "w4a8", "bf16"]
+)
 @pytest.mark.parametrize("family", ["wan", "flux"])
 def test_the_stock_loader_reads_our_files(tmp_path, family, format):
     state = models.wan() if family == "wan" else {f"model.diffusion_model.{k}": v for k, v in models.flux().items()}
@@ -59,16 +61,17 @@ def test_the_stock_loader_reads_a_repacked_diffusers_export(tmp_path, family):
     assert_stock_reads(path, tmp_path / "twin.safetensors", len(result.layers), **inputs)
 
 
-def test_int8_from_fp8_runs_on_kitchens_kernel_in_both_loaders(tmp_path):
+@pytest.mark.parametrize(("format", "least"), [("int8-convrot", 35), ("w4a8", 22)])
+def test_integers_from_fp8_run_on_kitchens_kernel_in_both_loaders(tmp_path, format, least):
     stored, twin = quantize_state(models.wan(), [comfy_fp8])
     source, path = saved(tmp_path / "fp8.safetensors", stored), tmp_path / "int8.safetensors"
-    assert convert(source, path, "int8-convrot", for_stock=True).stock_reads == "yes"
+    assert convert(source, path, format, for_stock=True).stock_reads == "yes"
     expected, calls = native.sample(stock(saved(tmp_path / "twin.safetensors", twin))), []
-    for model in (stock(path), native.load(path), native.load(source, quantize="int8-convrot")):
+    for model in (stock(path), native.load(path), native.load(source, quantize=format)):
         params = model.model.diffusion_model.blocks[0].ffn[2].weight._params
-        assert (params.convrot, params.convrot_groupsize) == (True, 256)
+        assert getattr(params, "convrot", True) and params.convrot_groupsize == 256
         with torch.profiler.profile() as profile:
-            assert decibels(native.sample(model), expected) > 35
+            assert decibels(native.sample(model), expected) > least
         calls.append(sum(event.name == "aten::_int_mm" for event in profile.events()))
     assert calls == [20 * native.STEPS] * 3
 
@@ -111,8 +114,11 @@ def test_nvfp4_never_hides_a_width_that_the_stock_loader_measures(tmp_path):
 @pytest.mark.parametrize("format", ["nvfp4", "mxfp8"])
 def test_padding_never_hides_a_height_that_the_stock_loader_measures(tmp_path, format):
     source, path = saved(tmp_path / "wan.safetensors", models.wan(ffn=200)), tmp_path / "converted.safetensors"
-    assert "blocks.0.ffn.0: stored with padded rows" in str(convert(source, path, format))
-    result = convert(source, path, format, for_stock=True, overwrite=True)
+    padded = saved(tmp_path / "padded.safetensors", quantize_state(models.wan(ffn=200), [WRITERS[format]])[0])
+    repacked = convert(padded, None, format, dry_run=True)
+    assert "blocks.0.ffn.0: stored with padded rows" in str(repacked) and repacked.stock_reads == "unknown"
+    assert convert(padded, None, format, for_stock=True, dry_run=True).layers["blocks.0.ffn.0"] == "fp8-tensor"
+    result = convert(source, path, format)
     assert [name for name, each in result.layers.items() if each != format] == ["blocks.0.ffn.0"]
     assert not result.warnings
     assert_stock_reads(path, tmp_path / "twin.safetensors", len(result.layers))

@@ -132,6 +132,20 @@ def test_the_node_still_takes_names_that_only_we_know(wan):
         merge(wan, [({"other.lora_A.weight": down, "other.lora_B.weight": up}, 1.0)], **AS_THE_NODE)
 
 
+def test_the_node_honours_an_alpha_in_the_header(wan):
+    up, down, names = noise(128, 4), noise(4, 128), ("blocks.0.self_attn.q", "blocks.1.attn1.to_q", "blocks.7.ffn.0")
+    lora = {
+        f"diffusion_model.{name}.lora_{part}.weight": each.clone()
+        for name in names
+        for part, each in (("B", up), ("A", down))
+    }
+    path = saved(wan.with_name("lora.safetensors"), lora, {"lora_adapter_metadata": '{"lora_alpha": 16, "r": 4}'})
+    result = convert(wan, wan.with_name("merged.safetensors"), "same", loras=[path], **AS_THE_NODE)
+    assert result.unmatched_keys == {"lora.safetensors": sorted(key for key in lora if "blocks.7" in key)}
+    for key in ("blocks.0.self_attn.q.weight", "blocks.1.self_attn.q.weight"):  # ComfyUI knows only the first name.
+        assert decibels(float_state(result.path)[key], float_state(wan)[key] + 4 * up @ down) > 110
+
+
 def test_a_control_lora_widens_the_first_layer(tmp_path):
     state = models.flux()
     lora = {"img_in.lora_A.weight": noise(2, 128), "img_in.lora_B.weight": noise(128, 2)}

@@ -7,9 +7,13 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 
 import quantloader
+from quantloader.loaders.quantize.integer import kitchen_runs
+from quantloader.loaders.quantize_formats import ON_LOAD
 
 from .models import wan
 from .reference import relative_error
+
+LOADABLE_FORMATS = [format for format in ON_LOAD if kitchen_runs(format)]  # W6A8 needs a newer comfy-kitchen.
 
 
 def decibels(actual, expected):

@@ -1,1 +1,0 @@
-from .recipe import refuse_windows_name  # noqa: F401
