@@ -33,6 +33,7 @@ SHAPES = ((_WIDTH, _WIDTH), (_HIDDEN, _WIDTH), (_WIDTH, _HIDDEN))
 GPU_TOKENS, OTHER_TOKENS = (1024, 4096, VIDEO_TOKENS), (256,)
 GPU_PATIENCE, OTHER_PATIENCE = 75, 150  # Seconds for one row, after which it counts as hung.
 CLEARLY_SLOWER = 1.15
+_WORKING_SHARE = 0.9  # Of the time. The rest is for our own start, and for ending the last worker.
 
 Demotions = set[tuple[str, Length]]
 
@@ -209,6 +210,14 @@ def _store_demotions(findings: Findings, has_defaults: bool) -> None:
             findings.store_error = error_text(error)
 
 
+def _take_turns(findings: Findings, deadline: float, later: int = 0) -> None:
+    """Each kernel with rows left gets an equal share of the time, and so do `later` more."""
+    waiting = list(dict.fromkeys(row.kernel for row in findings.rows if row.state == CUT))
+    for index, kernel_id in enumerate(waiting):
+        left, rows = deadline - time.monotonic(), [row for row in findings.rows if row.kernel == kernel_id]
+        run_worker(rows, findings.device, left / (len(waiting) - index + later), left)
+
+
 def examine(device: torch.device, dtype: torch.dtype | None, activations: str, minutes: float) -> Findings:
     print(f"This takes {minutes:g} min at most. Close ComfyUI and other programs for true timings.", file=sys.stderr)
     began, findings = time.monotonic(), Findings(device, activations, minutes)
@@ -219,20 +228,19 @@ def examine(device: torch.device, dtype: torch.dtype | None, activations: str, m
     ids = [CPU] if devices.identify(device).kind == "cpu" else [*dict.fromkeys(kernel.id for kernel in table.TABLE)]
     ids = [each for each in ids if plan_rows(each, device, backends, dtypes, activations)]
 
-    def run(groups: Sequence[list[Row]], later: int = 0) -> None:
-        findings.rows += [row for group in groups for row in group]
-        for index, group in enumerate(groups):
-            left = began + 60 * minutes - time.monotonic()
-            run_worker(group, device, left / (len(groups) - index + later), left)
-
+    deadline = began + 60 * minutes * _WORKING_SHARE
     try:
-        run([plan_rows(EXACT, device, backends, dtypes, activations)], later=len(ids))
+        findings.rows = plan_rows(EXACT, device, backends, dtypes, activations)
+        _take_turns(findings, deadline, later=len(ids))
         states = {row.state for row in findings.rows if row.backend == TRITON}
         if PASSED not in states and states.intersection(FAILURES):  # Then layers get the next backend.
             findings.is_triton_broken, findings.rows = True, findings.rows[:1]
             backends, ids = backends[1:] or [PLAIN], [EXACT, *ids]
-        copies = [[Row(TRANSFERS)]] if transfers.can_overlap(device) else []
-        run(copies + [plan_rows(each, device, backends, dtypes, activations) for each in ids])
+        if transfers.can_overlap(device):
+            findings.rows.append(Row(TRANSFERS))
+        findings.rows += [row for each in ids for row in plan_rows(each, device, backends, dtypes, activations)]
+        for _ in range(2):  # The slow kernels then share what the quick ones have left.
+            _take_turns(findings, deadline)
     except KeyboardInterrupt:  # What has been found is still worth printing.
         findings.was_cancelled = True
     _store_demotions(findings, has_defaults=dtype is None and activations == "auto")

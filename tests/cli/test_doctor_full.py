@@ -239,6 +239,12 @@ def test_what_was_not_reached_is_said(made_up, is_cancelled):
     assert timeout <= 120 and turn == pytest.approx(timeout / 2)  # Half is left for int8.
 
 
+def test_a_kernel_that_ran_out_of_its_turn_gets_the_time_that_is_left(made_up):
+    with planted_gpu(RTX_30):
+        _, out = made_up(lambda row, _: "cut" if row.kernel == "int8" and len(made_up.turns) < 3 else 1)
+    assert "| cut " not in out and len(made_up.turns) == 3
+
+
 @pytest.mark.parametrize("is_correct", [True, False])
 def test_the_transfers_are_reported(monkeypatch, capsys, is_correct):
     def run_worker(rows, device, *_):
