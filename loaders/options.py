@@ -8,20 +8,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..ops.scheme import ACTIVATION_MODES, MATMUL_MODES
+from .quantize_formats import ON_LOAD, full_name
 
 LORA_MODES = ("side-branch", "merge")
 DIALECT_CHOICES = ("auto", "comfyui", "modelopt", "modelopt-swizzled")
-QUANTIZE_FORMATS = (
-    "none",
-    "fp8-tensor",
-    "fp8-channel",
-    "fp8-block",
-    "mxfp8",
-    "nvfp4",
-    "mixed",
-    "fp8w8a8-pt",
-    "int8-convrot",
-)
+QUANTIZE_FORMATS = ("none", *ON_LOAD)
 CHOICES = {
     "matmul": MATMUL_MODES,
     "activations": ACTIVATION_MODES,
@@ -58,14 +49,3 @@ class Options:
     def precise_count(self, total_steps: int) -> int:
         """Rounded down, so that a schedule of a few steps is not slowed by the default."""
         return math.floor(self.precise_steps * total_steps + 1e-6)  # Widgets give 0.3 as 0.29999999.
-
-
-# The choices of `quantize` that are not simply the name of one of our formats.
-MIXED = "mixed"
-PER_PART = "fp8w8a8-pt"
-INT8 = "int8-convrot"
-
-
-def full_name(format: str) -> str:
-    """Resolves the second name that the API and stored recipes may give a format. No list of choices shows it."""
-    return PER_PART if format == "vllm-fp8w8a8-pt" else format

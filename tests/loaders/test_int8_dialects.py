@@ -64,7 +64,8 @@ def test_it_loads_packed_with_its_producers_values_and_saves_again(tmp_path, kin
     assert relative_error(model.a(x), x @ value.T) < 1e-5
 
     save_file(quantloader.checkpoint_tensors(model), again := tmp_path / "again.safetensors")
-    assert quantloader.load_model(model := one_linear().bfloat16(), again).formats == {format: 1}
+    model = one_linear().bfloat16()
+    assert quantloader.load_model(model, again).formats == {format: 1}
     assert relative_error(model.a(x.bfloat16()), x @ value.T) < 0.03
 
 
