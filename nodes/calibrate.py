@@ -5,6 +5,7 @@ A calibration's name has a numbered file in output/ for each model that was reco
 
 import os
 import re
+import uuid
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 from pathlib import Path
@@ -14,6 +15,7 @@ from typing import Any
 import folder_paths
 from comfy_api.latest import io
 
+from ..hosts.comfyui.execution import running_node
 from . import folders
 from .widgets import CATEGORY
 
@@ -147,13 +149,19 @@ def _schema(node_id: str, display_name: str, model: Any) -> io.Schema:
     )
 
 
+def _prompt_id() -> str:
+    """In a script there is no prompt, and each sampling is a run of its own."""
+    node = running_node()
+    return uuid.uuid4().hex if node is None else node.prompt_id
+
+
 def _calibrating(
     host: ModuleType, model: Any, filename_prefix: str = DEFAULT_NAME, rank_layers: bool = True
 ) -> io.NodeOutput:
     from ..convert.calibration.recorder import GrowingCalibrator
 
     path = file_to_grow(filename_prefix, host.model_tensors(model))
-    calibrator, name = GrowingCalibrator(path), name_of(path)
+    calibrator, name = GrowingCalibrator(path, _prompt_id), name_of(path)
     clone = host.calibrating(model, calibrator, rank_layers, calibrator.save_run)
     return io.NodeOutput(clone, name + folders.SUFFIX, ui={"calibration": [name]})
 

@@ -10,10 +10,11 @@ import folder_paths
 from comfy_api.latest import io
 from comfy_execution.graph_utils import ExecutionBlocker
 
-from ..convert.recipe import FORMATS, MIXED_WITH
+from ..convert.recipe import FORMATS, MIXED_WITH, MIXED_WITH_NOTE
 from ..loaders.errors import printable
 from ..loaders.files.stamps import FileStamp
 from ..loaders.options import DIALECT_CHOICES
+from ..loaders.quantize_formats import DEFAULT_MIX
 from . import calibrate, folders
 from .convert_request import LORA_SLOTS, MOST_GIGABYTES, NO_LORA, ConvertRequest, runs_text
 from .messages import errors_without_flags, for_panel, without_flags
@@ -63,7 +64,7 @@ def _inputs() -> list[Any]:
             step=0.001,  # Some front ends round a typed value to the step.
             round=False,
             optional=True,
-            tooltip="For mixed: the largest size that the file may have. 0 gives FP8 to a third of the model.",
+            tooltip="For mixed: the largest size that the file may have. 0 gives 8 bits to a third of the model.",
         ),
         io.String.Input(
             "calibration",
@@ -72,7 +73,7 @@ def _inputs() -> list[Any]:
             tooltip="For better quality, link the Calibrate node here, or pick one from the list below.",
         ),
         io.Latent.Input(
-            "after", optional=True, tooltip="Link the sampler that calibrates, so that converting waits for it."
+            "after", optional=True, tooltip="Link the last sampler that calibrates, so that converting waits for it."
         ),
         *(widget for slot in LORA_SLOTS for widget in _lora_inputs(slot)),
         _rare(io.String, "keep", "Layers to leave in 16 bits: parts of names, between commas.", default=""),
@@ -88,13 +89,7 @@ def _inputs() -> list[Any]:
             "Another format for some layers, between commas: attn=fp8-tensor, blocks.0.=bf16",
             default="",
         ),
-        _rare(
-            io.Combo,
-            "mixed_with",
-            "For mixed: the format of the layers that get more than NVFP4.",
-            options=list(MIXED_WITH),
-            default=MIXED_WITH[0],
-        ),
+        _rare(io.Combo, "mixed_with", MIXED_WITH_NOTE, options=list(MIXED_WITH), default=DEFAULT_MIX),
         io.Boolean.Input("dry_run", default=False, optional=True, tooltip="Only say how large the file would be."),
         io.Int.Input(
             "wait_for_runs",
@@ -102,7 +97,8 @@ def _inputs() -> list[Any]:
             min=1,
             max=10000,
             optional=True,
-            tooltip="While a sampler is linked to after: convert only once the calibration has this many runs.",
+            tooltip="While a sampler is linked to after: convert only once the calibration has this many runs. "
+            "Each new prompt or seed is one.",
         ),
         _rare(
             io.Boolean,
@@ -150,8 +146,6 @@ def _finished(request: ConvertRequest, name: str, result: ConversionResult) -> i
         warnings.append((f"{sentence}.", "Check that the LoRA is for this model."))
         record.append(f"{sentence}: {', '.join(keys)}")
     lines = result.contents()
-    if runs := result.provenance.record.get("calibration_runs"):
-        lines.append(f"Tuned to {runs_text(runs)}.")
     lines.append(stock_verdict)
     state = "planned" if result.dry_run else "written"
     panel = {"title": result.title(name), "lines": lines, "warnings": warnings, "record": record}

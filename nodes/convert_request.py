@@ -6,9 +6,9 @@ from typing import Any
 
 import folder_paths
 
-from ..convert.recipe import MIXED_WITH, NOT_FOR_STOCK, Recipe, parse_layer_formats
+from ..convert.recipe import NOT_FOR_STOCK, Recipe, parse_layer_formats
 from ..loaders.options import Options
-from ..loaders.quantize_formats import FORMAT_NOTES, MIXED
+from ..loaders.quantize_formats import DEFAULT_MIX, FORMAT_NOTES
 from . import calibrate, folders
 from .messages import error_fields, for_panel
 from .widgets import format_advice
@@ -56,7 +56,6 @@ class ConvertRequest:
     def recipe(self) -> Recipe:
         rules = [rule for rule in self.widgets.get("layer_formats", "").split(",") if rule.strip()]
         gigabytes = self.widgets.get("target_size_gb")
-        mixed_with = self.widgets.get("mixed_with", MIXED_WITH[0])
         return Recipe(
             self.format,
             keep=self._patterns("keep"),
@@ -64,7 +63,7 @@ class ConvertRequest:
             target_bytes=round(gigabytes * 1e9) if gigabytes else None,
             stock=self.widgets.get("for_stock", False),
             layer_formats=tuple(parse_layer_formats(rules).items()),
-            mixed_with=mixed_with if self.format == MIXED else MIXED_WITH[0],
+            mixed_with=self.widgets.get("mixed_with", DEFAULT_MIX),
         )
 
     def options(self) -> dict[str, Any]:
@@ -82,12 +81,11 @@ class ConvertRequest:
 
     def discarded_runs(self) -> int:
         """The runs that the file at the destination is tuned to, if this conversion has no calibration. Else 0."""
-        from ..convert.record import provenance_of
+        from ..convert.record import calibrated_runs
 
         if self.widgets.get("calibration", "").strip() or self.widgets.get("dry_run"):
             return 0
-        existing = provenance_of(self.destination()[0])
-        return 0 if existing is None else int(existing.record.get("calibration_runs") or 0)
+        return calibrated_runs(self.destination()[0])
 
     def refuse_to_discard_calibration(self) -> None:
         """`overwrite` is often left on, and a bypassed Calibrate node takes the calibration away unnoticed."""

@@ -286,7 +286,7 @@ def test_a_cancelled_conversion_leaves_no_progress_behind(editor, name):
     with editor.in_another_tab():
         editor.server.request("/interrupt", {})
     expect(editor.panel).to_contain_text("Cancelled before it finished")
-    assert "%" not in editor.panel.inner_text() and not written(editor, f"{name}_nvfp4").exists()
+    assert editor.panel.locator(".ql-bar").count() == 0 and not written(editor, f"{name}_nvfp4").exists()
     assert editor.js("return node(id).widgets.length", id=convert) == widgets
     (editor.server.base / "models/diffusion_models" / file).unlink()
 
