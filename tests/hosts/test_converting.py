@@ -162,7 +162,9 @@ def test_one_workflow_calibrates_and_converts_and_the_stock_node_loads_the_resul
     graph = native_graph(node("UNETLoader", unet_name=name, weight_dtype="default"), model="calibrate")
     graph["calibrate"] = node("QuantLoaderCalibrate", model=["loader", 0])
     options = {"target_size_gb": 0.0034, "lora_1": lora_name, "strength_1": 0.5, "keep": "1.ffn.0, 1.ffn.2"}
-    graph["convert"] = converter(name, "mixed", calibration=["calibrate", 1], after=["sampler", 0], **options)
+    graph["convert"] = converter(
+        name, "mixed", calibration=["calibrate", 1], after=["sampler", 0], wait_for_runs=1, **options
+    )
     report = server.run(graph)["convert"]["text"][0]
     assert "fp8-tensor" in report and "nvfp4" in report and "Warning" not in report
 
