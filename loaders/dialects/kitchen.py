@@ -141,6 +141,9 @@ def _spec(layer: StoredLayer, banks: list[Grouped]) -> KitchenLayerSpec:
             layer.parts.setdefault("weight_zeros", layer.need("weight_zero"))
         parts = {key: layer.need(key) for key in format.scales.values()}
         parts |= {key: layer.parts.pop(key) for key in (*format.optional.values(), "input_scale") if key in layer.parts}
+        for key in format.scales.values():
+            if not parts[key].dtype.is_floating_point and not (format.byte_scales and parts[key].dtype == torch.uint8):
+                raise layer.error(f"Its {key} has type {parts[key].type_name}, where a scale needs a float type.")
         shape = _shape(layer, format, weight, parts)
         if not is_integer and format.byte_scales is not None and len(parts["weight_scale"].shape) == 3:
             banks.append(_first_expert(layer, weight, parts["weight_scale"]))

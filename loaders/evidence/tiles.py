@@ -21,8 +21,8 @@ _MOST_SAMPLES = 4
 _LARGEST_SAMPLE = 1 << 20
 _MOST_SIZES = 16
 _WIDEST_RANGE = 512  # Of the sizes that are tried along one axis.
-# Log odds, before the codes are looked at. Oblong tiles and multiples of 16 are unusual. Any other size starts at 0.
-_POWER_OF_TWO, _DIVISOR, _UNUSUAL = 16.0, 12.0, 6.0
+# Log odds, before the codes are looked at. Oblong tiles and multiples of 16 are unusual. An odd square has 0.
+_POWER_OF_TWO, _DIVISOR, _UNUSUAL, _ODD_OBLONG = 16.0, 12.0, 6.0, -10.0
 _TRUST_IF_COARSE = 0.4
 _PROOF = 4.0  # How far one size must then be ahead of all others.
 _OWN_FOLDER = "Put the model in a folder of its own with its config.json, or use another version of it."
@@ -111,7 +111,7 @@ def _prior_odds(items: list[Scaled], usual: list[Tile]) -> dict[Tile, float]:
             odds.setdefault(tile, 0.0 if size % 16 else _UNUSUAL)
     for rows, columns in usual[:1]:
         for tile in (*((size, columns) for size in heights), *((rows, size) for size in widths)):
-            odds.setdefault(tile, 0.0)
+            odds.setdefault(tile, _ODD_OBLONG)
     shapes = list({(item.codes.shape, item.grid): item for item in items}.values())
     distinct: dict[tuple[Tile, ...], Tile] = {}  # Sizes beyond a weight's own all cut it alike.
     for tile in sorted(odds, key=lambda tile: -odds[tile]):
@@ -139,7 +139,7 @@ def _prove(items: list[Scaled], odds: dict[Tile, float]) -> Tile:
     is_ragged = any(n % size for item in items for n, size in zip(item.codes.shape, item.effective(best), strict=True))
     if (is_oblong or is_ragged) and any(sample.contradicts(best) for sample in samples):
         raise first.layer.wrong_shape(first.scale, first.codes.shape, _OWN_FOLDER)
-    is_unsupported = not odds[best] and (is_oblong or not allowed)
+    is_unsupported = odds[best] <= 0 and (is_oblong or not allowed)
     if is_unsupported or (others and scores[best] - scores[others[0]] < _PROOF):
         sizes = _text([best, *others])
         cause = f"Its tile size is not declared, and is ambiguous: its scales and codes would fit {sizes}."

@@ -202,7 +202,7 @@ def test_each_producer_in_a_file_has_its_own_tile_size(tmp_path):
 
 def test_a_grid_that_the_codes_contradict_is_refused(tmp_path):
     stored, _ = writers.fp8(randn(256, 512), tile=(128, 128))
-    with pytest.raises(CheckpointError, match=r"shape \[4, 2\], which does not fit"):
+    with pytest.raises(CheckpointError, match=r"folder of its own with its config\.json"):
         read_checkpoint(saved(tmp_path, a=stored | {"weight_scale": stored["weight_scale"].T.contiguous()}))
 
 

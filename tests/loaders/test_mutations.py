@@ -3,6 +3,7 @@
 import json
 import os
 import random
+from functools import partial
 
 import pytest
 import torch
@@ -48,8 +49,9 @@ def int8_dialects(state, folder):
 
 
 def ai_toolkit_and_awq(state, folder):
-    header = int8_writers.ai_toolkit_header(**{key.removesuffix(".weight"): 64 for key in state})
-    return writers.write(state, folder, header, writers=(int8_writers.ai_toolkit, int8_writers.awq))
+    kinds = partial(int8_writers.ai_toolkit, rotation=16), partial(int8_writers.awq, group=32)
+    header = int8_writers.ai_toolkit_header(**{key.removesuffix(".weight"): 16 for key in state})
+    return writers.write(state, folder, header, writers=kinds)
 
 
 def vllm_omni(state, folder):

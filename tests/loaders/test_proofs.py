@@ -46,6 +46,22 @@ def test_a_few_layers_prove_any_tile_size(tmp_path, size, rounded_up):
     assert not assert_reads(path, {f"{name}.weight": value for name, (_, value) in layers.items()}).warnings
 
 
+@pytest.mark.parametrize("patch", [(1, 32), (16, 16), (32, 32), (64, 1)])
+def test_patches_of_large_weights_are_not_taken_for_tiles(tmp_path, patch):
+    for seed in range(4):
+        sizes = (randn(256 // patch[0], 384 // patch[1], seed=seed + 9) / 2).exp().kron(torch.ones(patch))
+        stored, value = tiles(randn(256, 384, seed=seed) * sizes, 128, rounded_up=False)
+        assert_reads(saved(tmp_path, a=stored), {"a.weight": value})
+
+
+@pytest.mark.parametrize("rounded_up", [False, True])
+@pytest.mark.parametrize("ramp", [torch.linspace(0.1, 10, 256), torch.logspace(1, -1, 256)], ids=["up", "down"])
+def test_a_ramp_is_no_edge(tmp_path, ramp, rounded_up):
+    for weight in (randn(256, 256) * ramp[:, None], randn(256, 256) * ramp, randn(256, 256) * ramp * ramp[:, None]):
+        stored, value = tiles(weight, 128, rounded_up)
+        assert_reads(saved(tmp_path, a=stored), {"a.weight": value})
+
+
 def test_only_the_first_rows_of_a_large_weight_are_sampled(tmp_path):
     stored, value = tiles(randn(1500, 1024), 136, rounded_up=False)
     assert_reads(saved(tmp_path, a=stored), {"a.weight": value})
@@ -84,7 +100,7 @@ def test_sdnq_without_its_config_loads_only_if_its_values_are_not_rotated(tmp_pa
 
 
 def feed_forwards(folder, low_first, tie, header):
-    """Swizzled NVFP4 with no comfy_quant. A hidden channel's row has a size, and its column that to the power `tie`."""
+    """Swizzled NVFP4 with no comfy_quant. A hidden channel's column is as large as its row to the power `tie`."""
     layers, twin = {}, {}
     for block in range(2):
         sizes = (randn(512, seed=block) / 3).exp()
