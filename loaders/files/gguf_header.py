@@ -48,8 +48,8 @@ _TEXT_MODEL = (
 _VOCABULARY = ("It is a language model's vocabulary, and holds no weights.", "Download a diffusion model's GGUF file.")
 _OTHER_TYPE = "Download the model in another type, such as Q4_K_M or Q8_0."
 _INSTALL = (
-    "Install it with ComfyUI's own Python, then restart: python -m pip install gguf. The portable build's Python is "
-    "python_embeded\\python.exe."
+    "Install it with ComfyUI's own Python, then restart: python -m pip install --upgrade gguf. The portable build's "
+    "Python is python_embeded\\python.exe."
 )
 
 
@@ -212,6 +212,8 @@ def _read(file: HeldFile) -> Header:
         import gguf
     except ImportError:
         raise CheckpointError(file.path, "It is a GGUF file, and the gguf package is missing.", _INSTALL) from None
+    if not hasattr(gguf.ReaderField, "contents"):  # Another pack may have installed it long ago.
+        raise CheckpointError(file.path, "It is a GGUF file, and the gguf package is too old.", _INSTALL)
     try:
         reader = _reader_class(gguf.GGUFReader)(file, count > 0)
         _refuse_other_kinds(reader)

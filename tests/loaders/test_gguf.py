@@ -240,7 +240,8 @@ def test_a_scale_outside_the_blocks_is_not_dropped(tmp_path):
 
 def test_missing_blocks(tmp_path):
     write_gguf(tmp_path / "bad.gguf", {key: value for key, value in transformer(4).items() if "s.1." not in key})
-    assert "lacks blocks.1" in refusal(tmp_path / "bad.gguf")
+    with pytest.raises(CheckpointError, match=r"lacks blocks\.1"):
+        open_checkpoint(tmp_path / "bad.gguf", Options())
 
 
 def header(tensors, fields, rest=b"", version=3):
@@ -260,6 +261,8 @@ def test_headers_past_the_limits(tmp_path):
         assert words in refusal_of(content, tmp_path)
 
 
-def test_without_the_package(model, monkeypatch):
+def test_with_an_old_package_or_none(model, monkeypatch):
+    monkeypatch.delattr(gguf.ReaderField, "contents")
+    assert "pip install --upgrade gguf" in refusal(model[0])
     monkeypatch.setitem(sys.modules, "gguf", None)
-    assert "pip install gguf" in refusal(model[0])
+    assert "pip install --upgrade gguf" in refusal(model[0])
