@@ -180,9 +180,11 @@ def quantize(x: torch.Tensor, spec: InputSpec) -> Activations:
 
 
 def rescale(
-    y: torch.Tensor, rows: torch.Tensor, columns: torch.Tensor, bias: torch.Tensor | None, dtype: torch.dtype
+    y: torch.Tensor, rows: torch.Tensor, columns: torch.Tensor | None, bias: torch.Tensor | None, dtype: torch.dtype
 ) -> torch.Tensor:
-    if rows.numel() == 1:
+    if columns is None:
+        columns = rows
+    elif rows.numel() == 1:
         columns = columns * rows
     else:
         y.mul_(rows)

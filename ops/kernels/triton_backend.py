@@ -138,9 +138,11 @@ def quantize(x: torch.Tensor, spec: InputSpec) -> Activations:
 
 
 def rescale(
-    y: torch.Tensor, rows: torch.Tensor, columns: torch.Tensor, bias: torch.Tensor | None, dtype: torch.dtype
+    y: torch.Tensor, rows: torch.Tensor, columns: torch.Tensor | None, bias: torch.Tensor | None, dtype: torch.dtype
 ) -> torch.Tensor:
     (tokens, outputs), tile, result = y.shape, TILES["rescale"], y.view(dtype)
+    if columns is None:
+        columns = constant(1.0, (outputs,), torch.float32, y.device)
     if bias is None:
         bias = constant(0.0, (outputs,), dtype, y.device)
     launch = triton_activations.rescale[(cdiv(tokens, tile.rows) * cdiv(outputs, tile.columns),)]
