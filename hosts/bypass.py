@@ -1,63 +1,122 @@
-"""The net under hosts that change: notices code that computes with a layer's `weight` and not with the layer.
+"""For code that computes with a layer's `weight` and not with the layer, and so would lose its LoRAs and corrections.
 
-Such code loses the layer's LoRAs, its smoothing and its low-rank term. While a model runs, `layer.weight` is therefore
-a twin of the parameter that notes any use of its values. Asking for a shape, a dtype or a device is no use.
+While a model runs, `layer.weight` is a stand-in for the parameter. It moves as the parameter does, and whatever
+computes with it gets the layer's whole weight as floats. Only code that takes the raw codes out of it cannot be helped:
+that is noticed, and reported.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from comfy_kitchen.tensor import QuantizedTensor
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ..loaders.checkpoint import Notice
 from ..loaders.errors import list_briefly
+from ..ops.tensor.writes import GuardedTensor
 from . import model_reports
 
+aten = torch.ops.aten
 
+_MOVES = (aten.to, aten._to_copy, aten.empty_like, aten.detach, aten.alias, aten.clone, aten.contiguous)
+_QUESTIONS = (aten.is_contiguous, aten.is_pinned, aten.record_stream)
+
+
+@dataclass
 class Sighting:
     """One layer's record, for one call of its model."""
 
-    def __init__(self, host_reads_codes: bool) -> None:
-        self.host_reads_codes = host_reads_codes
-        self.used = False
+    host_reads_codes: bool
+    codes_used: bool = False  # Without what the layer adds to them.
+    has_run: bool = False
 
 
-class _WatchedWeight(QuantizedTensor):
-    sighting: Sighting
+class _StandIn(GuardedTensor):
+    layer: Watched
+    stored: Any
+
+    @classmethod
+    def of(cls, layer: Watched, stored: QuantizedTensor) -> _StandIn:
+        stand_in = cls(stored)
+        stand_in.layer, stand_in.stored = layer, stored
+        return stand_in
+
+    def note_use(self, is_transfer: bool) -> None:
+        sighting = self.layer.sighting
+        if sighting is not None and not (is_transfer and sighting.host_reads_codes):
+            sighting.codes_used = True
 
     @property
-    def _qdata(self) -> torch.Tensor:  # Fused kernels take the codes straight from here.
-        if not self.sighting.host_reads_codes:
-            self.sighting.used = True
-        return self._codes
+    def _qdata(self) -> torch.Tensor:  # Fused kernels take the codes straight from here, and so does dynamic VRAM.
+        self.note_use(is_transfer=True)
+        return self.stored._qdata
 
     @_qdata.setter
     def _qdata(self, codes: torch.Tensor) -> None:
-        self._codes = codes
+        pass  # They are `stored`'s.
+
+    @property
+    def data(self) -> Any:
+        return self.detach()
+
+    @data.setter
+    def data(self, value: torch.Tensor) -> None:
+        self.stored.data = _stored(value)
+
+    def _copy_with(self, *args: Any, **kwargs: Any) -> _StandIn:
+        return self.of(self.layer, self.stored._copy_with(*args, **kwargs))
 
     def dequantize(self) -> torch.Tensor:
-        self.sighting.used = True
-        return super().dequantize()
+        if self.layer.whole_weight is None:
+            self.note_use(is_transfer=False)
+            return self.stored.dequantize()
+        self.layer.multiplied_by_hand = True
+        values = self.layer.whole_weight(self.stored, self.dtype)
+        vars(values)["is_whole_weight"] = True
+        return values
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        is_copy = func is torch.ops.aten.copy_.default
-        for operand in tree_leaves(args):
-            if isinstance(operand, cls) and not (is_copy and operand.sighting.host_reads_codes):
-                operand.sighting.used = True
-        return super().__torch_dispatch__(func, types, args, kwargs)
+        kwargs, first, op = kwargs or {}, args[0], func.overloadpacket
+        if isinstance(first, cls) and op in (*_MOVES, *_QUESTIONS):
+            result = func(*tree_map_only(cls, _stored, args), **kwargs)
+            if isinstance(result, QuantizedTensor):
+                return cls.of(first.layer, result)
+            if op in _QUESTIONS:
+                return result
+        elif func._schema.is_mutable and isinstance(kwargs.get("out", first), QuantizedTensor):
+            if not isinstance(first, cls):  # A copy into a buffer that knows nothing of the layer.
+                for operand in tree_leaves(args):
+                    if isinstance(operand, cls):
+                        operand.note_use(is_transfer=True)
+            args, kwargs = tree_map_only(cls, _stored, (args, kwargs))
+            return func(*args, **kwargs)
+        args, kwargs = tree_map_only(cls, cls.dequantize, (args, kwargs))
+        return func(*args, **kwargs)
+
+
+def _stored(tensor: Any) -> Any:
+    return tensor.stored if isinstance(tensor, _StandIn) else tensor
+
+
+def is_whole_weight(values: torch.Tensor) -> bool:
+    """Whether these are the floats that a stand-in gave, which lack nothing."""
+    return "is_whole_weight" in vars(values)
 
 
 class Watched:
-    """A mixin for a `PackedLayer`, which reads its own weight from `_parameters` or after `stop_watching`."""
+    """A mixin for a layer that reads its own weight from `_parameters`, or while its `sighting` is None."""
 
     _parameters: dict[str, Any]
     is_more_than_its_weight: bool
+    # (stored weight, dtype) -> the floats that it stands for in this layer. Without it, any use is only reported.
+    whole_weight: Any = None
     sighting: Sighting | None = None
+    multiplied_by_hand = False  # For the report: such a use gets no fast kernel.
 
     @property
     def weight(self) -> Any:
@@ -66,21 +125,31 @@ class Watched:
         weight = self._parameters["weight"]
         if torch.compiler.is_compiling() or self.sighting is None or not isinstance(weight, QuantizedTensor):
             return weight
-        twin = _WatchedWeight(weight._qdata, weight._layout_cls, weight._params)
-        twin.sighting = self.sighting
-        return twin
+        return _StandIn.of(self, weight)
+
+    def register_parameter(self, name: str, param: Any) -> None:
+        """Offloading code may assign the stand-in that it has moved."""
+        if isinstance(param, _StandIn):
+            param = GuardedTensor(param.stored, requires_grad=False)
+        super().register_parameter(name, param)  # type: ignore[misc]
 
     @property
     def host_reads_codes(self) -> bool:
         """Whether the host takes the codes from `weight` just to move them."""
         return False
 
-    def stop_watching(self) -> None:
-        """Until the model's next call: the layer has run whole, or the host is moving it.
+    def stop_watching(self) -> Sighting | None:
+        """For the layer's own use of `weight`, or while the host moves it. Gives the record, to be set again after.
 
         Compiled code does this too, since the host's fetch of the weight may break out of the graph.
         """
-        self.sighting = None
+        if torch.compiler.is_compiling():
+            self.sighting = None
+            return None
+        sighting = vars(self).pop("sighting", None)
+        if sighting is not None:
+            sighting.has_run = True
+        return sighting
 
 
 class _Watch:
@@ -99,7 +168,7 @@ class _Watch:
         if torch.compiler.is_compiling():
             return
         sightings = {name: vars(layer).pop("sighting", None) for name, layer in self.layers.items()}
-        if bypassed := [name for name, sighting in sightings.items() if sighting is not None and sighting.used]:
+        if bypassed := [name for name, each in sightings.items() if each and each.codes_used and not each.has_run]:
             message = (
                 f"The model or another node used the stored weights of {list_briefly(bypassed)} directly, without "
                 "their LoRAs or the file's corrections. The result lacks them."
@@ -111,7 +180,7 @@ class _Watch:
 
 
 def watch(model: torch.nn.Module, on_bypass: Callable[[list[str]], None] | None = None) -> None:
-    """From now on, a call of `model` that bypasses one of its `Watched` layers warns in the log and in the report."""
+    """From now on, each call of `model` gives its `Watched` layers their stand-ins."""
     watcher = _Watch(model, on_bypass)
     if watcher.layers:
         model.register_forward_pre_hook(watcher.begin)

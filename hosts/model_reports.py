@@ -47,7 +47,10 @@ def _layer_report(name: str, module: torch.nn.Module, weight: torch.Tensor, devi
         format = getattr(module, "quant_format", None) or foreign_format(weight)
         reason = getattr(module, "exact_because", "")
         exact = bool(reason) or is_exact(weight)
-        layer = foreign_layer(name, format, tuple(weight.shape), held_bytes(weight), exact, reason)
+        is_rotated = getattr(weight._params, "convrot", False)
+        layer = foreign_layer(
+            name, format, tuple(weight.shape), held_bytes(weight), exact, reason, is_rotated=is_rotated
+        )
     if getattr(module, "left_kernel", False):
         return _off_kernel(layer, _PATCH_REASON, _PATCH_REMEDY)
     if getattr(module, "multiplied_by_hand", False):

@@ -1,4 +1,4 @@
-"""Reading a checkpoint inside ComfyUI, for native graphs and the wrapper alike."""
+"""Reading a checkpoint inside ComfyUI."""
 
 from __future__ import annotations
 
@@ -17,7 +17,6 @@ from ...loaders.open import open_checkpoint
 from ...loaders.options import Options
 from ...loaders.state_dict import materialize
 from ...ops.packed import PackedWeight, crop_padding
-from ...ops.tensor.layout import wrap
 from .devices import quantizing_device
 from .gguf_mapping import map_gguf
 from .internals import host_formats
@@ -75,15 +74,3 @@ def load_lazily(checkpoint: Checkpoint, options: Options) -> dict[str, torch.Ten
         low_rank = checkpoint.low_rank[name].load() if name in checkpoint.low_rank else None
         state[f"{name}.weight"] = LazyWeight(str(checkpoint.path), name, weight, smoothing, low_rank)
     return state
-
-
-def load_file(
-    path: str, options: Options, dtype: torch.dtype = torch.bfloat16
-) -> tuple[Checkpoint, dict[str, torch.Tensor]]:
-    """The file, and a state dict in which each quantized weight is a `QuantizedTensor`."""
-    checkpoint = read_file(path, options)
-    weights = _load_each({name: partial(_load_packed, checkpoint, name) for name in checkpoint.layers})
-    state = materialize(replace(checkpoint, layers={}), dtype, options, progress_bar())
-    for name, weight in weights.items():
-        state[f"{name}.weight"] = wrap(weight.with_policy(options.matmul, options.activations), dtype)
-    return checkpoint, state

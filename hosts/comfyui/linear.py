@@ -33,8 +33,8 @@ class QuantizedLinear(QuantizedModule):
         """Whether other code, such as a bypass LoRA, has hooked the layer or taken the place of its `forward`."""
         if self._forward_hooks or self._forward_pre_hooks:  # type: ignore[attr-defined]
             return True
-        # Such code restores `forward` by setting it again, so it stays in the instance.
-        return getattr(self.forward, "__func__", None) is not type(self).forward
+        replaced = self.__dict__.get("forward")  # Such code restores the method by setting it again.
+        return replaced is not None and getattr(replaced, "__func__", None) is not type(self).forward
 
     def forward(self, input: torch.Tensor, *args: Any, input_act: str | None = None, **kwargs: Any) -> torch.Tensor:
         if not self.needs_forward and input_act is None:
@@ -81,7 +81,7 @@ class KitchenLinear(QuantizedLinear):
         return self.kept_exact_because
 
     def _host_unpacks_for(self, dtype: torch.dtype) -> bool:
-        return dtype != self.weight.dtype and internals.has_forced_dtype(self)
+        return dtype != self._parameters["weight"].dtype and internals.has_forced_dtype(self)
 
     @property
     def needs_forward(self) -> bool:
@@ -132,8 +132,7 @@ class QuantizedEmbedding(MovesParameters, QuantizedModule):
 
     def forward(self, input: torch.Tensor, out_dtype: torch.dtype | None = None) -> torch.Tensor:
         comfy.ops.run_every_op()
-        self.stop_watching()
-        dtype = out_dtype or self.weight.dtype
+        dtype = out_dtype or self._parameters["weight"].dtype
         weight, bias, stream = self.fetch_stored(input, dtype)
         try:
             if self.rewrite is not None:

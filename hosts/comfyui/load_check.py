@@ -17,6 +17,7 @@ from ...ops.packed import PackedWeight
 from .lazy_weights import LazyWeight
 
 _BLOCK_NUMBER = re.compile(r"\.(\d+)\.")
+_ENCODER_BLOCK = re.compile(r"(block|layer)s?\.\d+\.")
 _MODEL_PREFIX = "model.diffusion_model."
 # Published files hold these, and ComfyUI's own loader runs those files without them.
 _NEVER_RUN = re.compile(r"(^|\.)(fps_embedding|fps_projection|norm_final|(video|audio)_embeddings_connector)\.")
@@ -138,6 +139,7 @@ def check_text_encoder(model: torch.nn.Module, weights: list[LazyWeight]) -> lis
     unused = [each for each in weights if not each.uses]
     blocks = {_block_of(f"{each.layer}.") for each in weights if each.uses} - {None}
     empty = {(name.rpartition(".")[2], layer.weight.shape) for name, layer in _layers_without_weights(model).items()}
+    empty = {each for each in empty if each[0] != "text_projection"}  # ComfyUI drops that of SDXL's CLIP-L.
     lost = [
         each
         for each in unused
@@ -149,5 +151,5 @@ def check_text_encoder(model: torch.nn.Module, weights: list[LazyWeight]) -> lis
 
 
 def _block_of(key: str) -> str | None:
-    found = _BLOCK_NUMBER.search(key)
+    found = _ENCODER_BLOCK.search(key)
     return None if found is None else key[: found.end()]

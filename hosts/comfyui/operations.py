@@ -13,6 +13,7 @@ from ...loaders.kitchen_formats import kitchen_format
 from ...loaders.options import Options
 from ...loaders.save import declaration_tensor
 from ...ops.packed import PackedWeight
+from ...ops.tensor.kitchen import make_exact
 from ...ops.tensor.layout import as_parameter, wrap
 from ..layer import fit_weight, shape_error
 from . import internals
@@ -154,6 +155,8 @@ def _linear_class(stock: type, options: Options, disabled: frozenset[str]) -> ty
             self.declaration = spec.declaration
             self.kept_exact_because = _exact_because(spec, options, disabled)
             internals.set_full_precision(self, bool(self.kept_exact_because))
+            if self.kept_exact_because:  # Also where a model multiplies by the weight itself, as by an `lm_head`.
+                self.weight = as_parameter(make_exact(self.weight))
             _mix_in(self, Linear, InputQuantizingLinear if internals.quantizes_input(spec.format) else KitchenLinear)
 
         def set_weight(self, weight: torch.Tensor, inplace_update: bool = False, **kwargs: Any) -> Any:
@@ -175,7 +178,7 @@ def _decodes_rows(weight: LazyWeight) -> bool:
     return isinstance(weight.stored, PackedWeight) or weight.stored.format == "int8_tensorwise"
 
 
-def _embedding_class(stock: type, options: Options) -> type:
+def _embedding_class(stock: type, options: Options, disabled: frozenset[str]) -> type:
     class Embedding(stock):  # type: ignore[valid-type,misc]
         weight: Any
 
@@ -184,7 +187,10 @@ def _embedding_class(stock: type, options: Options) -> type:
             weight = _find_packed(state_dict, prefix)
             if weight is not None and _decodes_rows(weight) and self.max_norm is None:
                 _load_packed(self, weight, _compute_dtype(self.weight.dtype), state_dict, prefix, *args)
-                self.declaration = getattr(weight.stored, "declaration", {})
+                if isinstance(weight.stored, KitchenLayerSpec):
+                    self.declaration = weight.stored.declaration
+                    if _exact_because(weight.stored, options, disabled):  # A language model multiplies by it too.
+                        self.weight = as_parameter(make_exact(self.weight))
                 _mix_in(self, Embedding, QuantizedEmbedding)
                 weight.uses.add(PACKED)
                 return
@@ -233,7 +239,7 @@ def _operations(options: Options, disabled: frozenset[str]) -> type:
     stock: Any = comfy.ops.mixed_precision_ops({}, torch.bfloat16, full_precision_mm=exact, disabled=disabled)
     classes = {
         "Linear": _linear_class(stock.Linear, options, disabled),
-        "Embedding": _embedding_class(stock.Embedding, options),
+        "Embedding": _embedding_class(stock.Embedding, options, disabled),
     }
     if hasattr(stock, "MoEExperts"):
         classes["MoEExperts"] = _experts_class(stock.MoEExperts)

@@ -14,7 +14,7 @@ from comfy_kitchen.tensor import QuantizedTensor
 from ...loaders.options import Options
 from ...loaders.save import LOW_RANK_KEYS, declaration_tensor, layer_tensors
 from ...ops.tensor.layout import as_parameter, is_packed, merge_into_tensor, unwrap
-from ..bypass import Watched
+from ..bypass import Watched, is_whole_weight
 from ..layer import Factors, PackedLayer
 from . import internals
 from .adapters import Patch
@@ -36,6 +36,10 @@ def parameter(tensor: torch.Tensor) -> torch.Tensor:
         storage = tensor.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride()
         tensor = torch.empty(0, dtype=tensor.dtype, device=tensor.device).set_(*storage)
     return torch.nn.Parameter(tensor, requires_grad=False)
+
+
+def _codes(weight: Any) -> Any:
+    return weight._qdata if isinstance(weight, QuantizedTensor) else weight
 
 
 class MovesParameters:
@@ -62,10 +66,12 @@ class _WholeWeight:
         module = self.module()
         if module is None:
             return weight
-        module.stop_watching()
-        if not torch.compiler.is_compiling() and not module.host_functions():
-            module.multiplied_by_hand = True
-        return module.whole_weight(weight, weight.dtype)
+        sighting = module.stop_watching()
+        if torch.compiler.is_compiling():
+            return module.whole_weight(weight, weight.dtype)
+        module.sighting = sighting
+        module.multiplied_by_hand = not module.host_functions()
+        return weight if is_whole_weight(weight) else module.whole_weight(weight, weight.dtype)
 
 
 class QuantizedModule(Watched, PackedLayer):
@@ -79,11 +85,11 @@ class QuantizedModule(Watched, PackedLayer):
     loaded_in: weakref.ref[torch.nn.Module] | None = None  # The model, once our patcher has loaded it.
     activation_dtype: torch.dtype | None = None  # The model's, as of that load.
     merged_patches: Any = None  # The `patches_uuid` of that load, if it had ComfyUI merge patches into this weight.
-    multiplied_by_hand = False
     state_dict_use = FOR_SAVING
     _key = ""
     _patches: Sequence[Patch] = ()  # Those that run beside the weight.
     _has_whole_weight = False
+    _codes_before_move: weakref.ref[torch.Tensor] | None = None
 
     @property
     def host_reads_codes(self) -> bool:
@@ -108,13 +114,13 @@ class QuantizedModule(Watched, PackedLayer):
             _drop_patches_if_taken_over(self.loaded_in())
         if not self._has_whole_weight:
             return internals.fetch_weights(self, input, dtype)
-        self.stop_watching()
-        functions = internals.weight_functions(self)
+        sighting, functions = self.stop_watching(), internals.weight_functions(self)
         internals.set_weight_functions(self, self.host_functions())
         try:
             return internals.fetch_weights(self, input, dtype)
         finally:
             internals.set_weight_functions(self, functions)
+            self.sighting = sighting
 
     def guard_weight(self, key: str = "", patches: Sequence[Patch] = ()) -> None:
         """Readies the module for host code that goes round `forward`. `patches` are those that run beside it."""
@@ -129,10 +135,15 @@ class QuantizedModule(Watched, PackedLayer):
         self.free_lora()
         self.guard_weight()
 
+    def forget_weight(self) -> None:
+        super().forget_weight()
+        self._codes_before_move = None
+
     def register_parameter(self, name: str, param: Any) -> None:
-        """Every assignment of a new weight comes through here. A move does not."""
+        """Every assignment of a new weight comes through here. So does dynamic VRAM, undoing a move."""
         if name == "weight":
-            self.forget_weight()
+            if self._codes_before_move is None or self._codes_before_move() is not _codes(param):
+                self.forget_weight()
             param = as_parameter(param) if isinstance(param, QuantizedTensor) else param
         super().register_parameter(name, param)  # type: ignore[misc]
 
@@ -172,7 +183,8 @@ class QuantizedModule(Watched, PackedLayer):
     def set_weight(
         self, weight: torch.Tensor, inplace_update: bool = False, return_weight: bool = False, **_: Any
     ) -> Any:
-        moved = self.weight.to(weight.device)
+        old = self._parameters["weight"]
+        moved = old.to(weight.device)
         if weight.shape != self.built_shape:
             new = weight.to(moved.dtype)
         elif torch.equal(weight, self.values(moved, weight.dtype)):
@@ -181,7 +193,10 @@ class QuantizedModule(Watched, PackedLayer):
             new = self.requantize(weight, moved)
         if return_weight:
             return new
-        self.weight = parameter(new)  # type: ignore[misc]
+        if new is moved:
+            self._parameters["weight"], self._codes_before_move = parameter(new), weakref.ref(_codes(old))
+        else:
+            self.register_parameter("weight", parameter(new))
         return None
 
     def rewrap(self) -> None:

@@ -1,6 +1,7 @@
 """Our layers under what newer ComfyUIs do, under code that goes round `forward`, and in a ComfyUI that has changed."""
 
 import re
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -8,13 +9,14 @@ import comfy
 import comfy.model_management
 import comfy.model_prefetch
 import comfy.ops
+import comfy.sd
 import pytest
 import torch
 import torch.nn.functional as F
 from comfy_api.torch_helpers import set_torch_compile_wrapper
 from comfy_kitchen.tensor import QuantizedTensor
 
-from quantloader import CheckpointError, hosts
+from quantloader import hosts
 from quantloader.hosts.comfyui import internals
 from quantloader.hosts.model_reports import latest_report
 from quantloader.loaders.options import Options
@@ -85,12 +87,11 @@ def test_the_general_fused_path_is_taken_by_an_integer_layer_without_a_lora_alon
 
 
 @needs_newer_kitchen
-def test_w6a8_has_its_real_size_its_kernel_and_the_side_branch(tmp_path, monkeypatch):
+@pytest.mark.parametrize("host_has_it", [False, True])
+def test_w6a8_has_its_real_size_its_kernel_and_the_side_branch(tmp_path, monkeypatch, host_has_it):
     state = models.wan(dim=256, blocks=1)
-    if "w6a8_int8" not in internals.host_formats():
-        with pytest.raises(CheckpointError, match=r"w6a8_int8.*Update ComfyUI"):
-            load_pair(tmp_path, state, [W6A8])
-    newer_host.add_w6a8(monkeypatch)
+    if host_has_it:
+        newer_host.add_w6a8(monkeypatch)
     exact, twin, state = load_pair(tmp_path, state, [W6A8], matmul="exact")
     lora, ours = models.lora(state, 0.01), load(tmp_path / "quantized.safetensors")
     assert effect_error(exact, twin, lambda model: with_lora(model, lora)) < 1e-3
@@ -99,6 +100,34 @@ def test_w6a8_has_its_real_size_its_kernel_and_the_side_branch(tmp_path, monkeyp
     layer = next(each for each in report(tmp_path).layers if each.lora)
     assert (calls.total(), layer.format, layer.shape) == (LAYERS * STEPS, "w6a8_int8", (256, 256))
     assert 0.75 < layer.nbytes / 256**2 < 0.85
+
+
+@pytest.mark.parametrize("writer", ["fp8", "int8-convrot"])
+def test_siblings_that_a_newer_host_would_join_keep_their_loras(tmp_path, monkeypatch, writer):
+    write = WRITERS.get(writer) or HOST_WRITERS[writer]
+    _, twin, state = load_pair(tmp_path, models.wan(blocks=1), [write])
+    lora = models.lora(state, 0.5, layers=["blocks.0.self_attn.k", "blocks.0.self_attn.v"])
+    plain, expected = sample(twin), sample(with_lora(twin, lora))
+    joined_calls = newer_host.add_combined_linear(monkeypatch)
+    assert relative_error(sample(comfy.sd.load_diffusion_model(str(tmp_path / "twin.safetensors"))), plain) < 1e-5
+    assert len(joined_calls) == STEPS - 1  # It joins from the second call on.
+
+    ours = load(tmp_path / "quantized.safetensors")
+    assert relative_error(-sample(ours) + sample(with_lora(ours, lora)), expected - plain) < 0.2
+    assert len(joined_calls) == STEPS - 1
+
+    monkeypatch.setattr(internals, "keep_apart", lambda group: None)  # The control: joined, the LoRA is lost.
+    ours = load(tmp_path / "quantized.safetensors")
+    assert relative_error(-sample(ours) + sample(with_lora(ours, lora)), expected - plain) > 0.9
+
+
+def test_a_weight_that_was_joined_behind_our_back_raises(tmp_path):
+    ours, _, _ = pair(tmp_path, "fp8")
+    attention = ours.model.diffusion_model.blocks[0].self_attn
+    k, v = attention.k.weight, attention.v.weight
+    joined = QuantizedTensor(torch.cat([k._qdata, v._qdata]), k._layout_cls, replace(k._params, orig_shape=(256, 128)))
+    with pytest.raises(RuntimeError, match="joined or cut"):
+        F.linear(torch.ones(2, 128), joined)
 
 
 def test_a_format_that_the_device_lacks_runs_without_its_kernel(tmp_path, monkeypatch):
@@ -159,18 +188,51 @@ def test_a_weight_that_is_multiplied_by_hand_is_whole(tmp_path, monkeypatch, lit
     comfy.model_management.unload_all_models()
 
 
+def through_a_copy(layer, x):
+    """As ComfyUI's `cast_to` moves a weight to another device."""
+    moved = torch.empty_like(layer.weight)
+    moved.copy_(layer.weight)
+    return F.linear(x, moved.to(x.dtype), layer.bias)
+
+
+def moved_and_assigned(layer, x):
+    """As other packs' block swapping does."""
+    layer.weight = torch.nn.Parameter(layer.weight.to(copy=True), requires_grad=False)
+    layer.weight.data = layer.weight.data.to(copy=True)
+    return type(layer).forward(layer, x)
+
+
 DIRECT_USES = {
     "linear": lambda layer, x: F.linear(x, layer.weight, layer.bias),
-    "dequantize": lambda layer, x: x @ layer.weight.dequantize().t(),
-    "codes": lambda layer, x: x * layer.weight._qdata.numel(),
+    "dequantize": lambda layer, x: x @ layer.weight.dequantize().t() + layer.bias,
+    "slices": lambda layer, x: torch.cat([x @ each.t() for each in layer.weight.chunk(2)], -1) + layer.bias,
+    "moved": lambda layer, x: F.linear(x, layer.weight.to(x.device, x.dtype, copy=True), layer.bias),
+    "copied": through_a_copy,
+    "after a call": lambda layer, x: 0 * type(layer).forward(layer, x) + F.linear(x, layer.weight, layer.bias),
+    "swapped": moved_and_assigned,
 }
 
 
-@pytest.mark.parametrize("use", DIRECT_USES)
+def use_codes(layer, x):
+    return x * layer.weight._qdata.numel()
+
+
+@pytest.mark.parametrize("writer", WRITERS)
+def test_code_that_computes_with_the_weight_itself_gets_it_whole(tmp_path, writer):
+    ours, twin, state = pair(tmp_path, writer, matmul="exact")
+    lora = models.lora(state, 0.5)
+    expected, patched = sample(with_lora(twin, lora)), with_lora(ours, lora)
+    for name, use in DIRECT_USES.items():
+        replace_call(ours, use)
+        assert relative_error(sample(patched), expected) < 1e-5, name
+    found = report(tmp_path, matmul="exact")
+    assert not found.warnings and [layer.name for layer in found.layers if layer.fallback] == ["blocks.0.self_attn.o"]
+
+
 @pytest.mark.parametrize("writer", ["fp8", "int8"])
-def test_a_run_that_used_a_weight_without_its_lora_says_so(tmp_path, caplog, writer, use):
+def test_a_run_that_used_the_raw_codes_without_their_lora_says_so(tmp_path, caplog, writer):
     ours, _, state = pair(tmp_path, writer)
-    replace_call(ours, DIRECT_USES[use])
+    replace_call(ours, use_codes)
     sample(ours)
     assert not report(tmp_path).warnings
     sample(with_lora(ours, models.lora(state)))
@@ -216,7 +278,8 @@ def test_another_nodes_weight_function_is_not_smoothed(tmp_path, little_vram, bu
 
 
 def test_prefetching_a_layer_that_then_does_not_run_is_no_bypass(tmp_path, monkeypatch):
-    _, _, state = pair(tmp_path, "fp8")
+    _, twin, state = pair(tmp_path, "fp8")
+    expected = sample(with_lora(twin, models.lora(state)))
     dynamic_vram.install(monkeypatch)
     ours, sent = load(tmp_path / "quantized.safetensors"), []
 
@@ -231,8 +294,7 @@ def test_prefetching_a_layer_that_then_does_not_run_is_no_bypass(tmp_path, monke
     sample(with_lora(ours, models.lora(state)))
     assert any(sent) and not report(tmp_path).warnings
     replace_call(ours, DIRECT_USES["linear"])
-    sample(with_lora(ours, models.lora(state)))
-    assert report(tmp_path).warnings
+    assert relative_error(sample(with_lora(ours, models.lora(state))), expected) < 1e-5
     comfy.model_management.unload_all_models()
 
 

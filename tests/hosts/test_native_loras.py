@@ -1,19 +1,25 @@
 """LoRAs and other patches through ComfyUI's own functions. The truth is their effect on the float twin."""
 
+import operator
+from functools import partial
+
 import comfy.hooks
 import comfy.model_management
 import comfy.sd
+import comfy.utils
 import pytest
 import torch
 from comfy.patcher_extension import CallbacksMP
 from comfy_extras.nodes_model_merging import ModelMergeSimple
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from quantloader.hosts.comfyui.lazy_weights import LazyWeight
 from quantloader.hosts.comfyui.linear import packed_layers
 from quantloader.hosts.comfyui.patcher import SideBranchPatcher
 from quantloader.hosts.model_reports import latest_report
 from quantloader.loaders.options import Options
-from support import models, reference
+from quantloader.ops.tensor.layout import unwrap
+from support import dynamic_vram, models, reference
 from support.native import STEPS, effect_error, load, load_pair, sample, with_lora
 from support.reference import MIXED, WRITERS, block_layers, relative_error
 
@@ -277,3 +283,46 @@ def test_merge_mode_reports_offloaded_layers(tmp_path, little_vram):
     assert effect_error(ours, twin, lambda model: with_lora(model, models.lora(state))) < 0.01
     sample(with_lora(ours, models.lora(state)))
     assert report(tmp_path, lora_mode="merge").loras == {"patched on the fly (by ComfyUI)": 15, "side branch": 5}
+
+
+def layer_keys(model):
+    return [layer.layer_key for layer in packed_layers(model.model).values()]
+
+
+@pytest.mark.parametrize("memory", ["resident", "offloaded", "dynamic"])
+def test_kernels_keep_what_they_know_of_a_weight_from_run_to_run(pair, tmp_path, monkeypatch, little_vram, memory):
+    ours, _, state = pair
+    if memory == "dynamic":
+        dynamic_vram.install(monkeypatch)
+        ours = load(tmp_path / "quantized.safetensors")
+    elif memory == "offloaded":
+        little_vram(0.1)
+    patched = with_lora(ours, models.lora(state))
+    sample(patched)
+    keys, gains = layer_keys(ours), [branch.gains for branch in branches(ours)]
+    sample(patched.clone())
+    assert all(map(operator.is_, gains, [branch.gains for branch in branches(ours)]))
+    for model in (ours, with_lora(ours, bias_and_norm_diffs(state)), patched):
+        sample(model)
+    assert all(map(operator.is_, keys, layer_keys(ours)))
+    comfy.model_management.unload_all_models()
+
+
+@pytest.mark.parametrize("way", ["merge", "dynamic merge", "forced", "assignment", "state dict"])
+def test_kernels_forget_a_weight_that_gets_other_values(tmp_path, monkeypatch, way):
+    if way == "dynamic merge":
+        dynamic_vram.install(monkeypatch)
+    options = {"lora_mode": "merge"} if "merge" in way else {}
+    ours, _, state = load_pair(tmp_path, models.wan(blocks=1), [reference.comfy_fp8], **options)
+    layer, other = ours.model.diffusion_model.blocks[0].self_attn.q, ours.model.diffusion_model.blocks[0].self_attn.k
+    patched, keys = with_lora(ours, models.lora(state, 0.5)), []
+    steps = {
+        "forced": [partial(comfy.model_management.load_models_gpu, [patched], force_patch_weights=True)],
+        "assignment": [lambda: comfy.utils.set_attr_param(layer, "weight", other.weight)],
+        "state dict": [lambda: layer.load_state_dict({"weight": LazyWeight("", "", unwrap(other.weight))}, False)],
+    }.get(way) or [partial(sample, each) for each in (patched, with_lora(ours, models.lora(state, seed=2)), ours)]
+    for step in (partial(sample, ours), *steps):
+        step()
+        keys.append(layer.layer_key)
+    assert len(set(map(id, keys))) == len(keys)
+    comfy.model_management.unload_all_models()

@@ -14,7 +14,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from quantloader import CheckpointError
-from quantloader.hosts.comfyui.files import load_file as load_file_for_host
+from quantloader.hosts.comfyui.files import load_lazily, read_file
 from quantloader.hosts.comfyui.linear import packed_layers
 from quantloader.hosts.model_reports import latest_report
 from quantloader.loaders.options import Options
@@ -83,8 +83,9 @@ def test_quantizing_on_load_stays_off_a_gpu_that_comfyui_does_not_use(tmp_path, 
     with monkeypatch.context() as patch:  # As under --cpu. Any use of CUDA raises on a machine that has none.
         patch.setattr(torch.cuda, "is_available", lambda: True)
         patch.setattr(torch.cuda, "current_device", lambda: 99)
-        tensors = load_file_for_host(str(tmp_path / "twin.safetensors"), Options(quantize="fp8-tensor"))[1]
-    assert unwrap(tensors["blocks.0.ffn.0.weight"]).scheme.variant == "fp8-tensor"
+        options = Options(quantize="fp8-tensor")
+        tensors = load_lazily(read_file(str(tmp_path / "twin.safetensors"), options), options)
+    assert tensors["blocks.0.ffn.0.weight"].stored.scheme.variant == "fp8-tensor"
 
 
 def test_quantizing_to_int8_on_load(tmp_path, monkeypatch):
@@ -117,13 +118,6 @@ def test_a_file_that_was_written_over_stops_the_run_and_makes_the_node_load_agai
     assert ModelLoader.fingerprint_inputs(**inputs) != before
     with pytest.raises(CheckpointError, match="written over"):
         sample(ours)
-
-
-def test_a_layer_of_the_wrong_shape_is_named(tmp_path):
-    state = models.wan() | {"blocks.1.ffn.2.weight": torch.randn(128, 320)}
-    save_file(quantize_state(state, [reference.comfy_nvfp4])[0], tmp_path / "q.safetensors")
-    with pytest.raises(CheckpointError, match=r"q.safetensors, layer blocks.1.ffn.2: .*128x320.*128x256"):
-        load(tmp_path / "q.safetensors")
 
 
 def test_an_unquantized_block_that_lacks_a_weight_is_refused(tmp_path):

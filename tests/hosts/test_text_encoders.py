@@ -26,33 +26,15 @@ from quantloader.nodes.loaders import TextEncoderLoader
 from quantloader.nodes.reports import preview
 from quantloader.ops.tensor.layout import is_packed
 from support import dynamic_vram, models, reference
-from support.models import clip_l
+from support.models import clip_l, t5
 from support.native import sample
-from support.probe_nodes.tiny_encoders import CONFIGS, build_tiny
+from support.probe_nodes.tiny_encoders import CONFIGS, build_tiny, detect_tiny
 from support.reference import quantize_state, relative_error
 from support.server import node
 from support.wrapper import our_loader, stock_loader, wrapper_graph
 
 PROMPT = "a cat on a mat"
-T5_LAYERS = 24 * 7
-
-
-def t5(vocabulary, own_bias_per_block):
-    model = models.Builder()
-    model.tensor("shared.weight", vocabulary, 64)
-    for index in range(24):
-        attention, feed_forward = (f"encoder.block.{index}.layer.{part}" for part in (0, 1))
-        for part in "qkvo":
-            model.linear(f"{attention}.SelfAttention.{part}", 64, 64, bias=False)
-        model.state[f"{attention}.SelfAttention.q.weight"] /= 4  # T5 leaves attention's scaling to the weights.
-        if own_bias_per_block or index == 0:
-            model.tensor(f"{attention}.SelfAttention.relative_attention_bias.weight", 32, 4)
-        for part, shape in (("wi_0", (10240, 64)), ("wi_1", (10240, 64)), ("wo", (64, 10240))):
-            model.linear(f"{feed_forward}.DenseReluDense.{part}", *shape, bias=False)
-        model.norm(f"{attention}.layer_norm.weight", 64)
-        model.norm(f"{feed_forward}.layer_norm.weight", 64)
-    model.norm("encoder.final_layer_norm.weight", 64)
-    return model.state
+T5_LAYERS = 3 * 7
 
 
 def legacy_scaled(weight):
@@ -80,6 +62,7 @@ def umt5():
 @pytest.fixture
 def tiny_encoders(monkeypatch, like_a_prompt):
     monkeypatch.setattr(comfy.sd.CLIP, "__init__", build_tiny)
+    monkeypatch.setattr(comfy.sd, "detect_te_model", detect_tiny)
     monkeypatch.setattr(comfy.sd.model_management.args, "fp32_text_enc", True)
 
 
@@ -348,12 +331,14 @@ def test_four_encoders_on_the_node(model_folders, tiny_encoders, clip_g, monkeyp
     config = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 1, "num_key_value_heads": 1}
     config |= {"vocab_size": 128256, "num_hidden_layers": 3}
     monkeypatch.setitem(CONFIGS, "llama_model_config", config)
+    # HiDream tells its T5 from its Llama by the last block.
+    monkeypatch.setitem(CONFIGS, "t5xxl_model_config", CONFIGS["t5xxl_model_config"] | {"num_layers": 24})
     # Llama's vocabulary is a large file that some copies of ComfyUI lack. The tokens below are given by hand.
     monkeypatch.setattr(hunyuan_video, "LLAMA3Tokenizer", lambda **_: None)
     built = llama.Llama2(config, torch.float32, "cpu", comfy.ops.manual_cast).state_dict()
     fourth, fourth_twin = scaled({key: torch.randn(value.shape) / 4 for key, value in built.items()})
     folder = model_folders / "text_encoders"
-    paths = saved(folder, l=clip_l(), g=clip_g, text=t5(32128, False), twin=fourth_twin, fourth=fourth)
+    paths = saved(folder, l=clip_l(), g=clip_g, text=t5(32128, False, blocks=24), twin=fourth_twin, fourth=fourth)
     inputs = {"clip_name": "l", "clip_name2": "g", "clip_name3": "text", "clip_name4": "fourth"}
     inputs = {name: f"{file}.safetensors" for name, file in inputs.items()}
     (ours,) = TextEncoderLoader.execute(type="hidream", **inputs).result

@@ -100,6 +100,25 @@ def clip_l():
     return model.state
 
 
+def t5(vocabulary, own_bias_per_block, blocks=3):
+    """For the sizes in `probe_nodes/tiny_encoders.py`."""
+    model = Builder()
+    model.tensor("shared.weight", vocabulary, 64)
+    for index in range(blocks):
+        attention, feed_forward = (f"encoder.block.{index}.layer.{part}" for part in (0, 1))
+        for part in "qkvo":
+            model.linear(f"{attention}.SelfAttention.{part}", 64, 64, bias=False)
+        model.state[f"{attention}.SelfAttention.q.weight"] /= 4  # T5 leaves attention's scaling to the weights.
+        if own_bias_per_block or index == 0:
+            model.tensor(f"{attention}.SelfAttention.relative_attention_bias.weight", 32, 4)
+        for part, shape in (("wi_0", (128, 64)), ("wi_1", (128, 64)), ("wo", (64, 128))):
+            model.linear(f"{feed_forward}.DenseReluDense.{part}", *shape, bias=False)
+        model.norm(f"{attention}.layer_norm.weight", 64)
+        model.norm(f"{feed_forward}.layer_norm.weight", 64)
+    model.norm("encoder.final_layer_norm.weight", 64)
+    return model.state
+
+
 def lora(state, share=0.01, rank=4, alpha=None, layers=None, seed=1):
     """A LoRA whose change to each layer is `share` of that layer's norm."""
     generator = torch.Generator().manual_seed(seed)

@@ -7,6 +7,9 @@ from contextlib import contextmanager
 
 import comfy.ops
 import comfy.quant_ops
+import torch
+import torch.nn.functional as F
+from comfy.ldm.wan.model import WanSelfAttention
 from comfy_kitchen.tensor import QuantizedTensor
 
 from .reference import comfy_quant
@@ -55,3 +58,46 @@ def add_w6a8(monkeypatch):
 
     monkeypatch.setitem(formats, "w6a8_int8", formats["asym_w4a8_int8"])
     monkeypatch.setattr(comfy.ops, "_load_quantized_module", load_as_w4a8)
+
+
+class _CombinedLinear:
+    """Siblings that share an input. From its second call on, it runs one GEMM on their stored weights, joined."""
+
+    def __init__(self, linears, joined_calls):
+        self.linears, self.joined_calls = linears, joined_calls
+        self.weight, self.is_resident = None, False
+
+    def prepare(self, device):
+        if self.is_resident:
+            self.weight = torch.cat([each._parameters["weight"].dequantize() for each in self.linears])
+        self.is_resident = True
+
+    def forward(self, x):
+        if self.weight is None:
+            return NotImplemented
+        self.joined_calls.append(self)
+        return F.linear(x, self.weight, torch.cat([each.bias for each in self.linears]))
+
+
+def add_combined_linear(monkeypatch):
+    """Wans that are built from now on join their self-attention's k and v. Gives the list of joined calls."""
+    joined_calls, build, run = [], WanSelfAttention.__init__, WanSelfAttention.forward
+
+    def build_with_group(attention, *args, **kwargs):
+        build(attention, *args, **kwargs)
+        attention.combined_kv = _CombinedLinear((attention.k, attention.v), joined_calls)
+
+    def run_with_group(attention, x, *args, **kwargs):
+        attention.combined_kv.prepare(x.device)
+        both = attention.combined_kv.forward(x)
+        if both is NotImplemented:
+            return run(attention, x, *args, **kwargs)
+        with monkeypatch.context() as patch:  # Wan's own code goes on from the joined result.
+            for layer, result in zip(attention.combined_kv.linears, both.chunk(2, -1), strict=True):
+                patch.setitem(vars(layer), "forward", lambda _, result=result: result)
+            return run(attention, x, *args, **kwargs)
+
+    monkeypatch.setattr(comfy.ops, "CombinedLinear", _CombinedLinear, raising=False)
+    monkeypatch.setattr(WanSelfAttention, "__init__", build_with_group)
+    monkeypatch.setattr(WanSelfAttention, "forward", run_with_group)
+    return joined_calls

@@ -1,0 +1,112 @@
+"""A load in which a layer goes astray fails and names it. What is merely spare is reported."""
+
+import comfy.sd
+import pytest
+import torch
+from safetensors.torch import save_file
+
+from quantloader import CheckpointError
+from quantloader.hosts.comfyui import file_kinds
+from quantloader.hosts.comfyui.files import read_file
+from quantloader.hosts.comfyui.loading import load_text_encoder
+from quantloader.hosts.model_reports import latest_report
+from quantloader.loaders.options import Options
+from support import models, reference
+from support.diffusers_names import to_diffusers
+from support.integer_layers import HOST_WRITERS
+from support.native import load, sample
+from support.probe_nodes.tiny_encoders import build_tiny
+from support.reference import block_layers, quantize_state
+
+pytestmark = pytest.mark.usefixtures("like_a_prompt")
+
+each_kind = pytest.mark.parametrize("writer", [reference.comfy_fp8, HOST_WRITERS["int8"]], ids=["fp8", "int8"])
+
+
+@pytest.fixture
+def saved(tmp_path):
+    def save(state):
+        save_file(state, tmp_path / "q.safetensors")
+        return tmp_path / "q.safetensors"
+
+    return save
+
+
+def warnings(path):
+    return [notice.message for notice in latest_report(str(path), Options()).warnings]
+
+
+@each_kind
+@pytest.mark.parametrize("prefix", ["", "model.diffusion_model."])
+@pytest.mark.parametrize("name", ["blocks.0.self_attn.gate", "adapter.proj"])
+def test_a_quantized_layer_that_the_model_has_no_place_for(saved, writer, prefix, name):
+    state = models.wan(blocks=1)
+    stored, _ = quantize_state(state | {f"{name}.weight": torch.randn(16, 16)}, [writer], [*block_layers(state), name])
+    with pytest.raises(CheckpointError, match=rf"q\.safetensors, layer {prefix}{name}: .*no place for it"):
+        load(saved({prefix + key: value for key, value in stored.items()}))
+
+
+@each_kind
+def test_a_tensor_beside_codes_that_the_model_has_no_place_for(saved, writer):
+    stored, _ = quantize_state(models.wan(blocks=1), [writer])
+    with pytest.raises(CheckpointError, match=r"layer blocks\.0\.ffn\.0: Its tensor gain has no place"):
+        load(saved(stored | {"blocks.0.ffn.0.gain": torch.ones(256)}))
+
+
+@each_kind
+def test_a_layer_of_the_wrong_shape(saved, writer):
+    state = models.wan() | {"blocks.1.ffn.2.weight": torch.randn(128, 320)}
+    with pytest.raises(CheckpointError, match=r"layer blocks\.1\.ffn\.2: .*128x320.*128x256"):
+        load(saved(quantize_state(state, [writer])[0]))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float8_e4m3fn])
+def test_a_part_without_scales_that_comfyui_does_not_build_is_reported(saved, dtype):
+    path = saved(quantize_state(models.wan(blocks=1))[0] | {"adapter.proj.weight": (torch.randn(16, 16) / 9).to(dtype)})
+    model = load(path)
+    (warning,) = warnings(path)
+    assert warning.startswith("adapter.proj.weight: not loaded") and sample(model).isfinite().all()
+
+
+def test_the_other_parts_of_a_checkpoint_and_parts_that_never_run_are_no_fault(saved):
+    state = models.wan(blocks=1) | {"fps_projection.0.weight": torch.randn(16, 16)}
+    state = {f"model.diffusion_model.{key}": value for key, value in state.items()} | {"vae.a.weight": torch.ones(8, 8)}
+    layers = [key.removesuffix(".weight") for key, value in state.items() if value.dim() == 2]
+    path = saved(quantize_state(state, [reference.comfy_fp8], layers)[0])
+    model = load(path)
+    assert warnings(path) == [] and sample(model).isfinite().all()
+
+
+def test_a_block_that_lacks_a_layer_is_refused(saved):
+    state = {key: value for key, value in models.wan().items() if key != "blocks.1.cross_attn.o.weight"}
+    with pytest.raises(CheckpointError, match=r"not found: .*blocks\.1\.cross_attn\.o\.weight"):
+        load(saved(quantize_state(state)[0]))
+
+
+def test_any_other_layer_that_the_file_lacks_stops_the_run(saved):
+    state = {key: value for key, value in models.wan(blocks=1).items() if key != "time_embedding.2.weight"}
+    model = load(saved(quantize_state(state)[0]))
+    with pytest.raises(CheckpointError, match=r"layer time_embedding\.2: The model runs this layer"):
+        sample(model)
+
+
+@each_kind
+def test_a_text_encoders_stray_layer_fails_and_its_unused_parts_do_not(saved, monkeypatch, writer):
+    def load_with(name):
+        state = models.clip_l() | {f"{name}.weight": torch.randn(16, 16)}
+        layers = [name, "text_model.encoder.layers.0.mlp.fc1"]
+        path = str(saved(quantize_state(state, [writer], layers)[0]))
+        return load_text_encoder([path], "stable_diffusion", False, Options()), latest_report(path, Options())
+
+    monkeypatch.setattr(comfy.sd.CLIP, "__init__", build_tiny)
+    with pytest.raises(CheckpointError, match=r"layer text_model\.encoder\.layers\.0\.mlp\.fc3: .*no place for it"):
+        load_with("text_model.encoder.layers.0.mlp.fc3")
+    _, report = load_with("vision_model.encoder.layers.0.mlp.fc1")
+    assert any(line.startswith("vision_model.encoder.layers.0.mlp.fc1: no part of") for line in report.evidence)
+
+
+def test_the_header_alone_tells_a_diffusion_model_from_any_other_file(saved):
+    for state in (models.wan(blocks=1), to_diffusers(models.flux())):
+        file_kinds.check_diffusion_model(read_file(str(saved(state)), Options()))
+    with pytest.raises(CheckpointError, match=r"does not recognise a diffusion model in it\. Pick"):
+        file_kinds.check_diffusion_model(read_file(str(saved({"body.0.weight": torch.ones(4, 4)})), Options()))
