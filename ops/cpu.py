@@ -1,4 +1,4 @@
-"""The CPU route: decodes a panel of rows, multiplies it, and moves on, never holding the whole float weight."""
+"""The CPU kernel: decodes a panel of rows, multiplies it, and moves on, never holding the whole float weight."""
 
 from collections.abc import Callable
 from functools import cache

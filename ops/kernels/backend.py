@@ -89,7 +89,7 @@ class Backend:
     expand: Callable[[PackedWeight], tuple[torch.Tensor, torch.Tensor]]  # To [N, K] e4m3 bytes and [N, 1] scales.
     quantize: Callable[[torch.Tensor, InputSpec], Activations]
     # (y, rows, columns, bias, dtype): `y * rows * columns + bias` in y's own memory, as a dtype of the same width.
-    rescale: Callable[[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor | None, torch.dtype], torch.Tensor]
+    rescale: Callable[[torch.Tensor, torch.Tensor, torch.Tensor | None, torch.Tensor | None, torch.dtype], torch.Tensor]
     # (call, balance): its weight over `balance` [K], rotated and padded. It folds a long call's branch in, if it can.
     to_int8: Callable[[Call[PackedWeight], torch.Tensor | None], Int8Weight]
     # (weight, change, peaks): their sum on a coarser grid. `peaks` [N, 1] bound the change's rows.

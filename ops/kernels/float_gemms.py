@@ -88,13 +88,13 @@ def input_spec(weight: PackedWeight, format: Format, shape: Shape) -> InputSpec:
 
 def _fp8_input(
     x: torch.Tensor, weight: PackedWeight, shape: Shape, backend: Backend
-) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    """e4m3 codes, and the scales of the product's rows, [M or 1, 1], and of its columns, [1, N padded]."""
-    spec, outputs = input_spec(weight, FP8, shape), roundup(len(weight.qdata), ALIGNMENT)
-    if spec.scaling is Scaling.TOKEN and weight.scale.numel() == 1:  # Spreading it over the columns takes a launch.
-        spec, columns = spec._replace(given=weight.scale), constant(1.0, (1, outputs), torch.float32, x.device)
-    else:
-        columns = output_scales(weight, outputs)
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]:
+    """e4m3 codes, and the scales of the product's rows, [M or 1, 1], and of its columns, [1, N padded] or none."""
+    spec, columns = input_spec(weight, FP8, shape), None
+    if spec.scaling is not Scaling.TOKEN or weight.scale.numel() > 1:
+        columns = output_scales(weight, roundup(len(weight.qdata), ALIGNMENT))
+    elif weight.scheme.format.stores_float_scale:
+        spec = spec._replace(given=weight.scale)  # In the tokens' scales it costs no launch and no pass.
     codes, rows, _ = backend.quantize(x, spec)
     return codes.view(E4M3), rows, columns
 
@@ -119,6 +119,8 @@ def fp8_rowwise(x: torch.Tensor, weight: PackedWeight, bias: torch.Tensor | None
     codes = fp8_codes(weight)
     outputs, inputs = codes.shape
     x_codes, rows, columns = _fp8_input(x, weight, (len(x), inputs), backend)
+    if columns is None:
+        columns = constant(1.0, (1, outputs), torch.float32, x.device)
     # Some versions check the stride of an axis of length 1 too, and `view` sets it.
     scales = aligned(rows.expand(len(x), 1)).view(-1).view(-1, 1), columns.view(-1).view(1, -1)
     if bias is None and x.dtype != torch.bfloat16:  # Some versions take the output's type from the bias.
