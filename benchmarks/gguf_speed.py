@@ -83,6 +83,8 @@ def speedup(operations, gpu, triton, name, loras, arguments):
         theirs = launches(their_block(operations, name, file, loras), name, calls)
     with ours.running_on(Machine.usual(gpu, triton)) as calls, ours.assuming(balanced=arguments.balanced):
         own = launches(ours.our_block(BLOCKS[name], file, DTYPES[name], loras), name, calls)
+    if not any(launch.unit == "int8" for launch in own):
+        raise RuntimeError("Our block ran no INT8 GEMM, so this would not be an estimate of the default kernel.")
     if arguments.breakdown:
         print_breakdown(f"{name}, {loras} LoRAs, theirs", gpu, theirs)
         print_breakdown(f"{name}, {loras} LoRAs, ours, triton={triton}", gpu, own)
