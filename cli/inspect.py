@@ -13,7 +13,7 @@ _OPTIONS = {
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("path", help="a safetensors file, a shard index or a folder")
+    parser.add_argument("path", help="a safetensors or GGUF file, a shard index or a folder")
     parser.add_argument("--layers", action="store_true", help="list every layer")
     parser.add_argument("--json", action="store_true", help="print the whole report as JSON")
     for name, summary in _OPTIONS.items():
