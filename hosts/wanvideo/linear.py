@@ -8,13 +8,17 @@ from typing import Any
 import torch
 from comfy_kitchen.tensor import QuantizedTensor
 
+from ...ops.tensor.custom_ops import dequantize
 from ...ops.tensor.layout import as_parameter, is_packed
-from ..bypass import Watched
+from ...ops.tensor.writes import LazyFloats
 from ..layer import PackedLayer
 from .internals.model import is_offloading
 
 
-class WanLinear(Watched, PackedLayer, torch.nn.Linear):  # type: ignore[override]
+class WanLinear(PackedLayer, torch.nn.Linear):
+    is_in_pass = False
+    multiplied_by_hand = False  # For the report: such a use gets no fast kernel.
+
     def __init__(
         self, source: torch.Tensor, has_bias: bool, pre_quant_scale: torch.Tensor | None, step: torch.Tensor
     ) -> None:
@@ -35,13 +39,34 @@ class WanLinear(Watched, PackedLayer, torch.nn.Linear):  # type: ignore[override
 
     @property
     def source(self) -> torch.Tensor:
-        """The weight where it was loaded, usually still mapped from the file. `weight` is where it runs."""
+        """The weight where it was loaded, usually still mapped from the file. `own_weight` is where it runs."""
         return self._source[0]
 
     @property
     def own_weight(self) -> Any:
-        """To compute with `weight` instead is to bypass the layer, and is reported."""
         return self._parameters["weight"]
+
+    @property
+    def weight(self) -> Any:  # type: ignore[override]
+        """During a pass it has the LoRAs and the file's corrections in it, for packs that multiply by it themselves."""
+        if "weight" not in self._parameters:
+            raise AttributeError("weight")
+        if not self.is_in_pass or not self.is_more_than_its_weight:
+            return self.own_weight
+        if torch.compiler.is_compiling():  # The compiler drops this if only its dtype is used.
+            return self._whole_weight()
+
+        def compute() -> torch.Tensor:
+            self.multiplied_by_hand = True
+            return self._whole_weight()
+
+        return LazyFloats(self.own_weight, compute)
+
+    def _whole_weight(self) -> torch.Tensor:
+        """[N, K]: what the layer makes of the identity, whatever its patches are."""
+        values = dequantize(self.own_weight)
+        identity = torch.eye(self.in_features, dtype=values.dtype, device=values.device)
+        return self.run(identity, values, None, self.step).t()
 
     @property
     def shape(self) -> tuple[int, int]:

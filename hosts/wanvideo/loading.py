@@ -148,13 +148,14 @@ class _Files:
     def check_leftovers(self, shown: StateDict, transformer: torch.nn.Module) -> list[Notice]:
         """The wrapper asks only for what its model has, and would sample without the rest.
 
-        A quantized weight, or a part of a linear layer, is an error. The wrapper does without some other tensors of
-        published models, such as FLF2V's `img_emb.emb_pos`, so those are a warning.
+        A weight that the file has quantized, or a part of a linear layer, is an error. The wrapper does without some
+        other tensors of published models, such as FLF2V's `img_emb.emb_pos`, so those are a warning.
         """
         linear = {name for name, module in transformer.named_modules() if isinstance(module, torch.nn.Linear)}
         keys = [key for key in internals.keys_without_a_place(transformer, shown) if shown[key] in self.origins]
         for key in keys:
-            if shown[key].is_meta or key.rpartition(".")[0] in linear:
+            is_declared = shown[key].is_meta and self.options.quantize == "none"
+            if is_declared or key.rpartition(".")[0] in linear:
                 checkpoint, stored = self.origins[shown[key]]
                 cause = f"The model that WanVideoWrapper builds from this file has no place for {shortened(stored)}."
                 remedy = "Update the wrapper, or use Load FP8/NVFP4 Model with ComfyUI's own samplers."
@@ -193,6 +194,8 @@ def _take_over(patcher: Any, files: _Files, resting_device: torch.device) -> Rep
             tensors[key] = shown[key].to(resting_device)
         progress(len(tensors), len(keys))
 
+    if internals.has_control_lora(patcher):
+        internals.add_control_input(patcher, tensors)
     if unpacked:
         message = (
             f"The wrapper does not run {len(unpacked)} of the quantized weights as linear layers, so they were "

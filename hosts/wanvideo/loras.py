@@ -9,7 +9,7 @@ import torch
 from comfy_kitchen.tensor import QuantizedTensor
 
 from ...ops.tensor.layout import merge_into_tensor
-from ..comfyui.adapters import Patch, has_effect, kind
+from ..comfyui.adapters import Patch, has_effect, is_tagged, kind
 from ..comfyui.patches import attach, is_plain_lora, patched
 from .internals.model import follows_file_dtype
 from .linear import WanLinear
@@ -36,11 +36,17 @@ def _has_dora(patches: Sequence[Patch]) -> bool:
     return any(kind(patch) == "DoRA" for patch in patches)
 
 
-def diff_fits(patch: Patch, shape: torch.Size) -> bool:
-    """False only for a full-size diff that cannot be added to a tensor of this shape."""
+def fits_tensor(patch: Patch, shape: torch.Size) -> bool:
+    """False for a diff, or a convolution's LoRA, of another shape. ComfyUI would only log a line for it."""
     value, offset = patch[1], patch[3]
-    is_diff = isinstance(value, tuple) and isinstance(value[0], str) and value[0] == "diff" and len(value[1]) == 1
-    return not is_diff or offset is not None or value[1][0].shape == shape
+    if offset is not None:
+        return True
+    if is_tagged(patch, "diff") and len(value[1]) == 1:
+        return bool(value[1][0].shape == shape)
+    if len(shape) > 2 and getattr(value, "name", "") == "lora":
+        up, down, _, mid, *_ = value.weights
+        return mid is not None or len(up) * down[0].numel() == shape.numel()
+    return True
 
 
 @dataclass(frozen=True)
@@ -92,7 +98,7 @@ class Loras:
             return source
         layer.lora_note = "merged and re-quantized"
         if key not in self._merged or not _are_same(self._merged[key].patches, patches):
-            self._merged[key] = _Patched(patches, self._requantized(key, layer, source, patches))
+            self._merged[key] = _Patched(patches, self._requantize(key, layer, source, patches))
         return self._merged[key].tensor
 
     def go_to_step(self, transformer: torch.nn.Module, step: int) -> None:
@@ -120,7 +126,7 @@ class Loras:
     def _fold(self, key: str, source: torch.Tensor, patches: Sequence[Patch]) -> torch.Tensor:
         return patched(key, _at_step(patches, self._step_now), source.to(self.device, torch.float32, copy=True))
 
-    def _requantized(self, key: str, layer: WanLinear, source: torch.Tensor, patches: Sequence[Patch]) -> torch.Tensor:
+    def _requantize(self, key: str, layer: WanLinear, source: torch.Tensor, patches: Sequence[Patch]) -> torch.Tensor:
         weight = source.to(self.device)
         values = patched(key, _at_step(patches, 0), layer.values(weight, torch.float32))
         return merge_into_tensor(layer.without_low_rank(values), weight, layer.pre_quant_scale).to(source.device)

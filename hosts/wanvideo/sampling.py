@@ -21,7 +21,6 @@ from ...loaders.files.stamps import FileStamp, check_unchanged
 from ...loaders.options import Options
 from ...ops.select import selector
 from .. import model_reports
-from ..bypass import watch
 from ..comfyui.adapters import Patch
 from ..comfyui.internals import when_cloned
 from ..comfyui.precise_steps import place_in_schedule
@@ -30,7 +29,7 @@ from .internals import model as internals
 from .internals import sampler
 from .internals.passes import Pass, surround_passes
 from .linear import WanLinear
-from .loras import Loras, diff_fits
+from .loras import Loras, fits_tensor
 
 logger = logging.getLogger(__name__)
 
@@ -82,7 +81,6 @@ class SharedModel:
         self._summary = ""
         self._first_key, *_, self._last_key = internals.loading_order(transformer)
         surround_passes(transformer, self._during)
-        watch(transformer)
         transformer._register_state_dict_hook(internals.offer_names_to_loras)
 
     def hand_over(self, key: str, source: torch.Tensor, patches: Sequence[Patch]) -> torch.Tensor:
@@ -102,12 +100,20 @@ class SharedModel:
     @contextmanager
     def _during(self, current: Pass) -> Iterator[None]:
         self.loras.go_to_step(current.transformer, sampler.step_of(current.kwargs))
-        with _precise_if_early(current, self._options), self._block_swap.during(current):
-            yield
+        self._mark_layers(in_pass=True)
+        try:
+            with _precise_if_early(current, self._options), self._block_swap.during(current):
+                yield
+        finally:
+            self._mark_layers(in_pass=False)
+
+    def _mark_layers(self, in_pass: bool) -> None:
+        for layer in self.layers.values():
+            vars(layer)["is_in_pass"] = in_pass  # nn.Module's setattr is slow.
 
     def _drop_misfits(self, key: str, source: torch.Tensor, patches: Sequence[Patch]) -> list[Patch]:
-        """Without diffs of another shape. People use T2V LoRAs on I2V models, whose input layer is wider."""
-        fitting = [patch for patch in patches if diff_fits(patch, source.shape)]
+        """Without patches of another shape. People use T2V LoRAs on I2V models, whose input layer is wider."""
+        fitting = [patch for patch in patches if fits_tensor(patch, source.shape)]
         if len(fitting) < len(patches):
             message = f"A LoRA's change to {key} has another shape than that tensor, so it is left out."
             notice = Notice(message, "The LoRA was made for another variant of this model.")

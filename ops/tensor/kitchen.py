@@ -109,6 +109,23 @@ def kitchen_rows(weight: QuantizedTensor, rows: torch.Tensor) -> QuantizedTensor
     return QuantizedTensor(weight._qdata[rows], weight._layout_cls, params)
 
 
+def requantize_kitchen(values: torch.Tensor, like: QuantizedTensor, seed: int) -> QuantizedTensor:
+    """`values` [N, K], rounded stochastically to a weight in the same layout of kitchen's as `like`."""
+    if not _is_awq(like):
+        return like.requantize_from_float(values, scale="recalculate", stochastic_rounding=seed).to(like.dtype)
+    # Kitchen has no quantizer for this one. Its values are (code - 8) * scale + zero, by groups along K.
+    params = like._params
+    groups = values.float().unflatten(1, (-1, params.group_size))
+    low, high = groups.aminmax(dim=2, keepdim=True)
+    scale = ((high - low) / 15).to(params.scale.dtype)
+    zeros = (low + 8 * scale).to(params.zeros.dtype)
+    noise = torch.rand(groups.shape, generator=torch.Generator().manual_seed(seed)).to(groups.device)
+    codes = (((groups - zeros) / scale).nan_to_num_(0) + 8 + noise).clamp_(0, 15).to(torch.uint8).flatten(1)
+    packed = (codes[:, 0::2] | codes[:, 1::2] << 4).view(like._qdata.dtype)
+    scale, zeros = (each.squeeze(2).t().contiguous() for each in (scale, zeros))
+    return QuantizedTensor(packed, like._layout_cls, replace(params, scale=scale, zeros=zeros))
+
+
 def _on_floats(operation: Any, _: QuantizedTensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return operation(*dequantize_args(args), **dequantize_args(kwargs))
 
@@ -149,6 +166,3 @@ def _ensure_registered(layout: str) -> None:
         if not layout.startswith(_EXACT):
             raise
         _register_exact(layout.removeprefix(_EXACT))
-
-
-made_exact = make_exact

@@ -16,6 +16,7 @@ from ..scheme import Scheme
 from . import NAMESPACE
 from .custom_ops import dequantize_op
 from .handlers import register_handlers
+from .kitchen import requantize_kitchen
 from .writes import GuardedTensor
 
 _SEED_BYTES = 4096
@@ -162,8 +163,7 @@ def merge_into(values: torch.Tensor, weight: PackedWeight, pre_quant_scale: torc
 def merge_into_tensor(
     values: torch.Tensor, weight: QuantizedTensor, pre_quant_scale: torch.Tensor | None = None
 ) -> QuantizedTensor:
-    """`merge_into` for a weight in any layout. Kitchen's own are rounded by kitchen."""
+    """`merge_into` for a weight in any layout."""
     if is_packed(weight):
         return wrap(merge_into(values, unwrap(weight), pre_quant_scale), weight.dtype)
-    values, seed = _unsmooth(values, pre_quant_scale), _rounding_seed(weight._qdata)
-    return weight.requantize_from_float(values, scale="recalculate", stochastic_rounding=seed).to(weight.dtype)
+    return requantize_kitchen(_unsmooth(values, pre_quant_scale), weight, _rounding_seed(weight._qdata))

@@ -105,6 +105,23 @@ def read_only(decoded: torch.Tensor) -> torch.Tensor:
     return FloatView(decoded) if type(decoded) is torch.Tensor else decoded
 
 
+class LazyFloats(torch.Tensor):
+    """Read-only values with the shape, dtype and device of `like`, worked out only if something computes with them."""
+
+    compute: Callable[[], torch.Tensor]
+
+    @staticmethod
+    def __new__(cls: type[LazyFloats], like: torch.Tensor, compute: Callable[[], torch.Tensor]) -> LazyFloats:
+        lazy = torch.Tensor._make_wrapper_subclass(cls, like.shape, dtype=like.dtype, device=like.device)
+        lazy.compute = compute
+        return lazy
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        args, kwargs = tree_map_only(cls, lambda lazy: FloatView(lazy.compute()), (args, kwargs or {}))
+        return func(*args, **kwargs)
+
+
 class GuardedTensor(QuantizedTensor):
     """A layer's weight, in any layout. It takes another quantized weight by `copy_` or `.data =`, and no other write.
 
@@ -209,7 +226,7 @@ def _copy(op: Any, target: torch.Tensor, source: torch.Tensor, non_blocking: boo
     if not isinstance(source, QuantizedTensor):
         raise RuntimeError(CANNOT_EDIT)
     # ComfyUI's buffers, which it fills at every call of an offloaded layer.
-    if not isinstance(target, GuardedTensor) or vars(target).pop("_is_blank", False):
+    if not isinstance(target, GuardedTensor) or target.__dict__.pop("_is_blank", False):
         return QuantizedTensor.__torch_dispatch__(op, (), (target, source), {"non_blocking": non_blocking})
     if not have_one_form(target, source):
         raise RuntimeError("Cannot copy between quantized weights of two formats. Use the module's load_state_dict.")

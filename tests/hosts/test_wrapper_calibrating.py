@@ -18,6 +18,7 @@ from support.wrapper import (
     short_graph,
     stand_in_gpu,
     stock_loader,
+    sweep,
     value,
 )
 
@@ -67,7 +68,7 @@ def test_both_loaders_record_every_layer_alike_and_change_no_video(wrapper_serve
         assert {name for name, layer in calibration.items() if layer.sensitivity > 0} == set(block_layers(STATE))
 
 
-@pytest.mark.parametrize("blocks_only", [True, False], ids=["blocks", "whole model"])
+@pytest.mark.parametrize("blocks_only", sweep([True, False], True), ids=["blocks", "whole model"])
 def test_a_compiled_model_is_seen_whole(wrapper_server, pair, blocks_only):
     loader, prefix = our_loader(pair[0], compile_args=["compile", 0]), f"compiled-{blocks_only}"
     nodes = {"compile": compile_settings("cudagraphs", blocks_only)}
@@ -81,6 +82,7 @@ def test_runs_add_up_and_a_cancelled_one_does_not_count(wrapper_server, pair):
     with pytest.raises(PromptFailed, match="interrupted"):
         wrapper_server.sample(graph)
     for runs in (1, 2):
+        graph["sampler"]["inputs"]["seed"] = runs
         wrapper_server.sample(graph)
         assert recorded(wrapper_server, "runs").runs == runs
 
@@ -91,7 +93,7 @@ def test_one_workflow_calibrates_animate_and_converts_it(wrapper_server):
     name = wrapper_server.add_model("animate-to-convert.safetensors", state)
     embeds = I2V_EMBEDS | {"pose_latents": randn(1, 16, 1, 8, 8), "face_pixels": randn(1, 3, 1, 512, 512)}
     graph = short_graph(our_loader(name), calibrate("animate", rank_layers=False), blocks=6, embeds=embeds, steps=1)
-    links = {"calibration": ["model", 1], "after": ["sampler", 0]}
+    links = {"calibration": ["model", 1], "after": ["sampler", 0], "wait_for_runs": 1}
     graph["convert"] = node("QuantLoaderConvert", model_name=name, format="nvfp4", output_name="", **links)
 
     report = wrapper_server.run(graph)["convert"]["text"][0]

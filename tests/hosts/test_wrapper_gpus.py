@@ -21,6 +21,7 @@ from support.wrapper import (
     short_graph,
     stand_in_gpu,
     stock_loader,
+    sweep,
 )
 
 STATE = wan_variants.t2v(1, ffn=192)  # One shape for all layers, so that each kernel is checked once.
@@ -113,7 +114,7 @@ LAST_THREE_STEPS = {
 }
 
 
-@pytest.mark.parametrize("way", LAST_THREE_STEPS)
+@pytest.mark.parametrize("way", sweep(LAST_THREE_STEPS, "start_step", "both"))
 def test_a_second_sampler_goes_on_counting(wrapper_server, nvfp4, way):
     nodes, inputs = LAST_THREE_STEPS[way]
     precise, state = precise_passes(wrapper_server, our_loader(nvfp4, precise_steps=0.6), nodes, steps=5, **inputs)
@@ -129,6 +130,7 @@ def test_the_default_does_not_slow_four_steps(wrapper_server, nvfp4):
     assert precise_passes(wrapper_server, our_loader(nvfp4), steps=4)[0] == [False] * 4
 
 
+@pytest.mark.release
 def test_precise_steps_compile_nothing_anew(wrapper_server, nvfp4):
     before = precise_passes(wrapper_server, our_loader(nvfp4), steps=1)[1]["graphs"]
     loader = our_loader(nvfp4, precise_steps=0.5, compile_args=["compile", 0])

@@ -13,6 +13,7 @@ from support.wrapper import (
     I2V_EMBEDS,
     T2V_EMBEDS,
     add_pair,
+    compile_settings,
     lora_select,
     our_loader,
     randn,
@@ -20,6 +21,7 @@ from support.wrapper import (
     sampler,
     short_graph,
     stock_loader,
+    sweep,
     value,
 )
 
@@ -63,7 +65,7 @@ def pair(wrapper_server):
     return Pair(wrapper_server, "for-loras", MIXED_AND_SMOOTHED)
 
 
-@pytest.mark.parametrize("format", WRITERS)
+@pytest.mark.parametrize("format", sweep(WRITERS, "nvfp4"))
 def test_full_effect_in_every_format_with_the_kernel_on(wrapper_server, format):
     pair = Pair(wrapper_server, f"effect-{format}", [WRITERS[format]])
     for share in (0.001, 0.01, 0.05):
@@ -74,7 +76,7 @@ def test_full_effect_in_every_format_with_the_kernel_on(wrapper_server, format):
         assert calls == CALLS and state["report"]["loras"] == {"side branch": 20}
 
 
-@pytest.mark.parametrize("merge", [True, False])
+@pytest.mark.parametrize("merge", sweep([True, False], True))
 def test_several_loras_with_alpha_negative_and_zero_strength(pair, merge):
     names = [pair.add_lora(f"multi{n}", models.lora(STATE, 0.02, 2 + n, alpha=n or None, seed=n)) for n in range(3)]
     slots = zip([*names, "none", "none"], [1.0, -0.7, 0.0, 1.0, 1.0], strict=True)
@@ -122,7 +124,7 @@ def after_a_plain_lora(pair, kind, strength=0.8):
     return {"plain": plain, "lora": lora_select(name, strength, prev_lora=["plain", 0])}
 
 
-@pytest.mark.parametrize("kind", ON_THE_KERNEL)
+@pytest.mark.parametrize("kind", sweep(ON_THE_KERNEL, "LoRA", "LoHa with DoRA by columns"))
 def test_every_kind_of_lora_keeps_the_kernel(pair, kind):
     nodes = after_a_plain_lora(pair, kind)
     expected = pair.twin_with(nodes)
@@ -132,7 +134,7 @@ def test_every_kind_of_lora_keeps_the_kernel(pair, kind):
     assert all(note.startswith("side branch") for note in state["report"]["loras"])
 
 
-@pytest.mark.parametrize("kind", ["LoHa of high rank", "full-size diff"])
+@pytest.mark.parametrize("kind", sweep(["LoHa of high rank", "full-size diff"], "full-size diff"))
 def test_patches_with_no_side_branch_are_right_and_reported(pair, kind):
     nodes = after_a_plain_lora(pair, kind)
     expected = pair.twin_with(nodes)
@@ -228,6 +230,7 @@ def test_merge_mode_needs_no_branch_and_can_be_undone(wrapper_server):
     assert torch.equal(wrapper_server.sample(short_graph(our_loader(pair.name, **options)))[0], pair.base)
 
 
+@pytest.mark.release
 def test_merge_mode_allows_for_pre_quant_scale(wrapper_server):
     pair = Pair(wrapper_server, "merging-smoothed", [reference.smoothed_nvfp4])
     nodes = {"lora": lora_select(pair.add_lora("merging-smoothed", models.lora(STATE, 1.0)))}
@@ -263,21 +266,38 @@ def test_unianimate_lora(pair):
 
 
 def test_loras_that_cannot_apply_say_so(pair):
-    control = {f"diffusion_model.patch_embedding.lora_{part}.weight": torch.zeros(4, 4) for part in "AB"}
-    with pytest.raises(PromptFailed, match="control LoRA cannot run on a quantized model"):
-        pair.in_loader({"lora": lora_select(pair.add_lora("control", control))})
-
     other_size = pair.add_lora("other-size", models.lora(wan_variants.t2v(dim=96)))
     with pytest.raises(PromptFailed, match=r"does not fit layer blocks\.0\..*another model"):
         pair.through_set_loras({"lora": lora_select(other_size, merge=False)})
     assert torch.equal(pair.server.sample(short_graph(our_loader(pair.name)))[0], pair.base)
 
-    for_i2v = pair.add_lora("for-i2v", {"diffusion_model.patch_embedding.diff": torch.ones(192, 36, 1, 2, 2)})
-    latent, _, state = pair.in_loader({"lora": lora_select(for_i2v)})
-    (warning,) = state["report"]["warnings"]
-    assert "patch_embedding.weight has another shape" in warning["message"] and torch.equal(latent, pair.base)
+    for_i2v = {"patch_embedding.diff": torch.ones(192, 36, 1, 2, 2)}
+    factors = {
+        "patch_embedding.lora_up.weight": torch.ones(192, 4),
+        "patch_embedding.lora_down.weight": torch.ones(4, 144),
+    }
+    for index, tensors in enumerate((for_i2v, factors)):
+        name = pair.add_lora(f"for-i2v-{index}", {f"diffusion_model.{key}": each for key, each in tensors.items()})
+        latent, _, state = pair.in_loader({"lora": lora_select(name)})
+        (warning,) = state["report"]["warnings"]
+        assert "patch_embedding.weight has another shape" in warning["message"] and torch.equal(latent, pair.base)
 
 
+def test_a_control_lora_has_its_effect(pair):
+    tensors = models.Builder(10)
+    tensors.tensor("diffusion_model.patch_embedding.lora_A.weight", 4, 32, 1, 2, 2, std=0.1)
+    tensors.tensor("diffusion_model.patch_embedding.lora_B.weight", 192, 4, 1, 1, 1, std=0.1)
+    reshape = {"diffusion_model.patch_embedding.reshape_weight": torch.tensor([192, 32, 1, 2, 2])}
+    nodes = {"lora": lora_select(pair.add_lora("control", tensors.state | reshape | models.lora(STATE, 0.1)))}
+    control = {"control_images": randn(16, 2, 8, 8)}
+    embeds = T2V_EMBEDS | {"control_embeds": control}
+    with pytest.raises(PromptFailed, match="control LoRA has to stay on for every step"):
+        pair.in_loader(nodes, embeds=T2V_EMBEDS | {"control_embeds": control | {"end_percent": 0.1}})
+    latent, calls, _ = pair.in_loader(nodes, embeds=embeds)
+    assert pair.effect_error(latent, pair.twin_with(nodes, embeds=embeds)) < 1e-3 and calls == CALLS
+
+
+@pytest.mark.release
 def test_a_lora_under_animates_own_names_for_its_face_fusers(wrapper_server):
     state = wan_variants.animate()
     name, _ = add_pair(wrapper_server, "animate-lora", state, [reference.comfy_fp8])
@@ -298,15 +318,20 @@ def test_a_lora_under_animates_own_names_for_its_face_fusers(wrapper_server):
     assert torch.equal(run("fuser-loader.safetensors", original, our_loader(name, **LORA)), expected)
 
 
-def test_a_layer_that_another_node_bypasses_is_reported(pair):
-    nodes = {"lora": lora_select(pair.add_lora("bypassed", models.lora(STATE)), merge=False)}
-    loader, by_hand = our_loader(pair.name, activations="static"), node("ProbeWanByHand", layer="blocks.0.self_attn.q")
-    harmless = sample_and_look(pair.server, short_graph(loader, by_hand))[2]
-    (warning,) = sample_and_look(pair.server, short_graph(loader, by_hand, SET_LORAS, nodes=nodes))[2]["report"][
-        "warnings"
-    ]
-    assert not harmless["report"]["warnings"]
-    assert "blocks.0.self_attn.q directly" in warning["message"] and warning["message"] in pair.server.log
+@pytest.mark.parametrize("compiled", sweep([{}, {"compile_args": ["compile", 0]}], {}), ids=["eager", "compiled"])
+def test_a_node_that_multiplies_by_the_weight_itself_gets_the_loras_and_the_smoothing(pair, compiled):
+    kinds = {"blocks.0.self_attn.o": "LoRA", "blocks.0.ffn.0": "DoRA", "text_embedding.2": "LoRA"}
+    tensors = {key: t for layer, kind in kinds.items() for key, t in lora_file(kind, STATE, [layer]).items()}
+    nodes = {"lora": lora_select(pair.add_lora(f"bypassed-{len(compiled)}", tensors))}
+    by_hand = [node("ProbeWanByHand", layer=layer) for layer in kinds]
+    graph = {"nodes": nodes | {"compile": compile_settings("cudagraphs")}, "blocks": 1}
+    expected, _ = pair.server.sample(short_graph(stock_loader(pair.twin, **LORA), **graph))
+    latent, calls, state = sample_and_look(
+        pair.server, short_graph(our_loader(pair.name, **LORA, **compiled), *by_hand, **graph)
+    )
+    assert relative_error(latent, expected) < 1e-5 and calls == 2 * 8
+    off_kernel = {layer["name"] for layer in state["report"]["layers"] if layer["fallback"] and layer["lora"]}
+    assert off_kernel == ({"text_embedding.2"} if compiled else set(kinds))
 
 
 def test_a_weight_that_the_wrapper_multiplies_by_hand_has_its_smoothing_and_its_lora(wrapper_server):
@@ -328,12 +353,14 @@ def test_a_weight_that_the_wrapper_multiplies_by_hand_has_its_smoothing_and_its_
     assert relative_error(latent, expected) < relative_error(without, expected) / 100
 
 
-def test_svdquants_term_is_always_there(wrapper_server):
-    pair = Pair(wrapper_server, "svdquant", [modelopt_svdquant])
+@pytest.mark.parametrize("kind", sweep(["LoRA", "DoRA", "full-size diff", "merged"], "DoRA"))
+def test_svdquants_term_is_always_there(wrapper_server, kind):
+    pair = Pair(wrapper_server, f"svdquant {kind}", [modelopt_svdquant])
     assert relative_error(pair.base, pair.twin_base) < 1e-5
-    for kind, calls in (("LoRA", CALLS), ("DoRA", CALLS), ("full-size diff", 0)):
-        nodes = {"lora": lora_select(pair.add_lora(f"svdquant {kind}", lora_file(kind, STATE)))}
-        latent, counted, _ = pair.in_loader(nodes)
-        assert relative_error(latent, pair.twin_with(nodes)) < 1e-5 and counted == calls
-    nodes = {"lora": lora_select(pair.add_lora("svdquant merged", models.lora(STATE, 1.0)))}
-    assert pair.effect_error(pair.in_loader(nodes, {"lora_mode": "merge"})[0], pair.twin_with(nodes)) < 0.3
+    if kind == "merged":
+        nodes = {"lora": lora_select(pair.add_lora("svdquant merged", models.lora(STATE, 1.0)))}
+        assert pair.effect_error(pair.in_loader(nodes, {"lora_mode": "merge"})[0], pair.twin_with(nodes)) < 0.3
+        return
+    nodes = {"lora": lora_select(pair.add_lora(f"svdquant {kind}", lora_file(kind, STATE)))}
+    latent, calls, _ = pair.in_loader(nodes)
+    assert relative_error(latent, pair.twin_with(nodes)) < 1e-5 and calls == (0 if kind == "full-size diff" else CALLS)

@@ -6,6 +6,7 @@ import torch
 from support import models, reference, wan_variants
 from support.reference import WRITERS, quantize_state, relative_error
 from support.server import PromptFailed, node
+from support.wan_variants import matrices
 from support.wrapper import (
     I2V_EMBEDS,
     VACE_EMBEDS,
@@ -16,15 +17,12 @@ from support.wrapper import (
     sampler,
     short_graph,
     stock_loader,
+    sweep,
     value,
     wrapper_graph,
 )
 
 TOLERANCE = 1e-4
-
-
-def matrices(state):
-    return [key.removesuffix(".weight") for key, t in state.items() if key.endswith(".weight") and t.dim() == 2]
 
 
 def check_against_twin(server, files, expected_calls, ours=None, theirs=None, **graph):
@@ -52,14 +50,16 @@ def test_a_whole_mixed_model_beside_the_stock_loader(wrapper_server):
     assert torch.equal(after, before) and not calls
 
 
-@pytest.mark.parametrize("writer", [*WRITERS.values(), reference.plain_fp8, reference.smoothed_nvfp4])
+@pytest.mark.parametrize(
+    "writer", sweep([*WRITERS.values(), reference.plain_fp8, reference.smoothed_nvfp4], reference.plain_fp8)
+)
 def test_every_layer_in_one_format(wrapper_server, writer):
     state = wan_variants.t2v()
     files = add_pair(wrapper_server, f"all-{writer.__name__}", state, [writer], matrices(state))
     check_against_twin(wrapper_server, files, 2 * len(matrices(state)))
 
 
-@pytest.mark.parametrize("writer", [reference.comfy_nvfp4, reference.comfy_mxfp8])
+@pytest.mark.parametrize("writer", sweep([reference.comfy_nvfp4, reference.comfy_mxfp8], reference.comfy_nvfp4))
 def test_padded_weights_do_not_size_the_model(wrapper_server, writer):
     files = add_pair(wrapper_server, f"padded-{writer.__name__}", wan_variants.t2v(dim=72, ffn=40), [writer])
     _, state = check_against_twin(wrapper_server, files, 40)
@@ -67,8 +67,9 @@ def test_padded_weights_do_not_size_the_model(wrapper_server, writer):
     assert shapes["blocks.1.self_attn.k"] == [72, 72] and shapes["blocks.1.ffn.2"] == [72, 40]
 
 
-@pytest.mark.parametrize(("precision", "limit"), [("bf16", 2e-2), ("fp16", 3e-3), ("fp16_fast", 3e-3)])
-def test_16_bit_base_precision_is_as_close_to_float32_as_the_twin_is(wrapper_server, precision, limit):
+@pytest.mark.parametrize("precision", sweep(["bf16", "fp16", "fp16_fast"], "bf16"))
+def test_16_bit_base_precision_is_as_close_to_float32_as_the_twin_is(wrapper_server, precision):
+    limit = 2e-2 if precision == "bf16" else 3e-3
     quantized, twin = add_pair(wrapper_server, "precision", wan_variants.t2v())
     exact, _ = wrapper_server.sample(short_graph(stock_loader(twin)))
     stock, _ = wrapper_server.sample(short_graph(stock_loader(twin, base_precision=precision)))
@@ -84,6 +85,7 @@ def test_i2v_on_the_main_device(wrapper_server):
     check_against_twin(wrapper_server, files, 2 * len(matrices(state)), on_main, embeds=I2V_EMBEDS)
 
 
+@pytest.mark.release
 def test_5b(wrapper_server):
     """The wrapper knows it by its width of 3072. One block, widened from a small one, keeps it cheap."""
     state = {}
@@ -122,7 +124,7 @@ def test_animate_with_renamed_fusers_and_weights_that_are_not_linear_layers(wrap
     assert "5 of the quantized weights" in warning["message"] and "motion_encoder.enc.fc.0" in warning["message"]
 
 
-@pytest.mark.parametrize("main_is_quantized", [True, False])
+@pytest.mark.parametrize("main_is_quantized", sweep([True, False], False))
 def test_vace_in_another_format_than_the_main_model(wrapper_server, main_is_quantized):
     main = add_pair(wrapper_server, "vace-main", wan_variants.t2v(), [reference.musubi_block])
     extra = add_pair(wrapper_server, "vace", wan_variants.vace(), [reference.smoothed_nvfp4])
@@ -171,6 +173,7 @@ def test_fantasy_talking_and_portrait_add_their_layers(wrapper_server):
     assert relative_error(latent, plain) > 0.01
 
 
+@pytest.mark.release
 def test_high_and_low_noise_models_in_one_graph(wrapper_server):
     high = add_pair(wrapper_server, "high", wan_variants.t2v(), [reference.comfy_nvfp4])
     low = add_pair(wrapper_server, "low", wan_variants.t2v(seed=7), [reference.deepseek_tiles])
@@ -210,6 +213,7 @@ def int8(weight):
     return {"weight": codes, "weight_scale": scale, "comfy_quant": declaration}, codes * scale
 
 
+@pytest.mark.release
 def test_int8_layers_keep_kitchens_kernel_and_take_loras(wrapper_server):
     state = wan_variants.t2v()
     name, twin = add_pair(wrapper_server, "with-int8", state, [reference.comfy_fp8, int8])
@@ -265,6 +269,52 @@ def test_refusals_give_the_reason(wrapper_server):
         wrapper_server.sample(short_graph(loader, nodes={"addon": value({"sd": scaled})}))
     with pytest.raises(PromptFailed, match=r"refused\.safetensors.*needs the tensor blocks\.2\."):
         wrapper_server.sample(short_graph(our_loader(quantized), blocks=3))
+
+
+def test_what_finds_no_place_in_the_model_fails_the_load_or_is_named(wrapper_server):
+    state, square = wan_variants.t2v(1), torch.eye(192)
+
+    def sample(name, added, layers=(), **options):
+        quantized, _ = quantize_state(state | added, [reference.comfy_fp8], [*reference.block_layers(state), *layers])
+        loader = our_loader(wrapper_server.add_model(f"{name}.safetensors", quantized), **options)
+        return sample_and_look(wrapper_server, short_graph(loader, blocks=1, steps=1))
+
+    for name in ("second_head.proj", "blocks.0.self_attn.gate"):
+        with pytest.raises(PromptFailed, match=f"layer {name}: .* no place for {name}.weight"):
+            sample(name, {f"{name}.weight": square}, [name])
+    with pytest.raises(PromptFailed, match=r"layer head\.head: .* no place for head\.head\.rotation"):
+        sample("beside-a-layer", {"head.head.rotation": square})
+
+    markers = {"model_type.Wan2_1": torch.zeros(1), "vae.conv1.weight": square.clone()}
+    latent, _, seen = sample("with-more", markers | {"img_emb.emb_pos": square})
+    (warning,) = seen["report"]["warnings"]
+    assert "no place for img_emb.emb_pos, which" in warning["message"] and torch.equal(latent, sample("bare", {})[0])
+
+
+def test_an_extra_model_replaces_a_layer_with_all_its_corrections(wrapper_server):
+    built_in = wan_variants.t2v() | wan_variants.vace()
+    files = add_pair(wrapper_server, "with-vace", built_in, [reference.smoothed_nvfp4])
+    extra = add_pair(wrapper_server, "other-vace", wan_variants.vace(), [reference.comfy_fp8])
+    nodes = {f"extra{n}": node("WanVideoExtraModelSelect", extra_model=name) for n, name in enumerate(extra)}
+    ours, theirs = ({"extra_model": [name, 0]} for name in nodes)
+    check_against_twin(wrapper_server, files, 2 * 32, ours, theirs, embeds=VACE_EMBEDS, nodes=nodes)
+
+
+@pytest.mark.parametrize(
+    ("kind", "tensors", "message"),
+    [
+        ("lora", models.lora(wan_variants.t2v(1)), "It is a LoRA.* Move it to the loras folder"),
+        ("vae", {"decoder.conv_in.weight": torch.ones(4, 4, 3, 3)}, "Pick a diffusion model, not a LoRA, VAE"),
+        ("encoder", models.clip_l(), "It is a text encoder.* goes in text_encoders"),
+        ("flux", models.flux(), "not a Wan model.* use Load FP8/NVFP4 Model"),
+        ("vace", wan_variants.vace(), "an add-on such as VACE.* connect this file to extra_model"),
+    ],
+    ids=lambda each: each if isinstance(each, str) and " " not in each else "",
+)
+def test_a_file_that_is_no_wan_model_is_refused_with_a_remedy(wrapper_server, kind, tensors, message):
+    name = wrapper_server.add_model(f"no-wan-{kind}.safetensors", tensors)
+    with pytest.raises(PromptFailed, match=f"{name}: .*{message}"):
+        wrapper_server.sample(short_graph(our_loader(name)))
 
 
 def test_a_file_that_is_written_over_is_loaded_again(wrapper_server):

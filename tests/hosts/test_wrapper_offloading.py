@@ -17,6 +17,7 @@ from support.wrapper import (
     sample_and_look,
     short_graph,
     stock_loader,
+    sweep,
     value,
 )
 
@@ -37,8 +38,8 @@ def mixed(wrapper_server):
     return name, nodes, expected
 
 
-@pytest.mark.parametrize("from_loader", [True, False])
-@pytest.mark.parametrize("prefetch", [0, 1])
+@pytest.mark.parametrize("from_loader", sweep([True, False], True))
+@pytest.mark.parametrize("prefetch", sweep([0, 1], 1))
 def test_block_swap_moves_payload_and_scales_but_no_lora(wrapper_server, mixed, from_loader, prefetch):
     name, nodes, expected = mixed
     nodes = nodes | {
@@ -84,7 +85,7 @@ def test_loras_come_back_when_a_long_video_reloads_the_weights(wrapper_server, m
     assert relative_error(wrapper_server.sample(graph)[0], expected) < 1e-4
 
 
-@pytest.mark.parametrize("force_offload", [True, False])
+@pytest.mark.parametrize("force_offload", sweep([True, False], False))
 def test_cancelling_during_block_swap_then_queueing_again(wrapper_server, mixed, force_offload):
     name, nodes, expected = mixed
     loader = our_loader(name, block_swap_args=["swap", 0], **WITH_LORA)
@@ -98,6 +99,7 @@ def test_cancelling_during_block_swap_then_queueing_again(wrapper_server, mixed,
     assert relative_error(latent, expected) < 1e-4 and sum(calls.values()) == CALLS
 
 
+@pytest.mark.release
 def test_fullgraph_inductor_with_block_swap_and_a_lora(wrapper_server, mixed):
     name, nodes, expected = mixed
     nodes = nodes | {"swap": block_swap(SWAPPED), "compile": compile_settings("inductor")}
@@ -111,6 +113,7 @@ def test_fullgraph_inductor_with_block_swap_and_a_lora(wrapper_server, mixed):
     assert 0 < graphs[0] == graphs[1]
 
 
+@pytest.mark.release
 def test_compiled_vace_takes_new_loras_schedules_and_lengths(wrapper_server):
     """The cudagraphs backend traces as inductor does, and on a CPU generates no code."""
     state = wan_variants.t2v(1) | wan_variants.vace()
@@ -139,6 +142,7 @@ def test_compiled_vace_takes_new_loras_schedules_and_lengths(wrapper_server):
     assert graphs[0] == graphs[1] < graphs[2]
 
 
+@pytest.mark.release
 def test_every_kind_of_patch_compiles_without_a_break(wrapper_server):
     state = wan_variants.t2v(BLOCKS)
     name, twin = add_pair(wrapper_server, "compiled-lokr", state, [reference.comfy_fp8])
@@ -163,6 +167,7 @@ def test_every_kind_of_patch_compiles_without_a_break(wrapper_server):
     assert seen["graphs"] - before == 1
 
 
+@pytest.mark.release
 def test_compiling_the_whole_model(wrapper_server):
     state = wan_variants.t2v(1)
     name, twin = add_pair(wrapper_server, "compiled-whole", state)
@@ -176,6 +181,7 @@ def test_compiling_the_whole_model(wrapper_server):
     assert relative_error(latent, expected) < 1e-4 and sum(calls.values()) == 20
 
 
+@pytest.mark.release
 def test_scheduled_lokr_and_dora_compile_once(wrapper_server):
     state = wan_variants.t2v(1)
     name, _ = add_pair(wrapper_server, "compiled-dora", state, [reference.comfy_fp8])

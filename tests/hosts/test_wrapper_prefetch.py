@@ -19,6 +19,7 @@ from support.wrapper import (
     short_graph,
     stand_in_gpu,
     stock_loader,
+    sweep,
     value,
 )
 
@@ -94,7 +95,10 @@ def test_by_default_copies_hide_behind_compute_in_the_same_vram(model, expected)
     assert model.waiting(unaided) == pytest.approx(SWAPPED, rel=0.25) and unaided["pinned"] == 0
 
 
-@pytest.mark.parametrize(("swapped", "ahead", "peak"), [(3, 1, 2), (3, 2, 3), (48, 0, 2)])
+@pytest.mark.parametrize(
+    ("swapped", "ahead", "peak"),
+    [pytest.param(3, 1, 2, marks=pytest.mark.release), (3, 2, 3), pytest.param(48, 0, 2, marks=pytest.mark.release)],
+)
 def test_prefetch_blocks_sets_how_far_ahead(model, expected, swapped, ahead, peak):
     swap = block_swap(swapped, prefetch_blocks=ahead, use_non_blocking=True)
     record = model.run(expected, swap=swap)["passes"][-1]
@@ -112,11 +116,12 @@ def test_pins_outlive_force_offload_and_go_when_nothing_is_swapped(model, expect
     assert model.run(expected, swap=block_swap(0))["passes"][0]["pinned"] == 0
 
 
-@pytest.mark.parametrize(
-    ("limit", "reason"),
-    [("driver", "the driver refused"), ("host", "limit for pinned memory"), ("ram", "too little RAM")],
-)
-def test_what_cannot_be_pinned_still_arrives_and_the_run_says_so(model, expected, limit, reason):
+REFUSALS = {"driver": "the driver refused", "host": "limit for pinned memory", "ram": "too little RAM"}
+
+
+@pytest.mark.parametrize("limit", sweep(REFUSALS, "host"))
+def test_what_cannot_be_pinned_still_arrives_and_the_run_says_so(model, expected, limit):
+    reason = REFUSALS[limit]
     model.run(expected, swap=block_swap(0))
     allowed, logged = 0 if limit == "ram" else 1.5 * model.block_bytes, len(model.server.log)
 
@@ -129,7 +134,7 @@ def test_what_cannot_be_pinned_still_arrives_and_the_run_says_so(model, expected
     assert copied_bytes(model.run(expected)["passes"][0]["log"], "pageable") == 0
 
 
-@pytest.mark.parametrize("force_offload", [True, False])
+@pytest.mark.parametrize("force_offload", sweep([True, False], True))
 def test_cancelling_with_a_block_on_its_way(model, expected, force_offload):
     cancel = node("ProbeWanCancel", block=2 if force_offload else 3)
     model.run(expected)
@@ -197,6 +202,7 @@ def test_vace_blocks_are_prefetched_too(wrapper_server):
     assert 0.55 < copied_bytes(without_vace["passes"][-1]["log"], "pinned") / rate < 0.7
 
 
+@pytest.mark.release
 @pytest.mark.parametrize("blocks_only", [True, False], ids=["blocks", "whole model"])
 def test_compiled(wrapper_server, blocks_only):
     name, twin = add_pair(wrapper_server, f"prefetched-{blocks_only}", wan_variants.t2v(3), [reference.comfy_nvfp4])

@@ -1,10 +1,10 @@
-"""FSDP2 in real processes, and the two examples of docs/diffusers.md."""
+"""FSDP2 in real processes, and the two examples of the manual."""
 
 import json
 import re
 import runpy
-import socket
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -16,37 +16,43 @@ from support.paths import ROOT
 from support.reference import relative_error
 from support.tiny_diffusers import build
 
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the loopback interface is named for Linux")
+
 
 def write_examples(folder):
-    """Returns each example's command line."""
+    """Returns the command lines of the manual's two Wan examples: in one process, and sharded."""
     build("Wan").save_pretrained(folder / "wan")
     convert(folder / "wan", folder / "wan.safetensors", format="nvfp4")
-    sources = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "diffusers.md").read_text("utf-8"), re.DOTALL)
-    for index, source in enumerate(sources):
-        (folder / f"example{index}.py").write_text(source, "utf-8")
-    return [[str(folder / name) for name in (f"example{index}.py", "wan", "wan.safetensors")] for index in (0, 1)]
+    manual = "".join(page.read_text("utf-8") for page in sorted((ROOT / "docs").glob("*.md")))
+    sources = [each for each in re.findall(r"```python\n(.*?)```", manual, re.DOTALL) if "prediction = " in each]
+    alone, sharded = sorted(sources, key=lambda source: "fully_shard" in source)
+    (folder / "alone.py").write_text(alone, "utf-8")
+    (folder / "sharded.py").write_text(sharded, "utf-8")
+    return [
+        [str(folder / name) for name in (script, "wan", "wan.safetensors")] for script in ("alone.py", "sharded.py")
+    ]
 
 
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="the loopback interface is named for Linux")
-@pytest.mark.parametrize("ranks", [2, 3])
-def test_every_format_is_sharded_packed_and_keeps_its_kernel(tmp_path, run_python, monkeypatch, ranks):
+def run_ranks(run_python, folder, count, example=()):
+    """Each rank's results. The environment is what torchrun would set."""
     for name, kinds in MIXES.items():
-        write_stack(tmp_path / f"{name}.safetensors", kinds)
-        write_stack(tmp_path / f"{name}.other", kinds, seed=1)
-    alone, sharded = write_examples(tmp_path) if ranks == 2 and not torch.cuda.is_available() else ([], [])
-    launch = ["-m", "torch.distributed.run", f"--nproc-per-node={ranks}", "--master-addr=127.0.0.1"]
-    environment = {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
-    script = ["-m", "support.sharded_rank", tmp_path, *sharded]
-    done = run_python(*launch, f"--master-port={free_port()}", *script, env=environment, timeout=300)
-    assert done.returncode == 0, done.stderr
-    results = [json.loads((tmp_path / f"{rank}.json").read_text()) for rank in range(ranks)]
+        write_stack(folder / f"{name}.safetensors", kinds)
+        write_stack(folder / f"{name}.other", kinds, seed=1)
+    shared = {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": "", "WORLD_SIZE": str(count)}
 
+    def run(rank):
+        environment = shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)}
+        return run_python("-m", "support.sharded_rank", folder, *example, env=environment, timeout=600)
+
+    with ThreadPoolExecutor(count) as pool:
+        for done in pool.map(run, range(count)):
+            assert done.returncode == 0, done.stderr
+    return [json.loads((folder / f"{rank}.json").read_text()) for rank in range(count)]
+
+
+@pytest.mark.parametrize("ranks", [2, pytest.param(3, marks=pytest.mark.release)])
+def test_every_format_is_sharded_packed_and_keeps_its_kernel(tmp_path, run_python, ranks):
+    results = run_ranks(run_python, tmp_path, ranks)
     for name, kinds in MIXES.items():
         model = Stack(len(kinds))
         report = load_model(model, tmp_path / f"{name}.safetensors")
@@ -54,8 +60,14 @@ def test_every_format_is_sharded_packed_and_keeps_its_kernel(tmp_path, run_pytho
             assert relative_error(torch.tensor(result[name]["output"]), model(inputs())) < 1e-5
             assert result[name]["kernel_calls"] == len(report.layers) - report.formats.get("unquantized", 0)
     assert all(result["mixed"]["share"] < 1.1 / ranks for result in results)
-    if alone:
-        monkeypatch.setattr(sys, "argv", alone)
-        monkeypatch.chdir(tmp_path)
-        expected = runpy.run_path(alone[0])["prediction"]
-        assert all(relative_error(torch.tensor(result["example"]), expected) < 1e-2 for result in results)
+
+
+@pytest.mark.release
+def test_the_manuals_examples_agree(tmp_path, run_python, monkeypatch):
+    alone, sharded = write_examples(tmp_path)
+    results = run_ranks(run_python, tmp_path, 2, sharded)
+    monkeypatch.setattr(sys, "argv", alone)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.chdir(tmp_path)
+    expected = runpy.run_path(alone[0])["prediction"]
+    assert all(relative_error(torch.tensor(result["example"]), expected) < 1e-2 for result in results)

@@ -1,6 +1,7 @@
-"""One rank of `test_fsdp.py`, under torchrun. Its arguments are the folder of checkpoints, and a script to end with."""
+"""One rank of `test_fsdp.py`. Its arguments are the folder of checkpoints, and a script to end with."""
 
 import json
+import os
 import runpy
 import sys
 from pathlib import Path
@@ -49,6 +50,9 @@ def check(path, count):
         sharded_first, offloaded = Stack(count), Stack(count)
     formats = load_model(whole, path).formats
     load_model(loaded_first, path)
+    weight = loaded_first.blocks[0][1].weight
+    assert torch.equal(torch.cat(weight.chunk(2)), weight.dequantize())  # Others than FSDP get floats.
+    assert type(weight.new_zeros((len(weight) // 2, weight.shape[1]))) is torch.Tensor
     shard(loaded_first)
     shard(sharded_first)
     shard(offloaded, offload_policy=CPUOffloadPolicy(pin_memory=False))
@@ -72,7 +76,8 @@ def check(path, count):
 
 
 folder = Path(sys.argv[1])
-dist.init_process_group("gloo")
+place = {"rank": int(os.environ["RANK"]), "world_size": int(os.environ["WORLD_SIZE"])}
+dist.init_process_group("gloo", init_method=(folder / "meeting").as_uri(), **place)
 MESH, rank = init_device_mesh("cpu", (dist.get_world_size(),)), dist.get_rank()
 results = {name: check(folder / f"{name}.safetensors", len(kinds)) for name, kinds in MIXES.items()}
 if len(sys.argv) > 2:

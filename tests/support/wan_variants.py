@@ -9,6 +9,10 @@ def t2v(blocks=2, **sizes):
     return wan(**WRAPPER_WAN | {"blocks": blocks} | sizes)
 
 
+def matrices(state):
+    return [key.removesuffix(".weight") for key, t in state.items() if key.endswith(".weight") and t.dim() == 2]
+
+
 def i2v(blocks=2):
     model = Builder(2)
     for name, outputs, inputs in (("1", 32, 1280), ("3", DIM, 32)):

@@ -2,11 +2,18 @@
 
 import json
 
+import pytest
 import torch
 from safetensors.torch import load_file
 
 from .reference import MIXED, quantize_state
 from .server import node
+
+
+def sweep(cases, *quick):
+    """Parameters of which only the `quick` ones run outside `.ci/release`."""
+    assert all(case in cases for case in quick)
+    return [case if case in quick else pytest.param(case, marks=pytest.mark.release) for case in cases]
 
 
 def stock_loader(name, **inputs):
@@ -89,13 +96,17 @@ def short_graph(loader, *between, blocks=2, embeds=T2V_EMBEDS, nodes=None, **sam
     return graph | (nodes or {})
 
 
+def add_twin(server, name, twin):
+    """To merge a LoRA, the wrapper's loader wants all 30 blocks. It takes any shape for those that are cut later."""
+    parts = [key.removeprefix("blocks.0.") for key in twin if key.startswith("blocks.0.")]
+    twin = {f"blocks.{index}.{part}": torch.ones(1, 1) for index in range(30) for part in parts} | twin
+    return server.add_model(f"{name}-twin.safetensors", twin)
+
+
 def add_pair(server, name, state, writers=MIXED, layers=None):
     """Stores a quantized model and its float twin, and returns their file names."""
     quantized, twin = quantize_state(state, writers, layers)
-    # To merge a LoRA, the wrapper's loader wants all 30 blocks. It takes any shape for those that are cut later.
-    parts = [key.removeprefix("blocks.0.") for key in twin if key.startswith("blocks.0.")]
-    twin = {f"blocks.{index}.{part}": torch.zeros(1, 1) for index in range(30) for part in parts} | twin
-    return server.add_model(f"{name}.safetensors", quantized), server.add_model(f"{name}-twin.safetensors", twin)
+    return server.add_model(f"{name}.safetensors", quantized), add_twin(server, name, twin)
 
 
 def sample_and_look(server, graph):

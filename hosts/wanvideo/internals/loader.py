@@ -115,11 +115,6 @@ class StockLoader:
         require(hasattr(transformer, "patched_linear"), "it offloads weights in a new way")
         sampler.check(transformer)
         passes.check_swapping(transformer)
-        if pipeline["control_lora"]:
-            raise ValueError(
-                "A control LoRA cannot run on a quantized model, because the wrapper merges it into the weights and "
-                "takes it out again while it samples. Use it with a 16-bit checkpoint."
-            )
         if scale := next((key for key in pipeline["sd"] if key.endswith(".scale_weight")), None):
             raise ValueError(
                 f"An add-on that the wrapper read itself has scaled FP8 weights ({shortened(scale)!r}), whose scales "

@@ -11,9 +11,10 @@ from __future__ import annotations
 import copy
 import re
 from collections.abc import Collection, Iterable, Iterator
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
+import torch.nn.functional as F
 
 SUPPORTED_VERSION = "1.4.7"
 
@@ -31,6 +32,7 @@ _FILE_PREFIXES = ("model.diffusion_model.", "diffusion_model.")
 _NOT_THE_TRANSFORMER = ("model_type.", "model_sampling.", "vae.", "text_encoders.", "clip_vision.")
 _PATCH_PREFIX = "diffusion_model."
 _COMPILED_MARK = "_orig_mod."
+_CONTROL_INPUT, _CONTROL_CHANNELS = "expanded_patch_embedding", 32
 _MERGED_KEYS = "quantloader_merged_keys"
 _FUSER = re.compile(r"\bblocks\.(\d+)\.fuser_block\.")
 _BLOCKS_PER_FUSER = 5
@@ -120,7 +122,33 @@ def offer_names_to_loras(_: torch.nn.Module, state_dict: StateDict, *__: Any) ->
 
 def patches_for(patcher: Any, key: str) -> list[tuple[Any, ...]]:
     """ComfyUI's patches, except that a strength may be a list with a value for each step."""
+    if has_control_lora(patcher):
+        if key.startswith("patch_embedding."):
+            return []
+        key = key.replace(_CONTROL_INPUT, "patch_embedding")
     return [patch for name in names_in_file(key) for patch in patcher.patches.get(_PATCH_PREFIX + name, ())]
+
+
+def has_control_lora(patcher: Any) -> bool:
+    return bool(patcher.model["control_lora"])
+
+
+def add_control_input(patcher: Any, tensors: StateDict) -> None:
+    """For a control LoRA: a second input layer, with 16 more channels, which takes the patches of the first."""
+    transformer: Any = transformer_of(patcher)
+    setattr(transformer, _CONTROL_INPUT, copy.deepcopy(transformer.patch_embedding))
+    weight = tensors["patch_embedding.weight"]
+    tensors[f"{_CONTROL_INPUT}.weight"] = F.pad(weight, (0, 0, 0, 0, 0, 0, 0, _CONTROL_CHANNELS - weight.shape[1]))
+    tensors[f"{_CONTROL_INPUT}.bias"] = tensors["patch_embedding.bias"]
+    patcher.model.is_patched = True  # Or the sampler would merge the LoRAs.
+
+
+def _refuse_to_unpatch(*_: Any, **__: Any) -> NoReturn:
+    """The sampler unmerges all LoRAs outside the control's steps. With its own loader it then crashes."""
+    raise ValueError(
+        "A control LoRA has to stay on for every step. Set start_percent to 0 and end_percent to 1 on the control's "
+        "embeds."
+    )
 
 
 def note_merged_keys(patcher: Any) -> None:
@@ -182,3 +210,5 @@ def give_state_dict(patcher: Any, state_dict: StateDict) -> None:
     model = copy.copy(patcher.model)
     model.pipeline = model.pipeline | {"sd": state_dict}
     patcher.model = model
+    if has_control_lora(patcher):
+        patcher.unpatch_model = _refuse_to_unpatch

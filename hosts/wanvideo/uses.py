@@ -1,1 +1,0 @@
-from .sampling import after_first_pass  # noqa: F401

@@ -1,2 +1,0 @@
-from .custom_ops import dequantize as dequantized  # noqa: F401
-from .custom_ops import traceable_linear  # noqa: F401
