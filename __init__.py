@@ -1,4 +1,4 @@
-"""FP8 and NVFP4 checkpoints for ComfyUI, WanVideoWrapper and plain PyTorch.
+"""Quantized checkpoints for ComfyUI, WanVideoWrapper and plain PyTorch.
 
 The names below load on first use, so importing the pack costs ComfyUI's start nothing and needs no host.
 """
@@ -26,6 +26,11 @@ _HOMES = {
     "load_model": ".hosts.module.loading",
     "load_state_dict": ".loaders.state_dict",
 }
+
+if __name__ == "quantloader":  # ComfyUI imports a pack under its path, and gets no import hook from us.
+    from .hosts.module.registering import register_with_diffusers
+
+    register_with_diffusers()
 
 
 def __getattr__(name: str) -> Any:

@@ -5,12 +5,14 @@ from __future__ import annotations
 import re
 from collections.abc import Collection, Iterator, Mapping
 
+from ..loaders.families.renaming import find_diffusers_model
 from ..loaders.quantize.rules import block_place, is_in_block, is_model_input
 from ..ops.formats import VARIANTS
 
 # ComfyUI reads the model's sizes off these layers' stored widths, which packing two codes in a byte halves.
 _MEASURED_IN_BLOCK = re.compile(
-    r"(?:^|\.)(?:transformer_blocks\.0\.attn2\.to_k|layers\.0\.self_attn\.to_qkv|blocks\.0\.norm1\.linear)$"
+    r"(?:^|\.)(?:transformer_blocks\.0\.attn2\.to_k|layers\.0\.self_attn\.to_qkv|blocks\.0\.norm1\.linear"
+    r"|down_blocks\.1\.0\.channelwise\.0)$"
 )
 # It loads these models without their scales and without an error. Each is known by one of its keys.
 _SCALES_DROPPED = {
@@ -44,6 +46,9 @@ _DIFFUSION_MODELS = {
     "Cosmos Predict 2, Anima": ("final_layer.linear", "blocks.0.mlp.layer1"),
     "AuraFlow": ("final_linear", "double_layers.0.attn.w1q"),
     "Mochi": ("final_layer.linear", "t5_yproj"),
+    "PixArt": ("final_layer.linear", "t_block.1"),
+    "JoyImage": ("proj_out", "double_blocks.0.attn.img_attn_qkv"),
+    "Stable Cascade": ("clf.1", "embedding.1"),
     "Hunyuan3D 2": ("final_layer.linear", "latent_in", "cond_in"),
     "Hunyuan3D 2.1": ("final_layer.linear", "t_embedder.mlp.2", "blocks.0.attn1.k_norm"),
     "HunyuanDiT": ("final_layer.linear", "mlp_t5.0"),
@@ -76,6 +81,16 @@ def misread_by_stock(keys: Collection[str]) -> str | None:
     if any(_CONTROLNET.search(key) for key in keys):
         return "a ControlNet"
     return next((kind for key, kind in _SCALES_DROPPED.items() if key in keys), None)
+
+
+def missing_for_stock(keys: Collection[str]) -> str | None:
+    """Why ComfyUI cannot run this model, if it is one of diffusers' that is only a part of ComfyUI's."""
+    match = find_diffusers_model(keys)
+    if match is None or not match.model.needs:
+        return None
+    model = match.model
+    place = f"the pipeline's {model.folder} folder, which is not beside this one" if model.folder else "other models"
+    return f"ComfyUI's {model.name} also needs {model.needs[0]}, which diffusers keeps in {place}."
 
 
 def _prefixes_of(models: Mapping[str, tuple[str, ...]], prefixes: Collection[str], keys: list[str]) -> Iterator[str]:

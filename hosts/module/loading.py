@@ -4,25 +4,26 @@ from __future__ import annotations
 
 import copy
 import os
+import re
 from collections import Counter
 
 import torch
 from comfy_kitchen.tensor import QuantizedTensor
 from torch import nn
 
-from ...loaders.checkpoint import Notice
+from ...loaders.checkpoint import Notice, PartialNotice
 from ...loaders.errors import CheckpointError
 from ...loaders.open import open_checkpoint
 from ...loaders.options import Options
 from ...loaders.report import Report, describe
 from ...ops.tensor.layout import as_parameter
-from ..bypass import Watched, watch
-from ..model_reports import model_report, remember
-from .corrections import add_state_hooks, guard_fusing, keep_integer_kernel, set_corrections
-from .names import WRONG_MODEL, named_for
-from .placing import Placed, Placement, Placer, module_tensors
+from ..model_reports import model_report
+from .corrections import set_corrections, track_calls
+from .names import named_for
+from .placing import WRONG_MODEL, Placed, Placement, Placer, module_tensors
 from .saving import make_savable
 from .sharding import announce_new_shares, rank_device
+from .state import add_state_hooks, guard_fusing, keep_integer_kernel
 
 Path = str | os.PathLike[str]
 
@@ -47,31 +48,31 @@ def load_model(
     """
     options = Options(matmul, activations, dialect=dialect, quantize=quantize or "none")
     target = None if device is None else torch.device(device)
-    shapes = {key: tuple(tensor.shape) for key, tensor in module_tensors(module).items()}
     rank = rank_device(module)
-    checkpoint = open_checkpoint(path, options, allow_partial=not strict, stream=rank is not None)
-    checkpoint = named_for(checkpoint, shapes)
+    # The module's own keys are a better judge of a missing block than the file's numbering.
+    checkpoint = open_checkpoint(path, options, allow_partial=True)
+    checkpoint = named_for(checkpoint, module, module_tensors(module))
     placement = Placer(module, checkpoint, options, dtype, target).place_all()
-    warnings = _check_keys(placement, path, strict)
+    warnings = _check_keys(module, placement, path, strict)
     warnings += _add_unsaved_buffers(module, placement, path, rank or target, strict)
     warnings += _note_expanded(placement.expanded)
     _install(module, placement)
     report = describe(checkpoint, options, rank or _main_device(placement))
-    report.warnings += warnings
-    if not isinstance(module, Watched):  # A lone layer has no code around it that could bypass it.
-        remember(module, report, options)
-        watch(module)
+    report.warnings = [notice for notice in report.warnings if not isinstance(notice, PartialNotice)] + warnings
     if rank is not None:
         announce_new_shares(module)
         return report  # Of whole layers, which is what the kernels get.
     return model_report(module, report)
 
 
-def _check_keys(placement: Placement, path: Path, strict: bool) -> list[Notice]:
+def _check_keys(module: nn.Module, placement: Placement, path: Path, strict: bool) -> list[Notice]:
+    # Diffusers and transformers list the keys that their older files have and their models no longer use.
+    retired = getattr(module, "_keys_to_ignore_on_load_unexpected", None) or ()
+    unused = [key for key in placement.unused if not any(re.search(pattern, key) for pattern in retired)]
     warnings = []
     for keys, wording in (
         (placement.missing, "The file lacks {} of the model's tensors, such as {}."),
-        (placement.unused, "The model has no place for {} of the file's tensors, such as {}."),
+        (unused, "The model has no place for {} of the file's tensors, such as {}."),
     ):
         if not keys:
             continue
@@ -130,6 +131,7 @@ def _install(module: nn.Module, placement: Placement) -> None:
                 keep_integer_kernel(owner)
     make_savable(module)
     guard_fusing(module)
+    track_calls(module)
 
 
 def _main_device(placement: Placement) -> torch.device:

@@ -2,24 +2,29 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from comfy_kitchen.tensor import QuantizedTensor
 from torch import nn
 
-from ...loaders.checkpoint import Checkpoint, LowRankSpec
+from ...loaders.checkpoint import Checkpoint, KitchenLayerSpec, LayerSpec, LowRankSpec, float_values
 from ...loaders.errors import CheckpointError
+from ...loaders.families.renaming import SMOOTHING, pieces_of
+from ...loaders.families.rows import Piece, Spec
+from ...loaders.files.stamps import check_unchanged
 from ...loaders.options import Options
 from ...loaders.save import LOW_RANK_KEYS
-from ...loaders.state_dict import materialize
-from ...ops.tensor.handlers import with_dtype
-from ...ops.tensor.layout import is_packed, unwrap, wrap
+from ...ops.tensor.kitchen import make_exact, with_dtype
+from ...ops.tensor.layout import wrap
 from ...ops.tensor.weight import Weight
-from ..lazy_weights import Delivery
-from .corrections import SMOOTHING, Corrections, correction_tensors, is_integer
-from .names import WRONG_MODEL, file_prefix, specs_of, with_specs
+from ..layer import fit_weight
+from .corrections import Corrections, correction_tensors
+from .names import file_prefix
 from .sharding import is_sharded, rank_device, share_of, why_not_shardable
+from .state import is_integer
+
+WRONG_MODEL = "Check that the file was made for this model."
 
 
 @dataclass(frozen=True)
@@ -65,6 +70,13 @@ def _factors(term: LowRankSpec, smoothing: torch.Tensor | None) -> tuple[torch.T
     return (down if smoothing is None else torch.where(smoothing == 0, 0, down / smoothing.float())), up
 
 
+def _load_corrections(piece: Piece, shape: torch.Size) -> Corrections:
+    smoothing = None if piece.smoothing is None else float_values(piece.smoothing)
+    if smoothing is not None and len(shape) == 2:
+        smoothing = smoothing[: shape[1]]  # It is padded as the codes were.
+    return Corrections(smoothing, None if piece.low_rank is None else _factors(piece.low_rank, smoothing))
+
+
 class Placer:
     """Loads one tensor at a time, so that a rank never holds more than its shares and one whole layer."""
 
@@ -76,14 +88,24 @@ class Placer:
         dtype: torch.dtype | None,
         device: torch.device | None,
     ) -> None:
-        self._module, self._reading, self._dtype, self._device = module, checkpoint, dtype, device
-        self._options, self._left, self._current = options, specs_of(checkpoint), module_tensors(module)
+        self._module, self._checkpoint, self._dtype, self._device = module, checkpoint, dtype, device
+        self._options, self._left, self._current = options, pieces_of(checkpoint), module_tensors(module)
         self._prefix = file_prefix(self._left, self._current)
         self._rank_device = rank_device(module)
         self._expanded: list[str] = []
+        self._separate_own_smoothing()
+
+    def _separate_own_smoothing(self) -> None:
+        """A module that has a `pre_quant_scale` of its own applies it itself, so there it is an ordinary tensor."""
+        for key in (self._prefix + key for key in self._current if key.endswith(f".{SMOOTHING}")):
+            weight_key = key.removesuffix(SMOOTHING) + "weight"
+            piece = self._left.get(weight_key)
+            if piece is not None and piece.smoothing is not None:
+                self._left[key], self._left[weight_key] = Piece(piece.smoothing), replace(piece, smoothing=None)
 
     def place_all(self) -> Placement:
         placed = {key: self._place(key) for key in self._current if self._prefix + key in self._left}
+        check_unchanged(self._checkpoint.stamps)
         by_identity = {id(self._current[key]): entry for key, entry in placed.items()}
         for key, old in self._current.items():
             if key not in placed and id(old) in by_identity:  # A file holds tied weights once.
@@ -91,23 +113,23 @@ class Placer:
         missing = [key for key in self._current if key not in placed]
         return Placement(placed, missing, list(self._left), self._expanded)
 
-    def _take(self, key: str) -> torch.Tensor:
-        alone = with_specs(self._reading, {key: self._left.pop(key)})
-        return materialize(alone, torch.float32, self._options)[key]
-
     def _place(self, key: str) -> Placed:
-        old, layer = self._current[key], (self._prefix + key).removesuffix(".weight")
+        old, piece = self._current[key], self._left.pop(self._prefix + key)
+        layer = (self._prefix + key).removesuffix(".weight")
         dtype = self._dtype if self._dtype is not None and old.is_floating_point() else old.dtype
         device = self._rank_device or self._device or (torch.device("cpu") if old.is_meta else old.device)
-        value = self._fitted(layer, self._take(self._prefix + key), old.shape)
-        corrections = self._take_corrections(key, layer, old.shape)
-        if not _can_stay_packed(self._module.get_submodule(key.rpartition(".")[0]), corrections):
-            if isinstance(value, QuantizedTensor):
+        if piece.is_packed and not old.is_floating_point():
+            cause = f"It is a quantized weight, but the model holds {old.dtype} there."
+            raise CheckpointError(self._checkpoint.path, cause, WRONG_MODEL, layer)
+        value, corrections = self._load(piece.spec, layer, old.shape, dtype), _load_corrections(piece, old.shape)
+        quantized = isinstance(value, QuantizedTensor)
+        if not quantized or not _can_stay_packed(self._module.get_submodule(key.rpartition(".")[0]), corrections):
+            if quantized:
                 self._expanded.append(layer)
-            value, corrections = corrections.applied_to(value, dtype), Corrections()
-        quantized, integer = isinstance(value, QuantizedTensor), is_integer(value)
-        if quantized:
-            value = Weight(with_dtype(value, dtype))
+            if quantized or corrections:
+                value = corrections.whole_weight(value, dtype)
+            quantized, corrections = False, Corrections()
+        integer = is_integer(value)
         if is_sharded(old):
             value = self._share(layer, value.to(dtype), old, self._device or device)
         else:
@@ -115,30 +137,22 @@ class Placer:
             value = value.to(device, dtype, copy=not quantized)
         return Placed(value, corrections.to(device, dtype), quantized, integer)
 
+    def _load(self, spec: Spec, layer: str, shape: torch.Size, dtype: torch.dtype) -> torch.Tensor:
+        options, path = self._options, str(self._checkpoint.path)
+        if isinstance(spec, LayerSpec):
+            packed = fit_weight(spec.load().with_policy(options.matmul, options.activations), shape, path, layer)
+            return Weight.adopt(wrap(packed, dtype))
+        value = spec.load(dtype) if isinstance(spec, KitchenLayerSpec) else spec.load()
+        if value.shape != shape:
+            cause = f"Its shape is {list(value.shape)}, but the model needs {list(shape)}."
+            raise CheckpointError(path, cause, WRONG_MODEL, layer)
+        if isinstance(spec, KitchenLayerSpec) and isinstance(value, QuantizedTensor):
+            value = with_dtype(value, dtype)
+            return Weight(make_exact(value) if spec.is_exact(options.matmul) else value)
+        return value
+
     def _share(self, layer: str, value: torch.Tensor, old: torch.Tensor, device: torch.device) -> torch.Tensor:
         if cause := why_not_shardable(value, old):
             remedy = "Build the model on the meta device, call fully_shard with its default placement, then load."
-            raise CheckpointError(self._reading.path, cause, remedy, layer)
+            raise CheckpointError(self._checkpoint.path, cause, remedy, layer)
         return share_of(value, old, device)
-
-    def _fitted(self, layer: str, value: torch.Tensor, shape: torch.Size) -> torch.Tensor:
-        if is_packed(value):
-            delivery = Delivery(str(self._reading.path), layer, unwrap(value), None)
-            delivery.fit(tuple(shape))
-            return wrap(delivery.weight, value.dtype)
-        if value.shape != shape:
-            cause = f"Its shape is {list(value.shape)}, but the model needs {list(shape)}."
-            raise CheckpointError(self._reading.path, cause, WRONG_MODEL, layer)
-        return value
-
-    def _take_corrections(self, key: str, layer: str, shape: torch.Size) -> Corrections:
-        if key.rpartition(".")[2] != "weight":
-            return Corrections()
-        smoothing, smoothing_key = None, key.removesuffix("weight") + SMOOTHING
-        module_applies_it = smoothing_key in self._current
-        if self._prefix + smoothing_key in self._left and not module_applies_it:
-            smoothing = self._take(self._prefix + smoothing_key)
-        if smoothing is not None and len(shape) == 2:
-            smoothing = smoothing[: shape[1]]
-        term = self._reading.low_rank.get(layer)
-        return Corrections(smoothing, None if term is None else _factors(term, smoothing))

@@ -7,16 +7,30 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from .family import NUMBER, Family
+from .family import Family
 from .flux import FLUX, FLUX2, HUNYUAN_VIDEO
-from .image_models import KREA2, OMNIGEN2, QWEN_IMAGE, Z_IMAGE
-from .other_models import ACE_STEP, LANGUAGE_MODEL
-from .stable_diffusion import SD3, UNET
-from .video_models import COSMOS, LTX, MINIMAX_H3
+from .image_models import (
+    AURAFLOW,
+    ERNIE,
+    HIDREAM,
+    HUNYUAN_DIT,
+    IDEOGRAM,
+    JOYIMAGE,
+    KREA2,
+    OMNIGEN2,
+    PIXART,
+    QWEN_IMAGE,
+    Z_IMAGE,
+)
+from .naming import NUMBER
+from .other_models import ACE_STEP, LANGUAGE_MODEL, STABLE_AUDIO
+from .stable_diffusion import CASCADE, SD3, UNET
+from .video_models import COGVIDEO, COSMOS, KANDINSKY5, LTX, MINIMAX_H3, MOCHI
 from .wan import WAN
 
 # The first match wins, so a family stands before one whose layers it shares.
 FAMILIES = (
+    JOYIMAGE,
     WAN,
     HUNYUAN_VIDEO,
     FLUX2,
@@ -26,11 +40,22 @@ FAMILIES = (
     LTX,
     SD3,
     UNET,
+    CASCADE,
     Z_IMAGE,
     OMNIGEN2,
     KREA2,
+    IDEOGRAM,
+    AURAFLOW,
+    PIXART,
+    HUNYUAN_DIT,
+    HIDREAM,
+    ERNIE,
     COSMOS,
+    MOCHI,
+    COGVIDEO,
+    KANDINSKY5,
     ACE_STEP,
+    STABLE_AUDIO,
     LANGUAGE_MODEL,
 )
 UNKNOWN = Family("unknown", ())

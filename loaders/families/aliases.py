@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
 from . import PREFIXES
-from .family import NUMBER, Family, Naming, Shapes, fused_parts
+from .family import Family, Shapes, part_heights
+from .naming import Naming, Translator, modules_of
 
 
 @dataclass(frozen=True)
@@ -21,8 +21,6 @@ class AliasTarget:
 
 def _row_ranges(heights: tuple[int, ...], count: int) -> list[range]:
     """`count` runs of rows. Where the layer has more parts than that, the first run takes several."""
-    if count > len(heights):
-        return []
     edges = [0, *(sum(heights[:end]) for end in range(len(heights) - count + 1, len(heights) + 1))]
     return [range(edges[index], edges[index + 1]) for index in range(count)]
 
@@ -30,18 +28,16 @@ def _row_ranges(heights: tuple[int, ...], count: int) -> list[range]:
 def _places(
     naming: Naming, modules: dict[str, str], shapes: Shapes, family: Family
 ) -> Iterator[tuple[str, AliasTarget]]:
-    theirs = defaultdict(list)
-    for row, original in naming.names.items():
-        theirs[original].append(row)
+    translator = Translator(naming, to_original=False)
     for name, module in modules.items():
-        number = NUMBER.search(name)
-        rows = theirs.get(name) or theirs.get(NUMBER.sub("#", name, count=1), [])
-        names = [row.replace("#", number[0]) if number else row for row in rows]
-        if len(names) == 1:
-            yield names[0], AliasTarget(module, swapped=name in naming.swapped)
-        elif names and module in shapes:
-            ranges = _row_ranges(fused_parts(module, shapes, family), len(names))
-            yield from ((alias, AliasTarget(module, part)) for alias, part in zip(names, ranges, strict=False))
+        link = translator.find(name)
+        if len(link.sources) > 1 or link.order:  # The other tool's layer is not one run of this one's rows.
+            continue
+        if len(link.targets) > 1 and module in shapes:
+            ranges = _row_ranges(part_heights(module, len(link.targets), shapes, family), len(link.targets))
+            yield from ((alias, AliasTarget(module, part)) for alias, part in zip(link.targets, ranges, strict=True))
+        elif len(link.targets) == 1 and link.targets[0] != name:
+            yield link.targets[0], AliasTarget(module, swapped=link.swapped)
 
 
 def aliases(family: Family, modules: Collection[str], shapes: Shapes) -> Iterator[tuple[str, AliasTarget]]:
@@ -53,8 +49,9 @@ def aliases(family: Family, modules: Collection[str], shapes: Shapes) -> Iterato
         if module.startswith(prefix)
     }
     yield from ((name, AliasTarget(module)) for name, module in bare.items())
-    if family.diffusers is not None:
-        yield from _places(family.diffusers, bare, shapes, family)
+    for model in family.diffusers:
+        respelled = {model.respell(name): module for name, module in bare.items()}
+        yield from _places(model.naming_for(modules_of(respelled)), respelled, shapes, family)
     if family.other_names is not None:
         for naming in family.other_names(bare):
             yield from _places(naming, bare, shapes, family)

@@ -1,7 +1,4 @@
-"""What a family's file may say about its models. Everything but the name and a signature is optional.
-
-Layers that are several projections in one, stacked by rows.
-"""
+"""What is known of a family of models, and which of its layers are several projections stacked by rows."""
 
 from __future__ import annotations
 
@@ -9,50 +6,21 @@ import re
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 
-from ..checkpoint import KitchenLayerSpec, LayerSpec, TensorSpec
+from .naming import DiffusersModel, Naming
 
-Spec = LayerSpec | KitchenLayerSpec | TensorSpec
-
-NUMBER = re.compile(r"(?<=\.)\d+(?=\.|$)")
+Shapes = Mapping[str, tuple[int, int]]  # Of each 2-D weight, by layer name.
 
 
-def under(theirs: str, original: str, names: Mapping[str, str]) -> dict[str, str]:
-    """Rows of a `Naming`, for what lies inside one module."""
-    return {f"{theirs}.{key}": f"{original}.{value}" for key, value in names.items()}
-
-
-def look_up(table: Mapping[str, str], name: str) -> tuple[str, str] | None:
-    """The table's row for this name, and its value with the block's number filled in."""
-    if name in table:
-        return name, table[name]
-    if (number := NUMBER.search(name)) and (row := NUMBER.sub("#", name, count=1)) in table:
-        return row, table[row].replace("#", number[0])
+def look_up(table: Mapping[str, str], name: str) -> None:
     return None
-
-
-@dataclass(frozen=True)
-class Naming:
-    """Another library's names for a model.
-
-    A row maps a module, or one whole key, to its original name. `#` stands for a block's number. Where several modules
-    map to one, they are its parts in row order.
-    """
-
-    names: Mapping[str, str]
-    swapped: tuple[str, ...] = ()  # Original names whose two halves of rows it has the other way round.
-
-
-@dataclass(frozen=True)
-class Renaming:
-    """How a whole checkpoint with diffusers' names gets the original ones."""
-
-    signature: tuple[str, ...]  # Keys that only such a checkpoint has together.
-    finish: Callable[[dict[str, Spec], str], None] | None = None  # Takes the renamed tensors, and their prefix.
 
 
 @dataclass(frozen=True, eq=False)
 class Family:
-    """`kept`, `sensitive`, `stacks` and `optional` are regular expressions, each for whole dotted parts of a name."""
+    """Everything but the name and a signature is optional.
+
+    `kept`, `sensitive`, `stacks` and `optional` are regular expressions, each for whole dotted parts of a name.
+    """
 
     name: str
     signatures: tuple[str, ...]  # Linear layers, any one of which tells the family. `#` stands for each number.
@@ -62,13 +30,11 @@ class Family:
     stacks: tuple[str, ...] = ()  # Numbered runs of layers that count as blocks, though they are not called so.
     # From the end of a layer's name to a function that gives its parts' heights, from its rows and columns.
     fused: Mapping[str, Callable[[int, int], tuple[int, ...]]] = field(default_factory=dict)
-    diffusers: Naming | None = None
-    renaming: Renaming | None = None  # Without one, diffusers' names serve only LoRAs and calibrations.
+    diffusers: tuple[DiffusersModel, ...] = ()  # The first whose signature fits is the one.
+    renaming = None
     other_names: Callable[[Collection[str]], Iterable[Naming]] | None = None  # For LoRAs, given the model's modules.
     optional: tuple[str, ...] = ()  # Where its variants differ, so that a LoRA for one may not fit another there.
 
-
-Shapes = Mapping[str, tuple[int, int]]  # Of each 2-D weight, by layer name.
 
 _QKV = re.compile(r"qkv|qkv_proj|to_qkv|w_?qkv", re.IGNORECASE)
 _HALVES = re.compile(r"gate_up|gate_up_proj|w12|w13|(?:\w+_)?kv|kv_proj", re.IGNORECASE)
@@ -91,3 +57,9 @@ def fused_parts(name: str, shapes: Shapes, family: Family) -> tuple[int, ...]:
             if query < rows and (rows - query) % 2 == 0:
                 return query, (rows - query) // 2, (rows - query) // 2
     return (rows,)
+
+
+def part_heights(name: str, count: int, shapes: Shapes, family: Family) -> tuple[int, ...]:
+    """For a layer that is known to have at least `count` parts. Where no rule gives their rows, they are equal."""
+    heights = fused_parts(name, shapes, family)
+    return heights if len(heights) >= count else (shapes[name][0] // count,) * count

@@ -1,213 +1,270 @@
-"""Gives a checkpoint that has diffusers' names the original names, which ComfyUI and the wrapper load."""
+"""Gives a checkpoint the original names, which ComfyUI and the wrapper load, or diffusers' names. No code changes."""
 
 from __future__ import annotations
 
-from collections import Counter
-from dataclasses import replace
+import json
+import re
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import dataclass, replace
+from itertools import accumulate, pairwise
+from pathlib import Path
+from typing import Any
 
-import torch
-
-from ...ops.rows import concat_rows, fused_scheme, swap_halves, swapped_scheme
-from ..checkpoint import Checkpoint, KitchenLayerSpec, LayerSpec, LowRankSpec, Notice, TensorSpec
+from ..checkpoint import Checkpoint, KitchenLayerSpec, LayerSpec, Notice, TensorSpec
 from ..errors import CheckpointError, list_briefly
 from ..files.header import ASK_AUTHOR
-from ..reading.canonical import float_values
 from . import FAMILIES
-from .family import Family, Naming, Spec, look_up
+from .family import Family, part_heights
+from .naming import DiffusersModel, Link, Naming, Translator, modules_of
+from .rows import Cutter, Piece, Spec, join, reshape
+
+SMOOTHING = "pre_quant_scale"
+_CONFIG_FILE = "config.json"
 
 
-def _find_family(specs: dict[str, Spec]) -> tuple[Family, Naming, str] | None:
-    """The family, diffusers' names for it, and the file's prefix."""
+@dataclass(frozen=True)
+class Match:
+    """The model that some keys are of."""
+
+    family: Family
+    model: DiffusersModel
+    prefix: str  # What the keys have before the model's names.
+
+
+def specs_of(checkpoint: Checkpoint) -> dict[str, Spec]:
+    """Every tensor by its key."""
+    weights: dict[str, Spec] = {
+        f"{name}.weight": spec for name, spec in (checkpoint.layers | checkpoint.foreign).items()
+    }
+    return weights | checkpoint.tensors
+
+
+def find_diffusers_model(keys: Iterable[str]) -> Match | None:
+    """For keys that are diffusers' names."""
+    modules = modules_of(keys)
     for family in FAMILIES:
-        if family.renaming is None or family.diffusers is None:
-            continue
-        signature = family.renaming.signature
-        for prefix in (key.removesuffix(signature[0]) for key in specs if key.endswith(signature[0])):
-            if prefix[-1:] in ("", ".") and all(prefix + key in specs for key in signature):
-                return family, family.diffusers, prefix
+        for model in family.diffusers:
+            if (prefix := model.find_prefix(modules, original=False)) is not None:
+                return Match(family, model, prefix)
     return None
 
 
-def _renamed_terms(
-    checkpoint: Checkpoint, specs: dict[str, Spec], stored_names: dict[str, tuple[str, ...]], swapped: set[str]
-) -> dict[str, LowRankSpec]:
-    """SVDQuant's low-rank terms, under their layers' new names."""
-    left, renamed = dict(checkpoint.low_rank), {}
-    for name, parts in stored_names.items():
-        terms = [left.pop(part, None) for part in parts]
-        if len(terms) == 1 and terms[0] and name not in swapped:
-            renamed[name] = terms[0]
-        elif any(terms):
-            shapes = [shape_of(specs[f"{part}.weight"]) for part in parts]
-            renamed[name] = joined_term(terms, shapes, name in swapped)
-    return left | renamed
+def find_original_model(checkpoint: Checkpoint) -> Match | None:
+    """For a checkpoint that has the original names."""
+    modules = modules_of(specs_of(checkpoint))
+    for family in FAMILIES:
+        for model in family.diffusers:
+            is_marked = model.header_mark in checkpoint.metadata.get("config", "")
+            if is_marked and (prefix := model.find_prefix(modules, original=True)) is not None:
+                return Match(family, model, prefix)
+    return None
 
 
-def native_names(checkpoint: Checkpoint) -> Checkpoint:
-    """Any other reading is returned as it is."""
-    specs: dict[str, Spec] = {f"{name}.weight": spec for name, spec in (checkpoint.layers | checkpoint.foreign).items()}
-    specs |= checkpoint.tensors
-    found = _find_family(specs)
-    if found is None:
-        return checkpoint
-    family, naming, prefix = found
-    # A pipeline's name for the model means nothing to the hosts.
-    new_prefix = "" if prefix == "transformer." and all(key.startswith(prefix) for key in specs) else prefix
+def original_names(keys: Collection[str]) -> dict[str, str]:
+    """The original name for each of these keys or layers. That is its own, unless they are diffusers' names."""
+    names = {key: key for key in keys}
+    if match := find_diffusers_model([*keys, *(f"{key}.weight" for key in keys)]):
+        bare = [key.removeprefix(match.prefix) for key in keys if key.startswith(match.prefix)]
+        translator = Translator(match.model.naming_for(modules_of(bare)), to_original=True)
+        names |= {match.prefix + name: match.prefix + translator.find(name).targets[0] for name in bare}
+    return names
 
-    renamed: dict[str, Spec] = {}
-    modules: dict[str, dict[str, dict[str, Spec]]] = {}  # By original name, then table row, then suffix.
-    stored_names: dict[str, tuple[str, ...]] = {}
-    module_names = {}  # The file's own, by original name and table row.
-    for key, spec in specs.items():
-        name = key.removeprefix(prefix)
-        module, _, suffix = name.rpartition(".")
-        if not key.startswith(prefix):
-            renamed[key] = spec
-        elif whole := look_up(naming.names, name):
-            renamed[new_prefix + whole[1]] = spec
-        elif part := look_up(naming.names, module):
-            modules.setdefault(part[1], {}).setdefault(part[0], {})[suffix] = spec
-            module_names[part[1], part[0]] = prefix + module
+
+def pieces_of(checkpoint: Checkpoint) -> dict[str, Piece]:
+    """Every tensor by its key, and with each weight its smoothing and its low-rank term."""
+    specs, pieces = specs_of(checkpoint), {}
+    for layer in [key.removesuffix(".weight") for key in specs if key.endswith(".weight")]:
+        smoothing = specs.pop(f"{layer}.{SMOOTHING}", None)
+        pieces[f"{layer}.weight"] = Piece(specs.pop(f"{layer}.weight"), smoothing, checkpoint.low_rank.get(layer))
+    return pieces | {key: Piece(spec) for key, spec in specs.items()}
+
+
+def _with_pieces(checkpoint: Checkpoint, pieces: Mapping[str, Piece]) -> Checkpoint:
+    result = replace(checkpoint, layers={}, foreign={}, tensors={}, low_rank={})
+    for key, piece in pieces.items():
+        layer = key.removesuffix(".weight")
+        if isinstance(piece.spec, LayerSpec):
+            result.layers[layer] = piece.spec
+        elif isinstance(piece.spec, KitchenLayerSpec):
+            result.foreign[layer] = piece.spec
         else:
-            renamed[new_prefix + name] = spec
-            if suffix == "weight":
-                stored_names[new_prefix + module] = (prefix + module,)
+            result.tensors[key] = piece.spec
+        if isinstance(piece.smoothing, TensorSpec):
+            result.tensors[f"{layer}.{SMOOTHING}"] = piece.smoothing
+        if piece.low_rank is not None:
+            result.low_rank[layer] = piece.low_rank
+    return result
 
-    position, part_count = {row: index for index, row in enumerate(naming.names)}, Counter(naming.names.values())
-    decoded = []
-    for name, rows in modules.items():
-        in_order = sorted(rows, key=position.__getitem__)
-        parts = [rows[row] for row in in_order]
-        stored_names[new_prefix + name] = tuple(module_names[name, row] for row in in_order)
-        if len(parts) < part_count[naming.names[next(iter(rows))]]:
-            raise CheckpointError(checkpoint.path, "One of the layers that make it up is missing.", ASK_AUTHOR, name)
-        tensors = parts[0]
-        if len(parts) > 1 or name in naming.swapped:
-            packed = any(isinstance(part.get("weight"), (LayerSpec, KitchenLayerSpec)) for part in parts)
-            tensors = join(checkpoint, name, parts, name in naming.swapped)
-            if packed and isinstance(tensors["weight"], TensorSpec):
-                decoded.append(name)
-        renamed.update({f"{new_prefix}{name}.{suffix}": spec for suffix, spec in tensors.items()})
-    if family.renaming and family.renaming.finish:
-        family.renaming.finish(renamed, new_prefix)
 
-    terms = _renamed_terms(checkpoint, specs, stored_names, {new_prefix + name for name in naming.swapped})
-    for name in list(terms):
-        weight = renamed.get(f"{name}.weight")
-        if isinstance(weight, TensorSpec) and f"{name}.{SMOOTHING}" not in renamed:
-            renamed[f"{name}.weight"] = with_term(weight, terms.pop(name))
+class _Renamer:
+    """Takes one model's tensors through one direction of a table. All names here are without the file's prefix."""
 
-    warnings = list(checkpoint.warnings)
-    if decoded:
-        names = list_briefly(decoded)
-        message = f"{names}: loaded unquantized, since the parts that ComfyUI fuses differ in format or smoothing."
-        warnings.append(Notice(message, "The result is right, but takes more memory and time."))
+    def __init__(self, path: Path, pieces: dict[str, Piece], family: Family) -> None:
+        self._path, self._pieces, self._family, self._cutter = path, pieces, family, Cutter()
+        self._shapes = {
+            key.removesuffix(".weight"): (piece.shape[0], piece.shape[1])
+            for key, piece in pieces.items()
+            if len(piece.shape) == 2
+        }
+        self.sources: dict[str, tuple[str, ...]] = {}  # The old keys of each new one.
+        self.decoded: list[str] = []  # The new names of layers that could not stay packed.
+
+    def rename(self, translator: Translator) -> dict[str, Piece]:
+        renamed: dict[str, Piece] = {}
+        for link in dict.fromkeys(map(translator.find, self._pieces)):
+            was_packed = any(self._pieces[key].is_packed for key in link.sources if key in self._pieces)
+            for key, piece in zip(link.targets, self._follow(link), strict=True):
+                if key in renamed:
+                    raise self._error(key, "The file has it twice, under two libraries' names.")
+                renamed[key], self.sources[key] = piece, link.sources
+                if was_packed and not piece.is_packed:
+                    self.decoded.append(key.removesuffix(".weight"))
+        return renamed
+
+    def _error(self, key: str, cause: str) -> CheckpointError:
+        return CheckpointError(self._path, cause, ASK_AUTHOR, key.removesuffix(".weight"))
+
+    def _follow(self, link: Link) -> list[Piece]:
+        piece = self._pieces[link.sources[0]] if len(link.sources) == 1 else self._join(link)
+        if link.shape is not None:
+            if (reshaped := reshape(piece, link.shape)) is None:
+                raise self._error(link.sources[0], f"Its shape, {list(piece.shape)}, is not this model's.")
+            return [reshaped]
+        if link.order and len(piece.shape) == 2 and piece.shape[0] == len(link.order) * piece.shape[1]:
+            side = piece.shape[1]
+            return [self._cutter.cut(piece, tuple(range(place * side, (place + 1) * side) for place in link.order))]
+        if len(link.targets) == 1 and not link.swapped:
+            return [piece]
+        rows = piece.shape[0] if piece.shape else 0
+        heights = (rows // 2, rows // 2) if link.swapped else self._heights(link, rows)
+        if not all(heights) or sum(heights) != rows:
+            cause = f"Its shape is {list(piece.shape)}, which does not divide into its {len(heights)} parts."
+            raise self._error(link.sources[0], cause)
+        runs = [range(start, stop) for start, stop in pairwise((0, *accumulate(heights)))]
+        if link.swapped:
+            return [self._cutter.cut(piece, (runs[1], runs[0]))]
+        return [self._cutter.cut(piece, (run,)) for run in runs]
+
+    def _join(self, link: Link) -> Piece:
+        if not all(key in self._pieces for key in link.sources):
+            raise self._error(link.targets[0], "One of the layers that make it up is missing.")
+        parts = [self._pieces[key] for key in link.sources]
+        if not all(part.shape for part in parts) or len({part.shape[1:] for part in parts}) > 1:
+            raise self._error(link.targets[0], "One of the layers that make it up differs in shape from the others.")
+        return join(parts)
+
+    def _heights(self, link: Link, rows: int) -> tuple[int, ...]:
+        layer, count = link.sources[0].rpartition(".")[0], len(link.targets)
+        if layer in self._shapes:
+            return part_heights(layer, count, self._shapes, self._family)[:count]
+        return (rows // count,) * count
+
+
+def _translate(
+    checkpoint: Checkpoint,
+    match: Match,
+    naming: Naming,
+    new_prefix: str,
+    *,
+    to_original: bool,
+    keep_outside: bool = True,
+) -> Checkpoint:
+    """`keep_outside`: whether to keep what is outside the model's prefix, such as a VAE."""
+    own, outside, stored_keys = {}, {}, {}
+    for key, piece in pieces_of(checkpoint).items():
+        name = key.removeprefix(match.prefix)
+        if not key.startswith(match.prefix):
+            outside[key] = piece
+        elif not re.search(match.model.dropped, name):
+            name = name if to_original else match.model.respell(name)
+            own[name], stored_keys[name] = piece, key
+    renamer = _Renamer(checkpoint.path, own, match.family)
+    renamed = renamer.rename(Translator(naming, to_original=to_original))
+    pieces = {new_prefix + key: piece for key, piece in renamed.items()}
+    result = _with_pieces(checkpoint, outside | pieces if keep_outside else pieces)
+    result.stored_names = {
+        new_prefix + key.removesuffix(".weight"): tuple(stored_keys[each].removesuffix(".weight") for each in sources)
+        for key, sources in renamer.sources.items()
+        if key.endswith(".weight")
+    }
+    if renamer.decoded:
+        names = list_briefly(renamer.decoded)
+        message = f"{names}: loaded unquantized, since the parts of a fused layer differ in format or smoothing."
+        notice = Notice(message, "The result is right, but takes more memory and time.")
+        result.warnings = [*checkpoint.warnings, notice]
+    return result
+
+
+def apply_naming(checkpoint: Checkpoint, naming: Naming, prefix: str) -> Checkpoint:
+    """From a table's original names to its others, for a table that is no family's."""
+    match = Match(Family("", ()), DiffusersModel("", ()), prefix)
+    return _translate(checkpoint, match, naming, prefix, to_original=False)
+
+
+def diffusers_names(checkpoint: Checkpoint, match: Match, modules: Collection[str] = ()) -> Checkpoint:
+    """Only the tensors that diffusers' class has a place for, and with no prefix.
+
+    `modules` are that class's own, if it is at hand: they tell two models apart that have one original name.
+    """
+    keys = specs_of(checkpoint)
+    bare = [match.model.respell(key.removeprefix(match.prefix)) for key in keys if key.startswith(match.prefix)]
+    naming = match.model.naming_for(modules_of(bare) | set(modules))
+    result = _translate(checkpoint, match, naming, "", to_original=False, keep_outside=False)
+    evidence = f"Its keys are {match.model.name}'s original ones, and load under diffusers' names"
+    used = {name for names in result.stored_names.values() for name in names}
+    if left := [key for key in keys if key.endswith(".weight") and key.removesuffix(".weight") not in used]:
+        evidence += f", without {list_briefly(left)}, which diffusers keeps in other models or ignores"
+    return replace(result, evidence=[*checkpoint.evidence, f"{evidence}."])
+
+
+def _read_config(folder: Path) -> dict[str, Any]:
+    try:
+        config = json.loads((folder / _CONFIG_FILE).read_bytes())
+    except FileNotFoundError:
+        return {}
+    except (OSError, ValueError) as error:
+        raise CheckpointError(folder / _CONFIG_FILE, f"It cannot be read ({error}).", ASK_AUTHOR) from None
+    return config if isinstance(config, dict) else {}
+
+
+def _with_folder(checkpoint: Checkpoint, part: Checkpoint, prefix: str) -> Checkpoint:
+    pieces = pieces_of(checkpoint) | {prefix + key: piece for key, piece in pieces_of(part).items()}
     return replace(
-        checkpoint,
-        layers={key.removesuffix(".weight"): spec for key, spec in renamed.items() if isinstance(spec, LayerSpec)},
-        foreign={
-            key.removesuffix(".weight"): spec for key, spec in renamed.items() if isinstance(spec, KitchenLayerSpec)
-        },
-        tensors={key: spec for key, spec in renamed.items() if isinstance(spec, TensorSpec)},
-        evidence=[
-            *checkpoint.evidence,
-            f"Its keys are diffusers' names for {family.name}, and load under the original ones.",
-        ],
-        warnings=warnings,
-        stored_names=stored_names,
-        low_rank=terms,
+        _with_pieces(checkpoint, pieces),
+        file_bytes=checkpoint.file_bytes + part.file_bytes,
+        stamps=(*checkpoint.stamps, *part.stamps),
+        warnings=[*checkpoint.warnings, *part.warnings],
     )
 
 
-SMOOTHING = "pre_quant_scale"
+def native_names(checkpoint: Checkpoint, read: Callable[[Path], Checkpoint] | None = None) -> Checkpoint:
+    """A checkpoint that does not have diffusers' names, or that lacks some of ComfyUI's model, is returned as it is.
 
+    `read` opens the pipeline's other folder, where ComfyUI's model is two of diffusers'.
+    """
+    match = find_diffusers_model(specs_of(checkpoint))
+    if match is None or match.model.naming == Naming():
+        return checkpoint
+    model, prefix, whole = match.model, match.prefix, checkpoint
+    own_folder = checkpoint.path if checkpoint.path.is_dir() else checkpoint.path.parent
+    other_folder = own_folder.absolute().parent / model.folder
+    config = _read_config(own_folder) if model.header or model.constants else {}
+    if model.folder and read is not None and (other_folder / _CONFIG_FILE).is_file():
+        whole = _with_folder(checkpoint, read(other_folder), f"{prefix}{model.folder}.")
+        config = _read_config(other_folder) | config
 
-def shape_of(spec: Spec) -> tuple[int, ...]:
-    return spec.scheme.shape if isinstance(spec, LayerSpec) else spec.shape
+    keys = specs_of(whole)
+    naming = model.naming_for(modules_of(key.removeprefix(prefix) for key in keys if key.startswith(prefix)))
+    # A pipeline's name for the model means nothing to the hosts.
+    new_prefix = "" if prefix in ("transformer.", "unet.") and all(key.startswith(prefix) for key in keys) else prefix
+    result = _translate(whole, match, naming, new_prefix, to_original=True)
+    modules = modules_of(key.removeprefix(new_prefix) for key in specs_of(result))
+    if not all(name in modules for name in model.needs):
+        return checkpoint
 
-
-def _values(spec: Spec, smoothing: Spec | None = None) -> torch.Tensor:
-    values = float_values(spec)
-    return values if smoothing is None else values.float() * _values(smoothing).float()
-
-
-def _join_floats(parts: list[Spec], smoothings: list[Spec | None], swap: bool) -> TensorSpec:
-    shape = (sum(shape_of(part)[0] for part in parts), *shape_of(parts[0])[1:])
-    kinds = {part.dtype if isinstance(part, TensorSpec) and not part.decoded else None for part in parts}
-    dtype = None if len(kinds) > 1 or any(smoothings) else kinds.pop()
-
-    def load() -> torch.Tensor:
-        joined = torch.cat([_values(*pair).to(dtype or torch.float32) for pair in zip(parts, smoothings, strict=True)])
-        return joined.roll(-(shape[0] // 2), 0) if swap else joined
-
-    nbytes = torch.Size(shape).numel() * (dtype or torch.bfloat16).itemsize
-    return TensorSpec(shape, dtype or torch.float32, nbytes, load, decoded=dtype is None)
-
-
-def _join_packed(parts: list[Spec], swap: bool) -> LayerSpec | None:
-    layers = [part for part in parts if isinstance(part, LayerSpec)]
-    scheme = fused_scheme([layer.scheme for layer in layers]) if len(layers) == len(parts) else None
-    if scheme is None:
-        return None
-    if swap:
-        scheme = swapped_scheme(scheme)
-    scales = scheme.grid[0] * scheme.grid[1] - sum(layer.scheme.grid[0] * layer.scheme.grid[1] for layer in layers)
-    nbytes = sum(layer.nbytes for layer in layers) + 4 * scales
-    if swap:
-        return LayerSpec(scheme, nbytes, lambda: swap_halves(layers[0].load()))
-    return LayerSpec(scheme, nbytes, lambda: concat_rows([layer.load() for layer in layers]))
-
-
-def _alike(smoothings: list[Spec | None]) -> bool:
-    given = [_values(each).float() for each in smoothings if each is not None]
-    return not given or (len(given) == len(smoothings) and all(torch.equal(each, given[0]) for each in given))
-
-
-def join(checkpoint: Checkpoint, name: str, parts: list[dict[str, Spec]], swap: bool) -> dict[str, Spec]:
-    """One module's tensors by suffix, from those of its parts."""
-    smoothings = [part.pop(SMOOTHING, None) for part in parts]
-    joined: dict[str, Spec] = {}
-    for suffix in dict.fromkeys(suffix for part in parts for suffix in part):
-        specs = [part[suffix] for part in parts if suffix in part]
-        shapes = [shape_of(spec) for spec in specs]
-        if len(specs) < len(parts) or not all(shapes) or len({shape[1:] for shape in shapes}) > 1:
-            cause = f"The {suffix} of one of its parts is missing, or differs in shape from the others."
-            raise CheckpointError(checkpoint.path, cause, ASK_AUTHOR, name)
-        folded: list[Spec | None] = [None] * len(parts)
-        if suffix == "weight" and not _alike(smoothings):
-            folded = smoothings
-        elif suffix == "weight" and smoothings[0] is not None:
-            joined[SMOOTHING] = smoothings[0]
-        joined[suffix] = (None if any(folded) else _join_packed(specs, swap)) or _join_floats(specs, folded, swap)
-    return joined
-
-
-def joined_term(terms: list[LowRankSpec | None], shapes: list[tuple[int, ...]], swap: bool) -> LowRankSpec:
-    """Each part's term acts on that part's rows alone."""
-
-    def load() -> tuple[torch.Tensor, torch.Tensor]:
-        downs, ups = [], []
-        for term, shape in zip(terms, shapes, strict=True):
-            if term is None:
-                ups.append(torch.zeros(shape[0], 0))
-            else:
-                down, up = term.load()
-                downs.append(down)
-                ups.append(up)
-        up = torch.block_diag(*ups)
-        return torch.cat(downs), up.roll(-(len(up) // 2), 0) if swap else up
-
-    given = [term for term in terms if term is not None]
-    return LowRankSpec(sum(term.rank for term in given), sum(term.nbytes for term in given), load)
-
-
-def with_term(weight: TensorSpec, term: LowRankSpec) -> TensorSpec:
-    """For a layer that had to be decoded, and so has no codes for its low-rank term to go beside."""
-
-    def load() -> torch.Tensor:
-        down, up = term.load()
-        values = weight.load().to(torch.float32, copy=True)
-        values[: len(up), : down.shape[1]] += up @ down
-        return values
-
-    return replace(weight, dtype=torch.float32, load=load, decoded=True)
+    for key, tensor in (model.constants(modules, config) if model.constants else {}).items():
+        result.tensors[new_prefix + key] = TensorSpec(tuple(tensor.shape), tensor.dtype, tensor.nbytes, tensor.clone)
+    if model.header is not None:
+        result.metadata = {"config": json.dumps({"transformer": model.header(config)})} | checkpoint.metadata
+    evidence = f"Its keys are diffusers' names for {model.name}, and load under the original ones."
+    return replace(result, evidence=[*checkpoint.evidence, evidence])

@@ -1,19 +1,17 @@
-"""Wan 2.1 and 2.2, with VACE, S2V, HuMo and Animate."""
+"""Wan 2.1 and 2.2, with VACE, S2V, HuMo, Animate and Animate 2."""
 
 from __future__ import annotations
 
-from dataclasses import replace
+from collections.abc import Collection
 
 import torch
 
-from ..checkpoint import TensorSpec
-from .family import Family, Naming, Renaming, Spec, under
+from .family import Family
+from .naming import EMBEDDER, Config, DiffusersModel, Naming, feed_forward, under
 
 _ATTENTION = {
     **{f"to_{part}": part for part in "qkv"},
     "to_out.0": "o",
-    "norm_q": "norm_q",
-    "norm_k": "norm_k",
     "add_k_proj": "k_img",
     "add_v_proj": "v_img",
     "norm_added_k": "norm_k_img",
@@ -21,8 +19,7 @@ _ATTENTION = {
 _BLOCK = {
     **under("attn1", "self_attn", _ATTENTION),
     **under("attn2", "cross_attn", _ATTENTION),
-    "ffn.net.0.proj": "ffn.0",
-    "ffn.net.2": "ffn.2",
+    **under("ffn", "ffn", feed_forward("0", "2")),
     "norm2": "norm3",
     "scale_shift_table": "modulation",
 }
@@ -39,9 +36,9 @@ _MOTION_CONVS = "motion_encoder.enc.net_app.convs"
 _MOTION_BLOCKS = range(1, 8)
 _MOTION_BLOCK = {
     "conv1": "conv1.0",
-    "conv1.act_fn": "conv1.1",
+    "conv1.act_fn.bias": "conv1.1.bias",
     "conv2": "conv2.1",
-    "conv2.act_fn": "conv2.2",
+    "conv2.act_fn.bias": "conv2.2.bias",
     "conv_skip": "skip.1",
 }
 _ANIMATE = {
@@ -50,7 +47,7 @@ _ANIMATE = {
     "motion_encoder.motion_synthesis_weight": "motion_encoder.dec.direction.weight",
     "motion_encoder.motion_network.#": "motion_encoder.enc.fc.#",
     "motion_encoder.conv_in": f"{_MOTION_CONVS}.0.0",
-    "motion_encoder.conv_in.act_fn": f"{_MOTION_CONVS}.0.1",
+    "motion_encoder.conv_in.act_fn.bias": f"{_MOTION_CONVS}.0.1.bias",
     "motion_encoder.conv_out": f"{_MOTION_CONVS}.8",
     **{
         f"motion_encoder.res_blocks.{block - 1}.{key}": f"{_MOTION_CONVS}.{block}.{value}"
@@ -59,8 +56,8 @@ _ANIMATE = {
     },
 }
 _NAMES = {
-    **under("condition_embedder.time_embedder", "time_embedding", {"linear_1": "0", "linear_2": "2"}),
-    **under("condition_embedder.text_embedder", "text_embedding", {"linear_1": "0", "linear_2": "2"}),
+    **under("condition_embedder.time_embedder", "time_embedding", EMBEDDER),
+    **under("condition_embedder.text_embedder", "text_embedding", EMBEDDER),
     **under("condition_embedder.image_embedder", "img_emb", _IMAGE | {"pos_embed": "emb_pos"}),
     "condition_embedder.time_proj": "time_projection.1",
     "proj_out": "head.head",
@@ -69,24 +66,36 @@ _NAMES = {
     **under("vace_blocks.#", "vace_blocks.#", _BLOCK | {"proj_in": "before_proj", "proj_out": "after_proj"}),
     **_ANIMATE,
 }
+# Diffusers flattens the biases of Animate's activations.
+_FLATTENED = {str(value): ((-1,), (1, -1, 1, 1)) for key, value in _ANIMATE.items() if key.endswith(".act_fn.bias")}
 _BLUR_TAPS = (0.125, 0.375, 0.375, 0.125)
 
 
-def _restore_motion_encoder(specs: dict[str, Spec], prefix: str) -> None:
-    """Diffusers flattens Animate's activation biases, and does not save its fixed blur kernels."""
-    convs = prefix + _MOTION_CONVS
-    for key, spec in list(specs.items()):
-        if key.startswith(convs) and key.endswith(".bias") and isinstance(spec, TensorSpec) and len(spec.shape) == 1:
-            specs[key] = _as_channels(spec)
-    blur = TensorSpec((4, 4), torch.float32, 64, lambda: torch.outer(*[torch.tensor(_BLUR_TAPS)] * 2))
-    for block in _MOTION_BLOCKS:
-        if f"{convs}.{block}.skip.1.weight" in specs:
-            specs[f"{convs}.{block}.conv2.0.kernel"] = specs[f"{convs}.{block}.skip.0.kernel"] = blur
+def _blur_kernels(modules: Collection[str], _: Config) -> dict[str, torch.Tensor]:
+    """Animate's, which diffusers does not save."""
+    blocks = [f"{_MOTION_CONVS}.{block}" for block in _MOTION_BLOCKS if f"{_MOTION_CONVS}.{block}.skip" in modules]
+    taps = torch.tensor(_BLUR_TAPS, device="cpu")
+    return {f"{block}.{conv}.0.kernel": torch.outer(taps, taps) for block in blocks for conv in ("conv2", "skip")}
 
 
-def _as_channels(spec: TensorSpec) -> TensorSpec:
-    return replace(spec, shape=(1, *spec.shape, 1, 1), load=lambda: spec.load().view(1, -1, 1, 1))
-
+_WAN = DiffusersModel(
+    "Wan",
+    ("condition_embedder.time_proj", "patch_embedding", "blocks.0.attn1.to_q"),
+    Naming(_NAMES, shapes=_FLATTENED),
+    dropped=r"\.0\.kernel$|\.norm_added_q\.",
+    constants=_blur_kernels,
+)
+_ANIMATE_2 = DiffusersModel(
+    "Wan Animate 2",
+    ("head.head", "patch_embedding", "blocks.0.self_attn.to_q"),
+    Naming(
+        under("blocks.#.self_attn", "blocks.#.self_attn", _ATTENTION)
+        | under("blocks.#.cross_attn", "blocks.#.cross_attn", _ATTENTION)
+    ),
+    header_mark="animate2",
+    spellings=((r"^(blocks\.\d+)\.block\.", r"\1."),),
+    header=lambda _: {"model_type": "animate2"},
+)
 
 WAN = Family(
     "Wan",
@@ -99,11 +108,7 @@ WAN = Family(
     kept=("time_projection", "head", "before_proj", "after_proj", "face_encoder", "motion_encoder"),
     sensitive=("injector_adain_layers",),  # S2V's modulation.
     stacks=("injector",),  # S2V's audio attention.
-    diffusers=Naming(_NAMES),
-    renaming=Renaming(
-        ("condition_embedder.time_proj.weight", "patch_embedding.weight", "blocks.0.attn1.to_q.weight"),
-        finish=_restore_motion_encoder,
-    ),
+    diffusers=(_ANIMATE_2, _WAN),
     optional=(
         "k_img",
         "v_img",

@@ -6,8 +6,8 @@ from safetensors.torch import save_file
 
 from quantloader import CheckpointError, load_model
 from quantloader.convert import convert
-from quantloader.convert.recipe import AS_IS
 from quantloader.loaders.families.renaming import native_names
+from quantloader.loaders.quantize_formats import AS_IS
 from quantloader.loaders.reading.reader import read_checkpoint
 from support import dialect_writers as writers
 from support import models, reference

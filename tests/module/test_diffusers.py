@@ -1,19 +1,21 @@
 import copy
+import sys
 
 import pytest
 import torch
 from comfy_kitchen.tensor import QuantizedTensor
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from torch import nn
 
-from quantloader import load_model
+from quantloader import CheckpointError, load_model
 from quantloader.convert import convert
+from quantloader.hosts.module.registering import register_with_diffusers
 from quantloader.loaders.open import open_checkpoint
 from quantloader.loaders.options import Options
-from quantloader.loaders.state_dict import materialize
-from quantloader.ops.tensor.parts import parts_of
+from quantloader.ops.tensor.kitchen import parts_of
 from support.diffusers_names import to_diffusers
 from support.every_format import WRITERS
+from support.reading import values_of
 from support.reference import quantize_state, relative_error
 from support.tiny_diffusers import build, run
 
@@ -43,8 +45,7 @@ def test_fused_layers_split_without_a_second_rounding(tmp_path, kind):
     sizes = {"num_attention_heads": 8 if kind in ("w4a4", "w4a8") else 2}
     twin, model = build("Flux", **sizes), build("Flux", **sizes)
     save_file(twin.state_dict(), tmp_path / "floats.safetensors")
-    checkpoint = open_checkpoint(tmp_path / "floats.safetensors", Options(), rename=True)
-    original = materialize(checkpoint, torch.float32, Options())
+    original = values_of(open_checkpoint(tmp_path / "floats.safetensors", Options(), rename=True))
     fused = ["double_blocks.0.img_attn.qkv", "single_blocks.0.linear1", "final_layer.adaLN_modulation.1"]
     stored, values = quantize_state(original, [WRITERS[kind]], fused)
     save_file({f"model.diffusion_model.{key}": value for key, value in stored.items()}, tmp_path / "comfy.safetensors")
@@ -67,9 +68,34 @@ def test_save_pretrained_reads_back_exactly(tmp_path, family, options):
     assert torch.equal(run(again), run(model))
 
 
-def test_from_pretrained_refuses_codes_but_takes_floats(tmp_path):
+@pytest.mark.parametrize("options", [{}, {"max_shard_size": "20KB"}, {"variant": "fp8"}])
+def test_from_pretrained_opens_what_save_pretrained_wrote(tmp_path, options, kernel_calls):
+    model, _ = converted(tmp_path, "Wan", "mixed")
+    expected, calls = run(model), kernel_calls()
+    for folder in ("saved", "saved again"):
+        model.save_pretrained(tmp_path / folder, **options)
+        model, info = type(model).from_pretrained(
+            tmp_path / folder, variant=options.get("variant"), output_loading_info=True
+        )
+        assert torch.equal(run(model), expected) and kernel_calls() == calls and not any(info.values())
+
+
+def test_from_pretrained_takes_a_dtype_and_a_device_map(tmp_path):
+    model, _ = converted(tmp_path, "Wan", "int8-convrot")
+    model.save_pretrained(tmp_path / "saved")
+    again = type(model).from_pretrained(tmp_path / "saved", torch_dtype=torch.bfloat16, device_map="cpu")
+    floats = type(model).from_pretrained(tmp_path / "source", torch_dtype=torch.bfloat16)
+    assert packed_layers(again) == packed_layers(model)
+    dtypes = [{key: tensor.dtype for key, tensor in each.state_dict().items()} for each in (again, floats)]
+    assert dtypes[0] == dtypes[1] and set(dtypes[0].values()) == {torch.bfloat16, torch.float32}
+    with pytest.raises(ValueError, match="cannot be offloaded to disk"):
+        type(model).from_pretrained(tmp_path / "saved", device_map={"": "disk"}, offload_folder=tmp_path)
+
+
+def test_a_folder_is_refused_without_the_quantizer_and_holds_floats_again_later(tmp_path, monkeypatch):
     model, original = converted(tmp_path, "Wan", "fp8-tensor")
     model.save_pretrained(tmp_path / "saved")
+    monkeypatch.delitem(sys.modules["diffusers.quantizers.auto"].AUTO_QUANTIZATION_CONFIG_MAPPING, "quantloader")
     with pytest.raises(ValueError, match="Unknown quantization type, got quantloader"):
         type(model).from_pretrained(tmp_path / "saved")
 
@@ -80,7 +106,68 @@ def test_from_pretrained_refuses_codes_but_takes_floats(tmp_path):
     assert relative_error(run(type(model).from_pretrained(tmp_path / "floats")), run(original)) < 1e-5
 
 
-def test_transformers_saves_tied_weights(tmp_path):
+def test_the_quantizer_is_registered_if_diffusers_came_first(monkeypatch):
+    """The other order is this session's own."""
+    auto = pytest.importorskip("diffusers.quantizers.auto")
+    monkeypatch.delitem(auto.AUTO_QUANTIZER_MAPPING, "quantloader")
+    register_with_diffusers()
+    assert "quantloader" in auto.AUTO_QUANTIZER_MAPPING
+
+
+@pytest.mark.parametrize("options", [{}, {"max_shard_size": "20KB"}])
+def test_a_variant_never_changes_the_model_beside_it(tmp_path, options):
+    quantized, original = converted(tmp_path, "Wan", "fp8-tensor")
+    load_model(floats := build("Wan"), tmp_path / "source")
+    original.save_pretrained(tmp_path / "floats", **options)
+    original.save_pretrained(tmp_path / "fp16", variant="fp16", **options)
+    quantized.save_pretrained(tmp_path / "codes", **options)
+    for model, folder, variant in ((quantized, "floats", "fp8"), (quantized, "fp16", None), (floats, "codes", "fp32")):
+        before = {file: file.read_bytes() for file in (tmp_path / folder).iterdir()}
+        with pytest.raises(ValueError, match="variants share one config"):
+            model.save_pretrained(tmp_path / folder, variant=variant)
+        assert {file: file.read_bytes() for file in (tmp_path / folder).iterdir()} == before
+    quantized.save_pretrained(tmp_path / "codes", variant="copy")
+    floats.save_pretrained(tmp_path / "floats", variant="copy")
+    quantized.save_pretrained(tmp_path / "fp16", variant="fp16", **options)  # It replaces the only model there.
+    assert torch.equal(run(type(floats).from_pretrained(tmp_path / "fp16", variant="fp16")), run(quantized))
+
+
+def test_the_names_of_diffusers_first_attention_blocks(tmp_path):
+    """As in google/ddpm-cifar10-32. The truth is diffusers' own reading of the same folder."""
+    diffusers = pytest.importorskip("diffusers")
+    blocks = {"down_block_types": ("AttnDownBlock2D",), "up_block_types": ("AttnUpBlock2D",)}
+    model = diffusers.UNet2DModel(block_out_channels=(32,), layers_per_block=1, **blocks)
+    model.save_config(tmp_path)
+    state = model.state_dict()
+    for new, old in {"to_q": "query", "to_k": "key", "to_v": "value", "to_out.0": "proj_attn"}.items():
+        state = {key.replace(new, old): torch.randn_like(tensor) for key, tensor in state.items()}
+    save_file(state, tmp_path / "diffusion_pytorch_model.safetensors")
+    truth = diffusers.UNet2DModel.from_pretrained(tmp_path).state_dict()
+    load_model(model, tmp_path)
+    torch.testing.assert_close(model.state_dict(), truth, rtol=0, atol=0)
+    load_model(model, tmp_path, quantize="fp8-channel")
+    weight = model.down_blocks[0].attentions[0].to_k.weight
+    assert 0 < relative_error(weight.dequantize(), truth["down_blocks.0.attentions.0.to_k.weight"]) < 0.04
+
+
+def test_keys_that_diffusers_has_retired_are_no_fault(tmp_path):
+    model = build("Wan")
+    save_file(model.state_dict() | {"blocks.0.attn2.norm_added_q.weight": torch.ones(64)}, tmp_path / "old.safetensors")
+    assert not load_model(model, tmp_path / "old.safetensors").warnings
+
+
+def test_a_checkpoints_other_models_are_named_and_left_out(tmp_path):
+    model, original = converted(tmp_path, "Wan", "bf16")
+    state = {
+        f"model.diffusion_model.{key}": value for key, value in load_file(tmp_path / "converted.safetensors").items()
+    }
+    save_file(state | {"vae.decoder.conv1.weight": torch.ones(4, 4, 1)}, tmp_path / "whole.safetensors")
+    report = load_model(model, tmp_path / "whole.safetensors")
+    assert "without vae.decoder.conv1.weight" in report.evidence[-1]
+    assert relative_error(run(model), run(original)) < 0.01
+
+
+def test_transformers_saves_tied_weights_and_refuses_to_load_codes(tmp_path):
     transformers = pytest.importorskip("transformers", minversion="5")
     sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
     config = transformers.LlamaConfig(vocab_size=16, tie_word_embeddings=True, **sizes)
@@ -93,6 +180,16 @@ def test_transformers_saves_tied_weights(tmp_path):
     load_model(again, tmp_path / "saved")
     tokens = torch.tensor([[1, 5, 7]])
     assert torch.equal(again(tokens).logits, model(tokens).logits)
+    with pytest.raises(ValueError, match="quantization config"):  # It would take the codes for weights.
+        transformers.LlamaForCausalLM.from_pretrained(tmp_path / "saved")
+    assert not hasattr(model.config, "quantization_config")
+
+    again = transformers.LlamaForCausalLM(transformers.AutoConfig.from_pretrained(tmp_path / "saved")).eval()
+    save_file(state, tmp_path / "model.safetensors")
+    load_model(again, tmp_path / "model.safetensors")
+    again.save_pretrained(tmp_path / "saved")
+    floats = transformers.LlamaForCausalLM.from_pretrained(tmp_path / "saved")
+    assert relative_error(floats(tokens).logits, again(tokens).logits) < 1e-5
 
 
 def test_a_lora_runs_unfused_and_fusing_says_what_to_do(tmp_path, kernel_calls):
@@ -104,7 +201,7 @@ def test_a_lora_runs_unfused_and_fusing_says_what_to_do(tmp_path, kernel_calls):
     adapted = run(model)
     assert not torch.equal(adapted, before) and kernel_calls() == calls
     for safe_fusing in (False, True):
-        with pytest.raises(RuntimeError, match=r"Leave a LoRA unfused.*quantloader convert --lora"):
+        with pytest.raises(RuntimeError, match=r"Cannot edit a quantized weight.*quantloader convert --lora"):
             model.fuse_lora(safe_fusing=safe_fusing)
     assert torch.equal(run(model), adapted)
 
@@ -148,6 +245,11 @@ def test_a_pipeline_saves_its_transformer_but_not_once_offloaded(tmp_path):
     parts = dict.fromkeys(("tokenizer", "text_encoder", "vae", "scheduler"))
     diffusers.WanPipeline(**parts, transformer=model).save_pretrained(tmp_path / "pipeline")
     load_model(again, tmp_path / "pipeline" / "transformer")
+    assert torch.equal(
+        run(diffusers.WanPipeline.from_pretrained(tmp_path / "pipeline", **parts).transformer), run(again)
+    )
+    with pytest.raises(CheckpointError, match=r"whole pipeline, with models in its subfolders transformer\. Name one"):
+        load_model(again, tmp_path / "pipeline")
     accelerate.cpu_offload(model, "cpu", offload_buffers=True)
     assert torch.equal(run(again), run(model))
     with pytest.raises(ValueError, match="Save the model before you offload"):

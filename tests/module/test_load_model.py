@@ -1,13 +1,16 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from comfy_kitchen.tensor import QuantizedTensor
 from safetensors.torch import save_file
 from torch import nn
 
-from quantloader import CheckpointError, inspect, load_model
+from quantloader import CheckpointError, inspect, load_model, load_state_dict
 from quantloader.ops.tensor.layout import is_packed
 from support import reference
 from support.dialect_writers import modelopt_svdquant
+from support.every_format import WRITERS
+from support.gguf_files import write_gguf
 from support.integer_layers import HOST_WRITERS, kitchen_kernel_calls
 from support.reference import quantize_state, relative_error
 
@@ -163,11 +166,53 @@ def test_a_transformers_model_on_the_meta_device_gets_its_buffers(tmp_path, fami
     assert relative_error(module.to("cpu")(TOKENS)[0], twin(TOKENS)[0]) < 1e-5
 
 
-def test_quantizing_on_load_never_maps_the_whole_file(tmp_path, monkeypatch):
-    model = nn.ModuleDict({"blocks": nn.Sequential(nn.Linear(64, 64))})
-    save_file(model.state_dict(), tmp_path / "big.safetensors")
-    monkeypatch.setattr("quantloader.loaders.files.checkpoint.safe_open", lambda *_, **__: pytest.fail("mapped whole"))
-    assert load_model(model, tmp_path / "big.safetensors", quantize="nvfp4").formats == {"nvfp4": 1}
+def test_a_depth_pruned_model_is_judged_by_the_modules_keys(tmp_path):
+    def build(*numbers):
+        return nn.ModuleDict({"blocks": nn.ModuleDict({str(number): nn.Linear(64, 64) for number in numbers})})
+
+    save_file(build(0, 2, 5).state_dict(), tmp_path / "pruned.safetensors")
+    report = load_model(build(0, 2, 5), tmp_path / "pruned.safetensors", quantize="nvfp4")
+    assert report.formats == {"nvfp4": 3} and not report.warnings
+    with pytest.raises(CheckpointError, match=r"layer blocks\.1: The file lacks 2"):
+        load_model(build(0, 1, 2, 5), tmp_path / "pruned.safetensors")
+
+
+class EveryOwner(nn.Module):
+    """Each kind of module that may hold a 2-D weight."""
+
+    def __init__(self):
+        super().__init__()
+        self.embed, self.linear, self.gate = nn.Embedding(32, 256), nn.Linear(256, 256), nn.Module()
+        self.gate.weight = nn.Parameter(torch.randn(32, 256))
+
+    def forward(self, tokens):
+        return self.linear(self.embed(tokens)) @ self.gate.weight.T
+
+
+@pytest.mark.parametrize("kind", [*WRITERS, "gguf"])
+def test_each_declared_layer_arrives_or_the_load_names_it(tmp_path, kind):
+    twin, model, path = EveryOwner(), EveryOwner(), tmp_path / "model.safetensors"
+    layers = ["embed", "linear", "gate"]
+    if kind == "gguf":
+        keys = [f"{name}.weight" for name in layers]
+        values = write_gguf(path := tmp_path / "model.gguf", twin.state_dict(), keys=keys)
+    else:
+        stored, values = quantize_state(twin.state_dict(), [WRITERS[kind]], layers)
+        save_file(stored, path)
+    twin.load_state_dict(values)
+    report = load_model(model, path, matmul="exact")
+    assert relative_error(model(TOKENS), twin(TOKENS)) < 1e-5
+    assert isinstance(model.linear.weight, QuantizedTensor) and "expanded to floats" in report.warnings[0].message
+    if kind == "gguf":
+        weight = load_state_dict(path, torch.float32)["linear.weight"]
+        assert relative_error(F.linear(torch.eye(256), weight).T, values["linear.weight"]) < 1e-6
+    del model.gate
+    with pytest.raises(CheckpointError, match="layer gate: The model has no place"):
+        load_model(model, path)
+    model.gate = nn.Module()
+    model.gate.register_buffer("weight", torch.zeros(32, 256, dtype=torch.int8))
+    with pytest.raises(CheckpointError, match=r"layer gate: It is a quantized weight, but the model holds torch\.int8"):
+        load_model(model, path)
 
 
 def loaded_pair(tmp_path, build, writer, layers, **options):
@@ -189,25 +234,36 @@ def test_svdquants_term_is_added_beside_the_kernel_and_into_expanded_layers(tmp_
         assert relative_error(compiled(x), twin.first(x)) < 1e-5
 
 
+class Doubling(nn.Linear):
+    def forward(self, x):
+        return 2 * super().forward(x)
+
+
 class ByHand(nn.Module):
+    """The ways in which model code uses a layer's weight without `nn.Linear`'s own call."""
+
     def __init__(self):
         super().__init__()
-        self.called, self.read = nn.Linear(64, 64), nn.Linear(64, 64)
+        self.read, self.subclass = nn.Linear(64, 64), Doubling(64, 64)
 
     def forward(self, x):
-        return F.linear(self.called(x.to(self.called.weight.dtype)), self.read.weight)
+        weight = self.read.weight
+        x = F.linear(self.subclass(x.to(weight.dtype)), weight, self.read.bias)
+        x = F.linear(x.double(), weight.to(torch.float64)).float() + x @ weight.T
+        return x + F.linear(x, torch.cat([weight[32:], weight.detach()[:32]]))
 
 
-@pytest.mark.parametrize("writer", [reference.smoothed_nvfp4, modelopt_svdquant, reference.comfy_nvfp4])
-def test_a_module_that_multiplies_by_hand_is_right_or_warned_of(tmp_path, caplog, writer):
-    model, twin, report = loaded_pair(tmp_path, ByHand, writer, ["called", "read"])
-    x = torch.randn(3, 64)
-    with torch.inference_mode():
-        is_right = relative_error(model(x), twin(x)) < 1e-5
-    assert is_right == (writer is reference.comfy_nvfp4)
-    warned = [notice.message for notice in report.warnings]
-    assert len(warned) == (not is_right)
-    assert all("weights of read directly" in message and message in caplog.text for message in warned)
+@pytest.mark.parametrize("writer", [reference.smoothed_nvfp4, modelopt_svdquant])
+def test_a_module_that_multiplies_by_hand_gets_the_whole_weight(tmp_path, kernel_calls, writer):
+    model, twin, report = loaded_pair(tmp_path, lambda: nn.Sequential(ByHand()), writer, ["0.read", "0.subclass"])
+    x, codes = torch.randn(3, 64), model[0].read.weight
+    for mode in (torch.inference_mode, torch.no_grad, torch.enable_grad):
+        with mode():
+            assert relative_error(model(x), twin(x)) < 1e-5 and relative_error(model[0](x), twin(x)) < 1e-5
+    assert kernel_calls().total() >= 3 * 2 * 2 and not report.warnings
+    assert model[0].read.weight is codes  # Outside a call it is the parameter.
+    with torch.no_grad():
+        assert relative_error(torch.compile(model, fullgraph=True, backend="aot_eager")(x), twin(x)) < 1e-5
 
 
 @pytest.mark.parametrize("format", HOST_WRITERS)

@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 from torch import nn
 
 from quantloader import checkpoint_tensors, load_model, load_state_dict
-from quantloader.ops.tensor.parts import parts_of
+from quantloader.ops.tensor.kitchen import parts_of
 from support.every_format import MIXES, WIDTH, Stack, inputs, write_stack
 from support.integer_layers import HOST_WRITERS, kitchen_kernel_calls
 from support.reference import relative_error
