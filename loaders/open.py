@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Collection
+from functools import partial
 
 import torch
 
@@ -37,16 +38,17 @@ def open_checkpoint(
     device: where to quantize. By default a GPU, if there is one.
     """
     quantizes = options.quantize != "none"
-    checkpoint = read_checkpoint(
-        path,
-        options.dialect,
+    read = partial(
+        read_checkpoint,
+        dialect=options.dialect,
         open_file=open_file,
         streams=stream or (quantizes and open_file is not None),  # A file to quantize may be too large to map whole.
         host_formats=host_formats,
         whole=not allow_partial,
     )
+    checkpoint = read(path)
     if rename:
-        checkpoint = native_names(checkpoint)
+        checkpoint = native_names(checkpoint, read)
     if quantizes:
         checkpoint = quantized(checkpoint, options.quantize, device=device)
     if orphans := [name for name in checkpoint.low_rank if name not in checkpoint.layers]:

@@ -12,6 +12,8 @@ from ..ops.tensor.layout import wrap
 
 OWN_FORMAT = "quantloader"
 OWN_FORMAT_VERSION = 1
+# A tensor of text that makes diffusers' `from_single_file` fail, where it would take codes for weights.
+DIFFUSERS_GUARD_KEY = "state_dict"
 LOW_RANK_KEYS = ("svdquant_lora_a", "svdquant_lora_b")
 
 

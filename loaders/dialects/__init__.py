@@ -3,6 +3,7 @@
 from . import (
     ai_toolkit,
     compressed_tensors,
+    diffusers_bfl,
     int8,
     kitchen,
     lightx2v,
@@ -20,6 +21,7 @@ DIALECTS = [
     torchao.DIALECT,
     quanto.DIALECT,
     quantloader.DIALECT,
+    diffusers_bfl.DIALECT,
     ai_toolkit.DIALECT,
     vllm_omni.DIALECT,
     int8.DIALECT,

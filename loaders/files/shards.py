@@ -180,6 +180,10 @@ def _lists_a_file(index: Path) -> bool:
         return True
 
 
+def _has_model(folder: Path) -> bool:
+    return any(file.suffix.lower() in (*MODEL_SUFFIXES, GGUF_SUFFIX) for file in folder.glob("*"))
+
+
 def _pick_in(folder: Path) -> Path:
     models = _models_in(folder)
     first_shards = {model_name(model.name): model for model in reversed(models)}
@@ -189,6 +193,11 @@ def _pick_in(folder: Path) -> Path:
     choices = choices or [file for file in _files_in(folder) if file.suffix.lower() == GGUF_SUFFIX]
     if len(choices) == 1:
         return choices[0]
+    if not choices and (parts := [part.name for part in sorted(folder.glob("*/")) if _has_model(part)]):
+        kind = "is a whole pipeline" if any(folder.glob("*model_index.json")) else "holds no model itself"
+        cause = f"This folder {kind}, with models in its subfolders {shortened(', '.join(parts))}."
+        example = next((part for part in ("transformer", "unet") if part in parts), parts[0])
+        raise CheckpointError(folder, cause, f"Name one of them, such as {folder / example}.")
     if not choices:
         raise CheckpointError(
             folder, "This folder holds no safetensors or GGUF file.", "Name the model's own file or folder."

@@ -24,6 +24,7 @@ from ..files.gguf_header import GGUF_SUFFIX
 from ..files.model_files import ModelFiles, OpenFile
 from ..files.shards import MODEL_SUFFIXES
 from ..options import Options
+from ..save import DIFFUSERS_GUARD_KEY
 from ..stored.grouped import formats_held
 from ..stored.layer import StoredFile, StoredLayer, Vocabulary
 from ..stored.specs import take_low_rank
@@ -83,6 +84,8 @@ def _refuse_other_kinds(source: StoredFile, layers: dict[str, StoredLayer]) -> N
 def _group_by_layer(source: StoredFile) -> dict[str, StoredLayer]:
     layers: dict[str, StoredLayer] = {}
     for key, entry in source.files.entries.items():
+        if key == DIFFUSERS_GUARD_KEY and entry.dtype == torch.uint8:
+            continue
         name, suffix = source.vocabulary.split(key)
         if name not in layers:
             layers[name] = StoredLayer(source, name)
