@@ -1,1 +1,0 @@
-from ..files.config import CONFIG_KEY as CONFIG_KEY

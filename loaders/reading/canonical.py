@@ -1,1 +1,0 @@
-from ..checkpoint import float_values as float_values
