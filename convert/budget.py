@@ -34,7 +34,7 @@ def _gains(plan: FilePlan, names: list[str]) -> dict[str, float]:
     return {name: ranked.get(name, usual * math.prod(plan.shapes[name])) for name in names}
 
 
-def _raised(plan: FilePlan, targets: Targets, better: Targets, gains: dict[str, float], limit: int) -> Targets:
+def _widen_within(plan: FilePlan, targets: Targets, better: Targets, gains: dict[str, float], limit: int) -> Targets:
     """`targets`, with those of `better` that gain most within the limit on the file's size."""
     costs = {name: plan.layer_bytes(name, better[name]) - plan.layer_bytes(name, targets[name]) for name in better}
     budget = limit - plan.output(targets).most_bytes
@@ -58,7 +58,7 @@ def _steps_down(plan: FilePlan) -> Iterator[tuple[str, Target]]:
             yield name, plan.rules.safe_for_stock(name, Target(format, exact_inputs=True))
 
 
-def _what_takes_the_space(plan: FilePlan, output: Output) -> str:
+def _describe_sizes(plan: FilePlan, output: Output) -> str:
     sizes: Counter[str] = Counter({f"{format} layers": size for format, size in output.quantized_bytes().items()})
     largest: dict[str, str] = {}
     for key, spec in sorted(output.checkpoint.tensors.items(), key=lambda item: -item[1].nbytes):
@@ -74,7 +74,7 @@ def _what_takes_the_space(plan: FilePlan, output: Output) -> str:
     return ", ".join(f"{size_text(size)} in {kind}{largest.get(kind, '')}" for kind, size in sizes.most_common())
 
 
-def _lowered(plan: FilePlan, targets: Targets, limit: int) -> Targets:
+def _narrow_to_fit(plan: FilePlan, targets: Targets, limit: int) -> Targets:
     targets, excess = dict(targets), plan.output(targets).most_bytes - limit
     for name, lower in _steps_down(plan):
         saving = plan.layer_bytes(name, targets[name]) - plan.layer_bytes(name, lower)
@@ -87,7 +87,7 @@ def _lowered(plan: FilePlan, targets: Targets, limit: int) -> Targets:
         return targets
     cause = (
         f"At its smallest it still takes {output.most_bytes:,} bytes, over the target of {limit:,}: "
-        f"{_what_takes_the_space(plan, output)}."
+        f"{_describe_sizes(plan, output)}."
     )
     remedy = "Ask for at least that size, keep fewer layers, or name more with an include pattern."
     raise CheckpointError(plan.checkpoint.path, cause, remedy)
@@ -103,9 +103,9 @@ def mixed_targets(plan: FilePlan, smallest: Targets) -> Targets:
     if limit is None:
         return smallest | {name: better[name] for name in mixed.default_choice(bulk, gains)}
     if plan.output(smallest).most_bytes > limit:
-        return _lowered(plan, smallest, limit)
-    targets = _raised(plan, smallest, better, gains, limit)
+        return _narrow_to_fit(plan, smallest, limit)
+    targets = _widen_within(plan, smallest, better, gains, limit)
     if any(targets[name] != better[name] for name in better):
         return targets
     sensitive = [name for name in rules.free_layers(Role.SENSITIVE) if not plan.sources[name].is_quantized]
-    return _raised(plan, targets, dict.fromkeys(sensitive, Target(AS_IS)), _guessed_gains(plan, sensitive), limit)
+    return _widen_within(plan, targets, dict.fromkeys(sensitive, Target(AS_IS)), _guessed_gains(plan, sensitive), limit)

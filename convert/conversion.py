@@ -35,6 +35,7 @@ from .record import (
     draft_provenance,
     provenance_of,
     source_hashes,
+    tuned_runs,
 )
 from .result import HIGH_PRECISION, ConversionResult
 from .stock import misread_by_stock, padding_may_mislead, scales_are_read
@@ -132,7 +133,7 @@ def _can_stay(
     if overwrite:  # Another version of the pack may well write a better file.
         return not found and existing.record.get("quantloader") == wanted.record["quantloader"]
     if found:
-        raise MadeDifferently(path, found, existing.record.get("calibration_runs"))
+        raise MadeDifferently(path, found, tuned_runs(existing.record))
     return True
 
 
@@ -227,7 +228,7 @@ def convert(
     plan = FilePlan(to_write, recipe, merge.patches, statistics, device)
     targets = mixed_targets(plan, plan.targets()) if recipe.format == MIXED else plan.targets()
     output, tuned = plan.output(targets), plan.tuned_layers(targets)
-    formats, tuned_runs = output.formats(), statistics.runs if tuned else 0
+    formats, runs = output.formats(), statistics.runs if tuned else 0
     if not formats and recipe.format not in (EXPANDED, AS_IS):
         remedy = "Pick a diffusion model or text encoder, or name the layers to convert with an include pattern."
         raise CheckpointError(source, "None of its layers is left to quantize.", remedy)
@@ -237,7 +238,12 @@ def convert(
     if statistics:
         notices += _calibration_notices(statistics, tuned, formats)
     provenance = amended(
-        provenance, stock_reads=verdict, source_sha256=[], calibration_runs=tuned_runs, tuned_layers=len(tuned)
+        provenance,
+        stock_reads=verdict,
+        source_sha256=[],
+        calibration_runs=runs,
+        tuned_layers=len(tuned),
+        dropped_metadata=len(dropped_metadata),
     )
     notices += [notice for match in plan.rules.matches for notice in match.notices()]
     if (
@@ -266,6 +272,6 @@ def convert(
         reused=provenance is existing,
         patterns=plan.rules.matches,
         tuned_layers=tuned,
-        tuned_runs=tuned_runs,
+        tuned_runs=runs,
         dropped_metadata=dropped_metadata,
     )

@@ -71,7 +71,7 @@ def compare_frames(reference: torch.Tensor, images: torch.Tensor, amplify: float
         raise ValueError("Both inputs must be batches of at least one image.")
     if _is_opaque(reference) and _is_opaque(images):  # An alpha channel that says nothing would flatter both figures.
         reference, images = reference[..., :3], images[..., :3]
-    return _compared(reference, images, amplify, peak=1.0)
+    return _compare(reference, images, amplify, peak=1.0)
 
 
 def _as_frames(latent: torch.Tensor) -> torch.Tensor:
@@ -86,10 +86,10 @@ def compare_latents(reference: torch.Tensor, latents: torch.Tensor, amplify: flo
     """Latents have no fixed range, so that of the reference stands for black to white."""
     reference, latents = _as_frames(reference), _as_frames(latents)
     peak = reference.max().item() - reference.min().item()
-    return _compared(reference, latents, amplify, peak or 1.0)
+    return _compare(reference, latents, amplify, peak or 1.0)
 
 
-def _compared(reference: torch.Tensor, images: torch.Tensor, amplify: float, peak: float) -> FrameComparison:
+def _compare(reference: torch.Tensor, images: torch.Tensor, amplify: float, peak: float) -> FrameComparison:
     if reference.shape != images.shape:
         raise ValueError(
             f"The reference has {_size(reference)}, but the other input has {_size(images)}. "

@@ -18,7 +18,7 @@ from ..loaders.files.model_files import ModelFiles
 from ..loaders.files.stamps import FileStamp
 from ..loaders.provenance import PROVENANCE_VERSION, STOCK_UNKNOWN, Provenance, read_provenance
 from ..loaders.quantize.lora_files import Lora
-from ..loaders.quantize_formats import AS_IS, EXPANDED
+from ..loaders.quantize_formats import AS_IS, EXPANDED, INT8
 from .recipe import Recipe
 from .write import TAKEN_NAME_REMEDY
 
@@ -29,10 +29,10 @@ _FIELDS = {
     "target size": ("target_bytes",),
     "set of options": _OPTIONS,
     "set of LoRAs": ("loras", "lora_sha256"),
-    "choice of metadata": ("keep_metadata",),
+    "choice of metadata": ("keep_metadata", "dropped_metadata"),
     _CALIBRATION: ("calibration_sha256",),
 }
-_ADDED_FIELDS: dict[str, Any] = {"keep_metadata": []}  # What a record that is older than the field stands for.
+_ADDED_FIELDS: dict[str, Any] = {"keep_metadata": [], "dropped_metadata": 0}  # For records older than the field.
 
 _HASHED_AT_ONCE = 1 << 24
 _COARSEST_CLOCK_NS = 2 * 10**9  # FAT's, for the time at which a file was modified.
@@ -94,6 +94,7 @@ def draft_provenance(
         "layer_formats": [list(pair) for pair in recipe.layer_formats],
         "loras": [_lora_record(lora, gains.get(lora)) for lora in loras],
         "lora_sha256": [_hash_of(lora.path) for lora in loras],
+        "dropped_metadata": len(checkpoint.metadata),
         "dialect": dialect,
         "calibration_sha256": None if calibration is None else _hash_of(calibration),
         "calibration_runs": runs,
@@ -132,18 +133,20 @@ def provenance_of(path: Path) -> Provenance | None:
     return provenance if provenance and "lora_sha256" in provenance.record else None
 
 
-def calibrated_runs(path: Path) -> int:
-    """The runs that a file's weights were tuned to, at least 1 if any were. 0 for a plain, foreign or missing file."""
-    provenance = _read_record(path)
-    if provenance is None:
-        return 0
-    record = provenance.record
+def tuned_runs(record: Mapping[str, Any]) -> int:
+    """The runs that a file's weights were tuned to, at least 1 if any were."""
     if not record.get("calibration_sha256") or record.get("tuned_layers") == 0:
         return 0
-    if "tuned_layers" not in record and record["format"] in (EXPANDED, AS_IS):
+    if "tuned_layers" not in record and record["format"] in (EXPANDED, AS_IS, INT8):  # These took no calibration then.
         return 0
     runs = record.get("calibration_runs")
     return max(runs, 1) if isinstance(runs, int) else 1
+
+
+def calibrated_runs(path: Path) -> int:
+    """`tuned_runs` of the file at `path`. 0 if it is missing, or not one that we wrote."""
+    provenance = _read_record(path)
+    return 0 if provenance is None else tuned_runs(provenance.record)
 
 
 def differences(existing: Provenance, wanted: Provenance, source_hashes: Callable[[], list[str]]) -> list[str]:
@@ -153,6 +156,8 @@ def differences(existing: Provenance, wanted: Provenance, source_hashes: Callabl
         for words, fields in _FIELDS.items()
         if any(existing.record.get(field, _ADDED_FIELDS.get(field)) != wanted.record[field] for field in fields)
     ]
+    if not found and tuned_runs(wanted.record) and not tuned_runs(existing.record):
+        found.append(_CALIBRATION)
     if found in ([], [_CALIBRATION]) and existing.record.get("source_sha256") != source_hashes():
         found.append(_SOURCE)
     return found

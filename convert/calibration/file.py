@@ -27,7 +27,7 @@ from ...loaders.quantize.rules import Shapes, main_family, model_prefix
 from ...loaders.quantize.values import layer_values, shapes_of
 from ..write import Writer, atomic_file, header_room
 from .fingerprint import are_different_models, are_unrelated, sample_like, sampled_keys
-from .statistics import Calibration, at_most_unit
+from .statistics import Calibration, clamp_directions
 
 _VERSION_KEY, _VERSION = "quantloader_calibration", 3
 _RUNS, _SAMPLINGS, _CHECKSUM = "runs", "samplings", "sha256"
@@ -135,7 +135,7 @@ def _layer(file: ModelFiles, name: str) -> LayerStatistics:
         if not (directions.shape[1] == len(mean_square) >= len(directions) and longest <= _DRIFTED_NORM):
             raise CheckpointError(file.path, "Its statistics are damaged.", _AGAIN, name)
         if longest > _ROUNDED_NORM:
-            directions = at_most_unit(directions).half()
+            directions = clamp_directions(directions).half()
     tokens, rankings = int(values.get("tokens", 0)), int(values.get("rankings", sensitivity > 0))
     return LayerStatistics(mean_square, values["peak"].item(), sensitivity, directions, tokens, rankings)
 
@@ -150,7 +150,7 @@ def _check_whole(file: ModelFiles, layers: int) -> None:
         raise CheckpointError(file.path, *_DAMAGED)
 
 
-def _mapped(path: Path, may_be_empty: bool = False) -> Calibration:
+def _map_calibration(path: Path, may_be_empty: bool = False) -> Calibration:
     """The directions, which are nearly all of the file, stay on the disk until they are used."""
     file = ModelFiles(path)
     runs = _runs(file)
@@ -168,7 +168,7 @@ def _mapped(path: Path, may_be_empty: bool = False) -> Calibration:
 
 def load_calibration(path: str | os.PathLike[str], *, may_be_empty: bool = False) -> Calibration:
     """Holds on to nothing of the file, which Windows could otherwise not replace."""
-    calibration = _mapped(Path(path), may_be_empty)
+    calibration = _map_calibration(Path(path), may_be_empty)
     for name, layer in calibration.items():
         if layer.directions is not None:
             calibration[name] = replace(layer, directions=layer.directions.clone())
@@ -177,7 +177,7 @@ def load_calibration(path: str | os.PathLike[str], *, may_be_empty: bool = False
 
 def _statistics_for(path: Path, shapes: Shapes) -> Calibration:
     """A calibration file's statistics, under the names that a checkpoint has for those layers."""
-    recorded = _mapped(path)
+    recorded = _map_calibration(path)
     prefix = model_prefix(shapes, recorded)
     statistics = {prefix + name: layer for name, layer in recorded.items() if prefix + name in shapes}
     if not statistics:

@@ -92,7 +92,7 @@ def sample_like(fingerprint: Fingerprint, tensors: Mapping[str, Any]) -> dict[st
     return own
 
 
-def finest(one: Fingerprint, other: Fingerprint) -> dict[str, torch.Tensor]:
+def merge_fingerprints(one: Fingerprint, other: Fingerprint) -> dict[str, torch.Tensor]:
     """Of two fingerprints of the same model, with each weight from the one that stored it more finely."""
     weights, order = _weights(one), list(_TOLERANCES)
     for key, sample in _weights(other).items():

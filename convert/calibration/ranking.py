@@ -42,7 +42,7 @@ def _depth_bands(names: Iterable[str]) -> dict[str, tuple[str, int]]:
 
 
 @torch.no_grad()
-def sensitivities(
+def measure_sensitivities(
     layers: dict[str, Any],
     recorded: set[str],
     run: Callable[[], torch.Tensor],

@@ -19,9 +19,9 @@ from torch import nn
 
 from ...ops.devices import lasting_allocations, on_cpu_if_full
 from .file import load_calibration, recorded_fingerprint, recorded_runs, save_calibration
-from .fingerprint import are_different_models, are_same_model, finest, fingerprint_of, sample_like
-from .ranking import sensitivities
-from .statistics import Calibration, combined, input_of, linear_layers, observed, own_name, ranked
+from .fingerprint import are_different_models, are_same_model, fingerprint_of, merge_fingerprints, sample_like
+from .ranking import measure_sensitivities
+from .statistics import Calibration, add_ranking, input_of, linear_layers, measure_inputs, merge_statistics, own_name
 
 _LOCK_NAME = ".quantloader.lock"
 _OTHER_MODEL = "This calibration was recorded on another model. Start a new one for this model."
@@ -52,7 +52,7 @@ class Calibrator:
         fingerprint = fingerprint_of({own_name(key): tensor for key, tensor in tensors.items()})
         if are_different_models(self._recorded.fingerprint, fingerprint):
             raise ValueError(_OTHER_MODEL)
-        self._recorded.fingerprint = finest(self._recorded.fingerprint, fingerprint)
+        self._recorded.fingerprint = merge_fingerprints(self._recorded.fingerprint, fingerprint)
         self._identified = True
 
     @contextmanager
@@ -84,11 +84,11 @@ class Calibrator:
             on_cpu_if_full(lambda device: self._add(name, x.to(device)), x.device, "calibrating")
 
     def _add(self, name: str, x: torch.Tensor) -> None:
-        before, now = self._recorded.get(name), observed(x.reshape(-1, x.shape[-1]), self._generator)
+        before, now = self._recorded.get(name), measure_inputs(x.reshape(-1, x.shape[-1]), self._generator)
         if before is not None and before.mean_square.shape != now.mean_square.shape:
             raise ValueError(_OTHER_MODEL)
         if math.isfinite(now.mean_square.max().item()):
-            self._recorded[name] = combined(before, now)
+            self._recorded[name] = merge_statistics(before, now)
         else:
             self._leave_out(name)
 
@@ -109,12 +109,12 @@ class Calibrator:
         self._ranking.update(layers.values())
         try:
             seed = self._seed + max((layer.rankings for layer in self.statistics().values()), default=0)
-            measured = sensitivities(layers, set(self._recorded), run, seed, progress)
+            measured = measure_sensitivities(layers, set(self._recorded), run, seed, progress)
         finally:
             self._ranking.difference_update(layers.values())
         with self._lock:
             for name, sensitivity in measured.items():
-                self._recorded[name] = ranked(self._recorded[name], sensitivity)
+                self._recorded[name] = add_ranking(self._recorded[name], sensitivity)
 
     def finish_run(self) -> None:
         """Counts one sampling run."""
@@ -180,7 +180,7 @@ class GrowingCalibrator(Calibrator):
         if not self._path.exists():
             raise ValueError(f"The calibration {self._path.stem} was reset just now. Run again to start it anew.")
         self._prompt = hashlib.sha256(self._prompt_id().encode()).hexdigest()[:16]
-        fingerprint = finest(recorded_fingerprint(self._path) or {}, self._recorded.fingerprint)
+        fingerprint = merge_fingerprints(recorded_fingerprint(self._path) or {}, self._recorded.fingerprint)
         self._start_from(Calibration(fingerprint=fingerprint), seed=recorded_runs(self._path))
 
     def _add_to(self, calibration: Calibration, sampling: Calibration) -> None:
@@ -189,7 +189,7 @@ class GrowingCalibrator(Calibrator):
             logging.info("quantloader: %s holds this prompt and seed already.", self._path.name)
             for name, layer in sampling.items():
                 if name in calibration and layer.rankings and not calibration[name].rankings:
-                    calibration[name] = ranked(calibration[name], layer.sensitivity)
+                    calibration[name] = add_ranking(calibration[name], layer.sensitivity)
             return
         if self._prompt in calibration.samplings.values():
             sampling.runs = 0

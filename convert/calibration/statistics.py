@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 from ...loaders.quantize.layer import LayerStatistics
-from .fingerprint import Fingerprint, are_different_models, finest
+from .fingerprint import Fingerprint, are_different_models, merge_fingerprints
 
 RANK = 320  # The most that keeps the file of a Wan 14B for image to video under 2 GB.
 _SAMPLED_TOKENS = 2048  # Of each call, for the directions. Energies and peaks come from every token.
@@ -75,14 +75,14 @@ class Calibration(dict[str, LayerStatistics]):
             raise ValueError("These calibrations were recorded on different models, so they cannot be merged.")
         for name in list(other):
             layer = other.pop(name)
-            self[name] = combined(self[name], layer) if name in shared else layer
+            self[name] = merge_statistics(self[name], layer) if name in shared else layer
         self.runs += other.runs
-        self.fingerprint = finest(self.fingerprint, other.fingerprint)
+        self.fingerprint = merge_fingerprints(self.fingerprint, other.fingerprint)
         self.samplings |= other.samplings
 
 
-def observed(x: torch.Tensor, generator: torch.Generator) -> LayerStatistics:
-    """Of one call's input, [tokens, channels], on its device. `combined` brings it down to a size worth keeping."""
+def measure_inputs(x: torch.Tensor, generator: torch.Generator) -> LayerStatistics:
+    """Of one call's input, [tokens, channels], on its device. `merge_statistics` compresses it."""
     squares = torch.zeros(x.shape[1], dtype=torch.float32, device=x.device)
     for part in x.split(max(1, _ELEMENTS_AT_ONCE // x.shape[1])):
         squares += part.to(torch.float32, copy=True).square_().sum(0)
@@ -100,7 +100,7 @@ def _reciprocal(values: torch.Tensor) -> torch.Tensor:
     return torch.where(values > torch.finfo(values.dtype).tiny, values.reciprocal(), 0.0)
 
 
-def _strongest(rows: torch.Tensor) -> torch.Tensor:
+def _compress_directions(rows: torch.Tensor) -> torch.Tensor:
     """At most `RANK` rows with nearly the same `rows.T @ rows`, and never more along any direction.
 
     This is one step of subspace iteration, started from the first rows: the directions found so far.
@@ -113,7 +113,7 @@ def _strongest(rows: torch.Tensor) -> torch.Tensor:
     return basis.T.to(rows.device) @ rows
 
 
-def at_most_unit(directions: torch.Tensor) -> torch.Tensor:
+def clamp_directions(directions: torch.Tensor) -> torch.Tensor:
     """In float32, with no column's norm above 1: that is a channel's correlation with itself."""
     directions = directions.float()
     return directions / directions.norm(dim=0).clamp(min=1)
@@ -123,7 +123,7 @@ def _shares(first: int, second: int) -> tuple[float, float]:
     return (first / (first + second), second / (first + second)) if first or second else (0.5, 0.5)
 
 
-def combined(first: LayerStatistics | None, second: LayerStatistics) -> LayerStatistics:
+def merge_statistics(first: LayerStatistics | None, second: LayerStatistics) -> LayerStatistics:
     """Both, weighted by their tokens. The work is done on the device of `second`, and the result is on the CPU."""
     device = second.mean_square.device
     if first is None:
@@ -139,14 +139,14 @@ def combined(first: LayerStatistics | None, second: LayerStatistics) -> LayerSta
         if part.directions is not None
     ]
     dtype = torch.float32 if shares[1] < _LEAST_SHARE_FOR_FLOAT16 else torch.float16
-    directions = at_most_unit(_strongest(torch.cat(rows))).to("cpu", dtype) if rows else None
+    directions = clamp_directions(_compress_directions(torch.cat(rows))).to("cpu", dtype) if rows else None
     total = replace(first, peak=max(first.peak, second.peak), tokens=first.tokens + second.tokens)
-    return ranked(
+    return add_ranking(
         replace(total, mean_square=mean_square.cpu(), directions=directions), second.sensitivity, second.rankings
     )
 
 
-def ranked(layer: LayerStatistics, sensitivity: float, rankings: int = 1) -> LayerStatistics:
+def add_ranking(layer: LayerStatistics, sensitivity: float, rankings: int = 1) -> LayerStatistics:
     """With further measurements of its sensitivity, whose mean is given."""
     old, new = _shares(layer.rankings, rankings)
     return replace(layer, sensitivity=old * layer.sensitivity + new * sensitivity, rankings=layer.rankings + rankings)

@@ -98,7 +98,7 @@ class _Patch:
     offset: Any = None  # The part of a fused layer.
     function: Callable[[torch.Tensor], torch.Tensor] | None = None
 
-    def as_hosts(self, function: Any = None) -> tuple[Any, ...]:
+    def as_comfyui_patch(self, function: Any = None) -> tuple[Any, ...]:
         return self.lora.strength, self.change, 1.0, self.offset, function
 
 
@@ -118,12 +118,12 @@ def _read_lora(lora: Lora, merge: Merge) -> _Watched:
     return _Watched(comfy.lora_convert.convert_lora(tensors | declared_alphas(lora, metadata or {}, shapes, merge)))
 
 
-def _unpacked(target: Any) -> tuple[Any, ...]:
+def _split_target(target: Any) -> tuple[Any, ...]:
     """A key, with its offset and function if it has them."""
     return (target, None, None) if isinstance(target, str) else (*target, None)[:3]
 
 
-def _padded(source: LayerValues, shape: tuple[int, ...]) -> TensorSpec:
+def _pad_layer(source: LayerValues, shape: tuple[int, ...]) -> TensorSpec:
     dtype = source.spec.dtype if isinstance(source.spec, TensorSpec) and not source.spec.decoded else torch.bfloat16
 
     def load() -> torch.Tensor:
@@ -132,14 +132,16 @@ def _padded(source: LayerValues, shape: tuple[int, ...]) -> TensorSpec:
     return TensorSpec(shape, dtype, math.prod(shape) * dtype.itemsize, load)
 
 
-def _widened(checkpoint: Checkpoint, sources: dict[str, LayerValues], patches: dict[str, list[_Patch]]) -> Checkpoint:
+def _widen_layers(
+    checkpoint: Checkpoint, sources: dict[str, LayerValues], patches: dict[str, list[_Patch]]
+) -> Checkpoint:
     """A control LoRA gives the model's first layer more inputs."""
     for key, own in patches.items():
         weight = torch.empty(sources[key].shape, device="meta")
-        shape = tuple(comfy.lora.calculate_shape([patch.as_hosts() for patch in own], weight, key))
+        shape = tuple(comfy.lora.calculate_shape([patch.as_comfyui_patch() for patch in own], weight, key))
         if shape != sources[key].shape:
             checkpoint = without_layers(checkpoint, [key.removesuffix(".weight")])
-            checkpoint.tensors[key] = _padded(sources[key], shape)
+            checkpoint.tensors[key] = _pad_layer(sources[key], shape)
     return checkpoint
 
 
@@ -150,24 +152,24 @@ class _Merger:
         self._sources, self._patches, self._unmatched = _sources(merge.checkpoint), patches, merge.unmatched
         self._latest: dict[str, torch.Tensor] = {}
 
-    def _applied(self, patch: _Patch, weight: torch.Tensor, key: str) -> torch.Tensor:
+    def _apply(self, patch: _Patch, weight: torch.Tensor, key: str) -> torch.Tensor:
         changes = []  # ComfyUI only logs a patch that does not fit. One that does passes through its function.
 
         def watch(change: torch.Tensor) -> torch.Tensor:
             changes.append(change.shape)
             return change if patch.function is None else patch.function(change)
 
-        weight = comfy.lora.calculate_weight([patch.as_hosts(watch)], weight, key)
+        weight = comfy.lora.calculate_weight([patch.as_comfyui_patch(watch)], weight, key)
         if not changes and not (isinstance(patch.change, tuple) and patch.change[0] == "set"):
             self._unmatched[patch.lora.path.name].add(f"{key} (its shape differs)")
         return weight
 
-    def _patched(self, key: str, device: torch.device) -> torch.Tensor:
+    def _patch_weight(self, key: str, device: torch.device) -> torch.Tensor:
         source = self._sources[key]
         weight = source.open(device)(slice(0, source.shape[0]))
         was_finite = weight.isfinite().all()
         for patch in self._patches[key]:
-            weight = self._applied(patch, weight, key)
+            weight = self._apply(patch, weight, key)
             if was_finite and not weight.isfinite().all():
                 raise CheckpointError(patch.lora.path, "It gives NaN or infinite values.", "Use another LoRA.", key)
         return weight
@@ -175,7 +177,7 @@ class _Merger:
     def patch(self, key: str, values: torch.Tensor, rows: slice) -> None:
         if key not in self._latest:
             self._latest.clear()
-            self._latest[key] = self._patched(key, values.device)
+            self._latest[key] = self._patch_weight(key, values.device)
         values.copy_(self._latest[key][rows])
 
 
@@ -190,14 +192,14 @@ def merge_as_comfyui(checkpoint: Checkpoint, loras: Sequence[Lora]) -> Merge | N
         tensors = _read_lora(lora, merge)
         loaded = comfy.lora.load_lora(tensors, key_map.names, log_missing=False)
         for target, change in loaded.items():
-            key, offset, function = _unpacked(target)
+            key, offset, function = _split_target(target)
             if key not in key_map.places:  # A change to a bias that the layer does not have.
                 merge.unmatched[lora.path.name].add(key)
             elif lora.strength:
                 file_key, part = key_map.places[key]
                 patches[file_key].append(_Patch(lora, change, offset or part, function))
         merge.leftovers[lora] = {key: value for key, value in tensors.items() if key not in tensors.read}, bool(loaded)
-    merge.checkpoint = _widened(checkpoint, sources, patches)
+    merge.checkpoint = _widen_layers(checkpoint, sources, patches)
     merger = _Merger(merge, patches)
     merge.patches = {key: partial(merger.patch, key) for key in patches}
     return merge

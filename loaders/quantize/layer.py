@@ -34,7 +34,7 @@ class LayerStatistics:
     rankings: int = 0  # How many measurements `sensitivity` is the mean of.
 
 
-def _spread(weight: PackedWeight, scheme: Scheme) -> torch.Tensor:
+def _spread_scales(weight: PackedWeight, scheme: Scheme) -> torch.Tensor:
     """The weight's scales, on the finer grid of `scheme`."""
     rows, columns = (
         torch.arange(count) * size // old_size
@@ -109,7 +109,7 @@ class Conversion:
         source = self.source
         if self.repacks:
             old = source.packed()
-            weight = replace(old, scheme=self.scheme, scale=_spread(old, self.scheme))
+            weight = replace(old, scheme=self.scheme, scale=_spread_scales(old, self.scheme))
             if source.patch is None:
                 return weight
             return merge_into(
@@ -119,18 +119,18 @@ class Conversion:
             unpatched = self._unpatched_if_lossless(device)
             if unpatched is not None:
                 return merge_into(source.values(device), unpatched)
-        return self._quantized(source.values(device))
+        return self._quantize(source.values(device))
 
     def _unpatched_if_lossless(self, device: torch.device) -> PackedWeight | None:
         """If the source's values sit on the new grid, rounding to nearest would erase a small patch."""
         values = replace(self.source, patch=None).values(device)
-        weight = replace(self, statistics=None)._quantized(values)  # No calibration improves on no error.
+        weight = replace(self, statistics=None)._quantize(values)  # No calibration improves on no error.
         rows = torch.arange(0, len(values), max(1, len(values) // _ROWS_COMPARED), device=device)
         sample = values[rows].float()
         error = decode_rows(weight, rows, torch.float32) - sample
         return weight if error.norm() <= _SAME_GRID * sample.norm() else None
 
-    def _quantized(self, values: torch.Tensor) -> PackedWeight:
+    def _quantize(self, values: torch.Tensor) -> PackedWeight:
         rounded = partial(quantize, search=self.search)
         if self.statistics is not None:
             rounded = partial(rounded, importance=self.statistics.mean_square, directions=self.statistics.directions)

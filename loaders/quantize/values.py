@@ -130,7 +130,7 @@ class LayerValues:
         return StreamedTensor(self.shape, dtype, nbytes, lambda: torch.cat(list(chunks())), chunks=chunks)
 
 
-def _without_padding(source: LayerValues, bias: TensorSpec | None) -> LayerValues:
+def _crop_shape(source: LayerValues, bias: TensorSpec | None) -> LayerValues:
     """ComfyUI's files record no logical shape, but a bias gives the height and a `pre_quant_scale` the width."""
     if not isinstance(source.spec, LayerSpec) or not source.spec.scheme.format.is_grouped:
         return source
@@ -141,20 +141,20 @@ def _without_padding(source: LayerValues, bias: TensorSpec | None) -> LayerValue
     return replace(source, shape=tuple(lengths))
 
 
-def _at_least(factor: torch.Tensor, length: int, axis: int) -> torch.Tensor:
+def _pad_factor(factor: torch.Tensor, length: int, axis: int) -> torch.Tensor:
     """Padded with zeros, like codes whose true size nothing records."""
     missing = length - factor.shape[axis]
     return torch.nn.functional.pad(factor, (0, 0, 0, missing) if axis == 0 else (0, missing))
 
 
-def _recomposed(source: LayerValues, term: LowRankSpec) -> LayerValues:
+def _add_low_rank(source: LayerValues, term: LowRankSpec) -> LayerValues:
     """An SVDQuant layer's codes are only what its low-rank term leaves, so they serve no other format."""
     codes, shape = replace(source, patch=None), source.shape
 
     def load() -> torch.Tensor:
         down, up = term.load()
         return codes.open(torch.device("cpu"))(slice(0, shape[0])).addmm_(
-            _at_least(up, shape[0], 0), _at_least(down, shape[1], 1)
+            _pad_factor(up, shape[0], 0), _pad_factor(down, shape[1], 1)
         )
 
     spec = TensorSpec(shape, torch.float32, 2 * math.prod(shape), load, decoded=True)
@@ -174,9 +174,9 @@ def layer_values(checkpoint: Checkpoint, patches: Mapping[str, RowPatch]) -> dic
         if len(shape) == 2 and all(shape):
             smoothing = checkpoint.tensors.get(f"{name}.pre_quant_scale")
             source = LayerValues(checkpoint.path, name, tuple(shape), spec, smoothing, patches.get(f"{name}.weight"))
-            sources[name] = _without_padding(source, checkpoint.tensors.get(f"{name}.bias"))
+            sources[name] = _crop_shape(source, checkpoint.tensors.get(f"{name}.bias"))
             if name in checkpoint.low_rank:
-                sources[name] = _recomposed(sources[name], checkpoint.low_rank[name])
+                sources[name] = _add_low_rank(sources[name], checkpoint.low_rank[name])
     return sources
 
 

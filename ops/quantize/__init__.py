@@ -7,8 +7,8 @@ import torch
 from ..formats import VARIANTS, WHOLE
 from ..packed import PackedWeight
 from ..scheme import Scheme
-from .feedback import with_feedback
-from .rounding import NotFiniteError, peak_of, without_overflow
+from .feedback import apply_feedback
+from .rounding import NotFiniteError, clamp_overflow, peak_of
 from .same_grid import requantize
 
 __all__ = ["BLOCK_WIDTH", "NotFiniteError", "quantize", "requantize", "scheme_for"]
@@ -65,5 +65,5 @@ def quantize(
         if importance is None or directions.shape[1:] != importance.shape:
             raise ValueError(f"directions must have {weight.shape[1]} columns, and need importance beside them.")
         if importance.any():
-            packed = with_feedback(weight, packed, peak, importance, directions, search)
-    return without_overflow(packed, peak, weight.dtype)
+            packed = apply_feedback(weight, packed, peak, importance, directions, search)
+    return clamp_overflow(packed, peak, weight.dtype)

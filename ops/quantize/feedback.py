@@ -162,7 +162,7 @@ def round_with_feedback(
     return codes
 
 
-def with_feedback(
+def apply_feedback(
     weight: torch.Tensor,
     plain: PackedWeight,
     peak: torch.Tensor,

@@ -14,7 +14,7 @@ from ..formats import CODE_MAX, MXFP8
 from ..packed import PackedWeight
 from ..scheme import Scheme
 from ..swizzle import swizzle
-from .rounding import as_blocks, block_peaks, encode_, least, power_of_two_above, round_, row_chunks, scale_for
+from .rounding import as_blocks, block_peaks, encode_, fast_argmin, power_of_two_above, round_, row_chunks, scale_for
 
 _SCALE_MANTISSAS = 128  # All of bfloat16's, in which Musubi's format stores scales.
 _VALUE_MANTISSA_BITS = 10  # All of float16's.
@@ -47,7 +47,7 @@ def _scales(peaks: torch.Tensor, errors: torch.Tensor | None) -> torch.Tensor:
     smallest = scale_for(peaks, CODE_MAX["e4m3"])
     if errors is None:
         return smallest
-    mantissas = 1 + least(errors).float() / _SCALE_MANTISSAS
+    mantissas = 1 + fast_argmin(errors).float() / _SCALE_MANTISSAS
     return mantissas * power_of_two_above(smallest / mantissas)
 
 

@@ -14,7 +14,7 @@ from ..formats import CODE_MAX, NVFP4
 from ..packed import PackedWeight
 from ..scheme import Scheme
 from ..swizzle import swizzle
-from .rounding import as_blocks, block_peaks, encode_, encode_nearest_e2m1_, least, round_, row_chunks, scale_for
+from .rounding import as_blocks, block_peaks, encode_, encode_nearest_e2m1_, fast_argmin, round_, row_chunks, scale_for
 
 GROUP = NVFP4.group
 
@@ -45,7 +45,7 @@ def _best_bytes(magnitudes: torch.Tensor, own: torch.Tensor, importance: torch.T
     )
     weights = None if importance is None else importance.expand_as(magnitudes).reshape(-1, GROUP)
     errors = F.embedding_bag(levels, _error_table(own.device), mode="sum", per_sample_weights=weights)
-    return least(errors).view_as(own).add_(own).add_(_FIRST_CANDIDATE).clamp_(1, _LARGEST_BYTE)
+    return fast_argmin(errors).view_as(own).add_(own).add_(_FIRST_CANDIDATE).clamp_(1, _LARGEST_BYTE)
 
 
 def _values_of(scale_bytes: torch.Tensor) -> torch.Tensor:

@@ -19,7 +19,7 @@ from comfy_kitchen.tensor import get_layout_class
 from ..decode import code_table
 from ..kernels.int8 import hadamard
 from .feedback import plan_batches, round_with_feedback
-from .rounding import PEAK_OF_ZEROS, block_peaks, least, row_chunks
+from .rounding import PEAK_OF_ZEROS, block_peaks, fast_argmin, row_chunks
 
 GROUP = 16
 
@@ -79,7 +79,7 @@ class _Levels:
         errors = F.embedding_bag(
             self.places(groups, absmax[:, None]), self.errors, mode="sum", per_sample_weights=weights
         )
-        return least(errors).add_(absmax).add_(_FIRST_CANDIDATE).clamp_(1, _LARGEST_BYTE)
+        return fast_argmin(errors).add_(absmax).add_(_FIRST_CANDIDATE).clamp_(1, _LARGEST_BYTE)
 
     def look_up(self, groups: torch.Tensor, scales: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """The nearest level of each value, and its integer."""

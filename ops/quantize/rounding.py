@@ -59,7 +59,7 @@ def scale_for(peaks: torch.Tensor, largest: float) -> torch.Tensor:
     return (torch.where(peaks > 0, peaks, PEAK_OF_ZEROS) / largest).clamp_(min=SMALLEST_SCALE)
 
 
-def least(errors: torch.Tensor) -> torch.Tensor:
+def fast_argmin(errors: torch.Tensor) -> torch.Tensor:
     """`argmin` over a last axis of 2^n non-negative floats, which it overwrites, and several times as fast on a CPU."""
     count = errors.shape[-1]
     places = torch.arange(count, dtype=torch.int32, device=errors.device)
@@ -125,7 +125,7 @@ def _nibbles(pairs: torch.Tensor) -> torch.Tensor:
     return (both << 4).bitwise_or_(both >> 16).to(torch.uint8)
 
 
-def without_overflow(packed: PackedWeight, peak: torch.Tensor, dtype: torch.dtype) -> PackedWeight:
+def clamp_overflow(packed: PackedWeight, peak: torch.Tensor, dtype: torch.dtype) -> PackedWeight:
     """Lowers each code whose value neither `dtype` nor bfloat16 could hold."""
     largest = min(torch.finfo(dtype).max, torch.finfo(torch.bfloat16).max)
     if peak < largest / 4:

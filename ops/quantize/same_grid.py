@@ -15,6 +15,7 @@ from .rounding import (
     SMALLEST_SCALE,
     as_blocks,
     block_peaks,
+    clamp_overflow,
     encode_,
     grid_step,
     peak_of,
@@ -22,7 +23,6 @@ from .rounding import (
     round_,
     row_chunks,
     scale_for,
-    without_overflow,
 )
 
 # Up to here, clipping one value costs less than moving its whole block to a new scale.
@@ -41,18 +41,18 @@ def _peaks(weight: torch.Tensor, like: PackedWeight, width: int) -> torch.Tensor
     return torch.cat([torch.stack([block_peaks(as_blocks(part, width).abs_()) for part in pair]) for pair in pairs], 1)
 
 
-def _outgrown(peaks: torch.Tensor, limit: torch.Tensor) -> torch.Tensor:
+def _needs_new_scale(peaks: torch.Tensor, limit: torch.Tensor) -> torch.Tensor:
     """The blocks that need a new scale: they overflow, or have shrunk, as after subtracting one model from another."""
     now, before = peaks
     return (now > limit) | ((now > 0) & (now < before / 2))
 
 
-def _refitted(scale: torch.Tensor, peaks: torch.Tensor, height: int, top: float, limit: float) -> torch.Tensor:
+def _refit_scale(scale: torch.Tensor, peaks: torch.Tensor, height: int, top: float, limit: float) -> torch.Tensor:
     """Scales change by a power of two, which keeps every old value on the grid."""
     peaks = F.pad(peaks, (0, 0, 0, -peaks.shape[1] % height)).view(2, len(scale), height, -1).amax(2)
     base = torch.where(scale == 0, PEAK_OF_ZEROS, scale)
     fitting = base * power_of_two_above(scale_for(peaks[0], top) / base.abs())
-    return torch.where(_outgrown(peaks, scale.abs() * limit), fitting, scale)
+    return torch.where(_needs_new_scale(peaks, scale.abs() * limit), fitting, scale)
 
 
 def _new_scales(weight: torch.Tensor, like: PackedWeight, groups: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
@@ -66,14 +66,16 @@ def _new_scales(weight: torch.Tensor, like: PackedWeight, groups: torch.Tensor) 
 
     if scheme.format.scale_codes == "e8m0":
         peaks /= by_row(scale)
-        return scale, torch.where(_outgrown(peaks, groups * limit), fitting_scales(peaks[0], scheme.codes), groups)
+        return scale, torch.where(
+            _needs_new_scale(peaks, groups * limit), fitting_scales(peaks[0], scheme.codes), groups
+        )
     most = CODE_MAX["e4m3"]
-    scale = _refitted(scale, peaks.amax(2, keepdim=True), height, top * most, limit * most)
+    scale = _refit_scale(scale, peaks.amax(2, keepdim=True), height, top * most, limit * most)
     groups = round_(groups * (by_row(like.scale) / by_row(scale)), "e4m3")
     peaks /= by_row(scale)
     step = grid_step(peaks[0] / top, "e4m3")
     fitting = ((peaks[0] / top / step).ceil() * step).clamp(max=most)
-    return scale, torch.where(_outgrown(peaks, groups * limit), fitting, groups)
+    return scale, torch.where(_needs_new_scale(peaks, groups * limit), fitting, groups)
 
 
 def _steps(scheme: Scheme, scale: torch.Tensor, groups: torch.Tensor | None, rows: slice) -> torch.Tensor:
@@ -107,7 +109,7 @@ def requantize(weight: torch.Tensor, like: PackedWeight, seed: int = 0) -> Packe
     if like.block_scale is None:
         height, width = scheme.block_shape
         peaks = _peaks(weight, like, width)
-        scale = _refitted(like.scale, peaks, height, CODE_MAX[scheme.codes], _CLIP_UP_TO[scheme.codes])
+        scale = _refit_scale(like.scale, peaks, height, CODE_MAX[scheme.codes], _CLIP_UP_TO[scheme.codes])
     else:
         grid = unswizzle(like.block_scale).clone()
         used = grid[:outputs, : -(-inputs // scheme.format.group)]
@@ -128,4 +130,4 @@ def requantize(weight: torch.Tensor, like: PackedWeight, seed: int = 0) -> Packe
         rounded = round_(target.nan_to_num_(0.0), scheme.codes, generator)
         old_codes.copy_(torch.where(rounded == old_codes, old_codes, rounded))  # Keeps the sign of a zero.
         qdata[rows] = encode_(codes, scheme.codes)
-    return without_overflow(PackedWeight(scheme, qdata, scale, block_scale, like.input_scale), peak, weight.dtype)
+    return clamp_overflow(PackedWeight(scheme, qdata, scale, block_scale, like.input_scale), peak, weight.dtype)

@@ -72,6 +72,20 @@ def test_only_what_loading_and_credit_need_is_passed_on(tmp_path, out):
     assert metadata_of(out)["workflow"] == "secret"
 
 
+@pytest.mark.parametrize("lacks", ["choice of metadata", "calibration"])
+def test_an_older_file_is_not_passed_off_as_private_or_tuned(tmp_path, out, lacks):
+    """Those of release 0.2.0 kept all metadata, and their INT8 took no calibration."""
+    metadata = {"prompt": "secret"} if lacks == "choice of metadata" else {}
+    source = saved(tmp_path / "m.safetensors", {"blocks.0.q.weight": torch.randn(32, 32)}, metadata)
+    save_calibration({"blocks.0.q": LayerStatistics(torch.ones(32), 1.0)}, calibration := tmp_path / "c.safetensors")
+    record = convert(source, out, "int8-convrot", calibration=calibration).provenance.record
+    assert convert(source, out, "int8-convrot", calibration=calibration, reuse=True).reused
+    older = {key: record[key] for key in record.keys() - {"tuned_layers", "keep_metadata", "dropped_metadata"}}
+    saved(out, {"blocks.0.q.weight": torch.randn(32, 32)}, metadata | {"quantloader": json.dumps(older)})
+    with pytest.raises(FileExistsError, match=f"another {lacks}"):
+        convert(source, out, "int8-convrot", calibration=calibration, reuse=True)
+
+
 def test_a_record_of_version_1_is_unnested(tmp_path, out):
     record = None
     for format in ("fp8-tensor", "mxfp8", "bf16"):
