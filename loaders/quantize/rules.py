@@ -15,7 +15,8 @@ from functools import cache
 from typing import NamedTuple
 
 from ..families import DIFFUSION_PREFIX, PREFIXES, family_of
-from ..families.family import Family, Shapes, look_up
+from ..families.family import Family, Shapes
+from ..families.renaming import original_names
 
 _NARROWEST = 16  # Narrower layers are gates and routers, which weigh nothing.
 _LARGE = 1 << 21  # Weights. A smaller layer saves under 2 MB in FP8.
@@ -97,15 +98,6 @@ def main_family(names: Collection[str]) -> Family:
     return family_of(main_model(names))
 
 
-def _original_name(name: str, family: Family) -> str:
-    """A layer has the same role under diffusers' name, which it keeps where nothing renames it."""
-    if family.diffusers is not None and family.renaming is not None:
-        for prefix in PREFIXES:
-            if name.startswith(prefix) and (found := look_up(family.diffusers.names, name.removeprefix(prefix))):
-                return found[1]
-    return name
-
-
 def _role(name: str, family: Family, has_blocks: bool) -> Role | None:
     if parts_pattern(*family.kept).search(name) or _NEVER.search(name):
         return None
@@ -127,10 +119,11 @@ def layer_roles(shapes: Shapes, other_keys: Collection[str]) -> dict[str, Role]:
     if any(key.startswith(("decoder.conv_in.", "decoder.conv1.")) for key in other_keys):  # A VAE by itself.
         return {}
     names = main_model(shapes)
-    family, has_blocks = family_of(names), any(map(is_in_block, names))
+    originals = original_names([*shapes, *other_keys])  # A layer has the same role under diffusers' name.
+    family, has_blocks = family_of(originals[name] for name in names), any(map(is_in_block, names))
     roles = {}
     for name in names:
-        role = _role(_original_name(name, family), family, has_blocks)
+        role = _role(originals[name], family, has_blocks)
         if role is not None and min(shapes[name]) >= _NARROWEST:
             roles[name] = role
     return roles

@@ -118,7 +118,7 @@ MODELS = {
     "flux 2": "double_stream_modulation_img.lin txt_in +single_blocks.0.linear1",
     "another family's words": "+blocks.0.head +blocks.0.before_proj +blocks.0.txt_in +blocks.0.visual.fc1",
     "diffusers' vace": """condition_embedder.time_proj vace_blocks.0.proj_in vace_blocks.0.proj_out
-        +vace_blocks.0.attn1.to_q""",
+        +vace_blocks.0.attn1.to_q patch_embedding +blocks.0.attn1.to_q""",
     "s2v": "+blocks.0.cross_attn.o +audio_injector.injector.0.q audio_injector.injector_adain_layers.0.linear",
     "ltx": "patchify_proj +transformer_blocks.0.attn1.to_q transformer_blocks.0.attn1.to_gate_logits",
     "encoders with towers": """+model.layers.0.self_attn.o_proj visual.blocks.0.attn.qkv
