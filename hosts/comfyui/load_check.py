@@ -113,7 +113,12 @@ def check_diffusion_model(
         raise _lost_layer(declared)
     unused = [key for key in (*unexpected, *left_behind) if "." in key and not key.endswith(".comfy_quant")]
     _check_beside_codes(weights, unused)
+    parameters = dict(model.named_parameters())
+    empty = [key for key in missing if key in parameters and not _NEVER_RUN.search(key)]
     idle = _layers_without_weights(model)
+    for name in (key.removesuffix(".weight") for key in empty if key.endswith(".weight")):
+        if hasattr(module := model.get_submodule(name), "comfy_cast_weights"):  # ComfyUI gives those no first values.
+            idle[name] = module
     for name, layer in idle.items():  # Some models build layers that they never run.
         layer.register_forward_pre_hook(partial(_refuse_call, path, name))
 
@@ -121,9 +126,7 @@ def check_diffusion_model(
     if unused := [key for key in unused if not _NEVER_RUN.search(key)] or [each.layer for each in lost]:
         message = f"{list_briefly(unused)}: not loaded, since the model that ComfyUI built has no such part."
         notices.append(Notice(message, "ComfyUI's own loader leaves them out too. An update of it may use them."))
-    parameters = dict(model.named_parameters())
-    empty = [key for key in missing if key in parameters and key.rpartition(".")[0] not in idle]
-    if empty := [key for key in empty if not _NEVER_RUN.search(key)]:
+    if empty := [key for key in empty if key.rpartition(".")[0] not in idle]:
         message = f"{list_briefly(empty)}: in the model that ComfyUI built, but not in the file."
         notices.append(Notice(message, "If the result is poor, check that the file is a whole model."))
     return notices

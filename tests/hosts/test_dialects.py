@@ -69,7 +69,10 @@ def test_the_server_runs_the_next_prompt_after_each_bad_file(server):
     assert_samples_natively(server, names, state, **FLUX_INPUTS)
 
 
-@pytest.mark.parametrize("producer", PRODUCERS)
+@pytest.mark.parametrize(
+    "producer",
+    [pytest.param(each, marks=pytest.mark.release if index % 6 else ()) for index, each in enumerate(PRODUCERS)],
+)
 def test_wan_in_a_wrapper_graph(wrapper_server, producer):
     state = wan_variants.t2v()
     ours, twin = install(wrapper_server, "wrapper", producer, state)

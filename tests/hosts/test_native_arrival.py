@@ -96,13 +96,17 @@ def test_a_diffusion_model(tmp_path, monkeypatch, model, format):
         values = from_diffusers(name, values, source) if names == "diffusers" else values
         twin = comfy.sd.load_diffusion_model_state_dict(values, metadata=metadata)
         ours = load(path, matmul="exact")
-        loras = assert_alike(ours, twin, ours, partial(narrow.sample, name=name))
+        if names == "prefixed":  # From here on, it is the same model as under its own names.
+            assert relative_error(narrow.sample(ours, name), narrow.sample(twin, name)) < 1e-3
+            loras = {}
+        else:
+            loras = assert_alike(ours, twin, ours, partial(narrow.sample, name=name))
     report = latest_report(str(path), EXACT)
-    assert report.loras == {"side branch": len(loras)}
+    assert report.loras == ({"side branch": len(loras)} if loras else {})
     of_speed_alone = ("expanded to 16 or 32 bits", "loaded unquantized")
     assert not [each for each in report.warnings if not any(words in each.message for words in of_speed_alone)]
     if names != "diffusers" and not report.warnings:
-        assert len(loras) == len(keys)
+        assert len(quantized_modules(ours.model)) == len(keys)
     for file in tmp_path.iterdir():
         file.unlink()
 

@@ -23,7 +23,7 @@ def pair(tmp_path, like_a_prompt):
     torch._dynamo.reset()
 
 
-@pytest.mark.parametrize("offloaded", [False, True])
+@pytest.mark.parametrize("offloaded", [pytest.param(False, marks=pytest.mark.release), True])
 def test_blocks_compile_with_fullgraph(pair, kernel_calls, little_vram, offloaded):
     ours, twin, state = pair
     lora = models.lora(state, 0.05)
@@ -38,6 +38,7 @@ def test_blocks_compile_with_fullgraph(pair, kernel_calls, little_vram, offloade
     assert counters["stats"]["unique_graphs"] == 1
 
 
+@pytest.mark.release
 def test_lokr_and_dora_compile_once_for_all_sizes_and_strengths(pair, kernel_calls):
     ours, twin, state = pair
     loras = [lora_file(kind, state) for kind in ("LoKr", "DoRA", "DoRA by columns", "LoKr of factors")]
@@ -53,10 +54,11 @@ def test_lokr_and_dora_compile_once_for_all_sizes_and_strengths(pair, kernel_cal
     assert counters["stats"]["unique_graphs"] == 1
 
 
-def test_the_stock_compile_node(pair, kernel_calls):
+@pytest.mark.parametrize("backend", ["eager", pytest.param("inductor", marks=pytest.mark.release)])
+def test_the_stock_compile_node(pair, kernel_calls, backend):
     ours, twin, state = pair
     lora = models.lora(state, 0.05)
-    (compiled,) = TorchCompileModel.execute(with_lora(ours, lora), "inductor").result
+    (compiled,) = TorchCompileModel.execute(with_lora(ours, lora), backend).result
     for latent in LATENTS:
         assert relative_error(sample(compiled, latent=latent), sample(with_lora(twin, lora), latent=latent)) < 1e-4
         assert kernel_calls() == ONE_RUN
@@ -65,6 +67,6 @@ def test_the_stock_compile_node(pair, kernel_calls):
 
 def test_a_compiled_model_follows_changes_of_lora(pair):
     ours, twin, state = pair
-    (compiled,) = TorchCompileModel.execute(ours, "aot_eager").result
+    (compiled,) = TorchCompileModel.execute(ours, "eager").result
     for lora in ({}, models.lora(state, 0.1), models.lora(state, 0.1, seed=3), {}):
         assert relative_error(sample(with_lora(compiled, lora)), sample(with_lora(twin, lora))) < 1e-5

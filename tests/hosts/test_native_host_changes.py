@@ -285,7 +285,7 @@ def test_prefetching_a_layer_that_then_does_not_run_is_no_bypass(tmp_path, monke
 
     def prefetch_alone(layer, x):
         before = dynamic_vram.AddressSpace.transfers
-        comfy.ops.cast_modules_with_vbar([layer], None, dynamic_vram.CARD, None, False)
+        comfy.ops.cast_modules_with_vbar([layer], None, dynamic_vram.GPU, None, False)
         comfy.model_prefetch.cleanup_prefetched_modules(layer, [layer])
         sent.append(dynamic_vram.AddressSpace.transfers - before)
         return x

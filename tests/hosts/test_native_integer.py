@@ -88,7 +88,7 @@ def test_the_fused_path_keeps_a_lora_on_its_one_layer(tmp_path, monkeypatch, dyn
     assert torch.equal(sample(ours), plain)
 
 
-@pytest.mark.parametrize("matmul", ["auto", "exact"])
+@pytest.mark.parametrize("matmul", ["auto", pytest.param("exact", marks=pytest.mark.release)])
 def test_blocks_compile_whole_with_every_kind_of_term(tmp_path, monkeypatch, matmul):
     torch._dynamo.reset()
     ours, _, state = pair(tmp_path, matmul=matmul)
@@ -152,11 +152,11 @@ def test_the_report_says_when_a_forced_dtype_costs_the_kernel(tmp_path, monkeypa
     plain = with_lora(ours, models.lora(state)) if with_a_lora else ours
     forced = plain.clone()
     forced.set_model_compute_dtype(torch.bfloat16)
-    for model, route in ((forced, "exact"), (plain, "host")):
+    for model, kernel in ((forced, "exact"), (plain, "host")):
         _, calls = counted(monkeypatch, model)
-        assert bool(calls) == (route == "host")
+        assert bool(calls) == (kernel == "host")
         layers = latest_report(str(tmp_path / "quantized.safetensors"), Options()).layers
-        assert [layer.route for layer in layers].count(route) == LAYERS
+        assert [layer.route for layer in layers].count(kernel) == LAYERS
 
 
 def test_merge_mode_merges_and_is_undone(tmp_path, monkeypatch):

@@ -83,10 +83,11 @@ def test_a_block_that_lacks_a_layer_is_refused(saved):
         load(saved(quantize_state(state)[0]))
 
 
-def test_any_other_layer_that_the_file_lacks_stops_the_run(saved):
-    state = {key: value for key, value in models.wan(blocks=1).items() if key != "time_embedding.2.weight"}
+@pytest.mark.parametrize("name", ["time_embedding.2", "blocks.0.norm3"])
+def test_any_other_layer_that_the_file_lacks_stops_the_run(saved, name):
+    state = {key: value for key, value in models.wan(blocks=1).items() if key != f"{name}.weight"}
     model = load(saved(quantize_state(state)[0]))
-    with pytest.raises(CheckpointError, match=r"layer time_embedding\.2: The model runs this layer"):
+    with pytest.raises(CheckpointError, match=f"layer {name}: The model runs this layer"):
         sample(model)
 
 

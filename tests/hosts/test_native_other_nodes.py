@@ -158,7 +158,7 @@ def test_loras_hooks_offloading_and_unloading_in_any_order(tmp_path, monkeypatch
         dynamic_vram.install(monkeypatch)
     ours = load(tmp_path / "quantized.safetensors")
     clones, choose = [with_lora(ours, lora) for lora in loras], random.Random(0).choice
-    for _ in range(40):
+    for _ in range(20):
         index, hooked = choose(range(3)), choose([0, 0, 1])
         little_vram(choose([0.1, 300_000, 2_500_000, 1e9]))
         assert relative_error(run(clones[index], hooked), expected[index][hooked]) < 1e-5

@@ -17,7 +17,7 @@ import comfy_aimdo.torch
 import safetensors
 import torch
 
-CARD = torch.device("cpu", 0)  # Unequal to the device of any tensor, so every move to it is a copy.
+GPU = torch.device("cpu", 0)  # Unequal to the device of any tensor, so every move to it is a copy.
 
 
 class AddressSpace:
@@ -80,8 +80,8 @@ def install(monkeypatch):
     """Models loaded from now on get a `ModelPatcherDynamic`."""
     management, cast = comfy.model_management, comfy.ops.cast_bias_weight
 
-    def cast_to_card(layer, input=None, dtype=None, device=None, *args, **kwargs):
-        return cast(layer, input, dtype, CARD if hasattr(layer, "_v") else device, *args, **kwargs)
+    def cast_to_gpu(layer, input=None, dtype=None, device=None, *args, **kwargs):
+        return cast(layer, input, dtype, GPU if hasattr(layer, "_v") else device, *args, **kwargs)
 
     monkeypatch.setattr(comfy_aimdo.model_vbar, "ModelVBAR", AddressSpace)
     monkeypatch.setattr(comfy_aimdo.host_buffer, "HostBuffer", _NoHostBuffer)
@@ -89,8 +89,8 @@ def install(monkeypatch):
     monkeypatch.setattr(comfy.utils, "load_safetensors", _read)
     monkeypatch.setattr(comfy.memory_management, "aimdo_enabled", True)
     monkeypatch.setattr(comfy.model_patcher, "CoreModelPatcher", comfy.model_patcher.ModelPatcherDynamic)
-    monkeypatch.setattr(comfy.ops, "cast_bias_weight", cast_to_card)
+    monkeypatch.setattr(comfy.ops, "cast_bias_weight", cast_to_gpu)
     monkeypatch.setattr(management.args, "disable_pinned_memory", True)
-    monkeypatch.setattr(management, "get_torch_device", lambda: CARD)
-    monkeypatch.setattr(management, "text_encoder_device", lambda: CARD)
+    monkeypatch.setattr(management, "get_torch_device", lambda: GPU)
+    monkeypatch.setattr(management, "text_encoder_device", lambda: GPU)
     monkeypatch.setattr(management, "is_device_cpu", lambda device: device == torch.device("cpu"))
