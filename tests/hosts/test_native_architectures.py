@@ -42,9 +42,9 @@ def test_weights_that_comfyui_fuses_or_reorders_in_place(tmp_path, kernel_calls)
     inputs = {"text": 64, "pooled": 64, "latent": "1,16,8,8"}
     assert relative_error(sample(ours, **inputs), sample(twin, **inputs)) < 1e-3  # It fuses in BF16.
     unpacked = len(layers) - kernel_calls()["cpu"] // STEPS
-    assert unpacked == 2 * 6 + 2  # Each q, k and v, and the two layers whose halves ComfyUI swaps.
+    assert unpacked == 2 * 6  # Each q, k and v, since their formats differ.
     (warning,) = latest_report(str(tmp_path / "quantized.safetensors"), Options()).warnings
-    assert warning.message.startswith(f"{unpacked} quantized layers")
+    assert "qkv and 3 more: loaded unquantized" in warning.message
 
 
 def test_a_file_in_which_every_tensor_is_fp8(tmp_path, kernel_calls):
