@@ -15,7 +15,7 @@ from ..files.config import LAYER_TABLE_KEY
 from ..files.header import ASK_AUTHOR
 from ..stored.grouped import usual_grouped
 from ..stored.layer import Dialect, Specs, StoredFile, StoredLayer
-from ..stored.specs import fp8_spec, matrix_shape
+from ..stored.specs import matrix_shape, scaled_spec
 
 METHOD, VERSION = "quantloader_for_diffusers", 1
 
@@ -55,7 +55,7 @@ def read(layers: list[StoredLayer], source: StoredFile) -> Specs:
         shape = matrix_shape(layer, codes)
         if scale.shape != shape[:1]:
             raise layer.wrong_shape(scale, shape)
-        yield layer, fp8_spec(layer, codes, layer.floats(scale), PER_CHANNEL, layer.input_scale())
+        yield layer, scaled_spec(layer, codes, layer.floats(scale), PER_CHANNEL, layer.input_scale())
 
 
 DIALECT = Dialect(claims, read, methods=(METHOD,))
