@@ -7,6 +7,7 @@ import torch
 from comfy_kitchen import tensor as kitchen
 
 from support import models, reference, wan_variants
+from support.emulator import RTX_40
 from support.every_format import MIXES
 from support.every_format import WRITERS as EVERY_FORMAT
 from support.gguf_files import TYPES, write_gguf
@@ -20,6 +21,7 @@ from support.wrapper import (
     add_twin,
     block_swap,
     compile_settings,
+    emulated,
     lora_select,
     our_loader,
     sample_and_look,
@@ -137,6 +139,16 @@ def test_a_small_scheduled_lora_has_its_effect(mixed, way):
     latent, _, state = mixed.run(SET_LORAS, *between, nodes=nodes, steps=2, matmul="exact", **options)
     assert relative_error(latent - without, expected - without) < 1e-3 and state["kitchen_calls"] == 0
     assert sum(each["pinned"] > 0 for each in state["passes"]) == (2 if between else 0)
+
+
+@pytest.mark.parametrize("mixed", ["gguf"], indirect=True)
+def test_gguf_runs_on_int8_with_its_lora_inside_on_an_rtx_40(mixed):
+    nodes = mixed.select("on-a-gpu", models.lora(STATE, 0.1))
+    latent, _, state = mixed.run(SET_LORAS, *SWAPPED, emulated(RTX_40, by_layer=True), nodes=nodes)
+    (calls,) = state["emulated_calls"]
+    assert all(calls[layer] == {"int8": 1, "folded": 1} for layer in LAYERS)
+    expected = mixed.of_twin(nodes)
+    assert relative_error(latent, expected) < relative_error(mixed.twin_base, expected) / 3
 
 
 def test_merging_stays_near(mixed):

@@ -44,7 +44,7 @@ EXPECTED = {
     ("mixed", RTX_40, True): ALL_INT8,
     ("mixed", RTX_40, False): ALL_INT8,
     ("mixed", RTX_50, True): ["int8 folded", "nvfp4 appended", "int8 folded", "int8 folded"],
-    ("mixed", RTX_50, False): ["int8 folded", "nvfp4 beside", "int8 folded", "int8 folded"],
+    ("mixed", RTX_50, False): ["int8 folded", "nvfp4 beside", "int8 folded", "mxfp8 beside"],
     ("mixed", H100, True): ["fp8-rowwise appended", "exact beside", "exact beside", "expanded-rowwise appended"],
     ("mixed", H100, False): ["fp8-rowwise beside", "exact beside", "exact beside", "expanded-rowwise beside"],
     **{("int8", gpu, True): ["kitchen-int8 folded"] * 2 for gpu in (RTX_30, RTX_40, RTX_50, H100)},
@@ -76,6 +76,8 @@ def test_with_nothing_set_each_swapped_layer_runs_on_its_kernel_with_its_lora(wr
     latent, _, state = sample_and_look(wrapper_server, short_graph(loader, *probes, **graph))
 
     expected = dict(zip(reference.block_layers(STATE), cycle(EXPECTED[file, gpu, triton])))
+    if file == "int8":  # The text has more tokens than these layers are wide, which repays folding without Triton too.
+        expected |= dict.fromkeys(("blocks.0.cross_attn.k", "blocks.0.cross_attn.v"), "kitchen-int8 folded")
     (calls,) = state["emulated_calls"]
     assert calls == {layer: dict.fromkeys(words.split(), 1) for layer, words in expected.items()} and len(calls) == 10
     assert state["passes"][0]["counted"] == state["passes"][0]["pinned"] > 0 and not state["report"]["warnings"]

@@ -124,7 +124,7 @@ class ProbeWanRealSwap(OnModel):
             for name, layer in packed_layers(model).items() if record else ():
                 calls = transformer.seen[name] = []
                 layer.register_forward_pre_hook(
-                    lambda m, _, calls=calls: calls.append((_parts(m.weight), m.side_branch and m.side_branch.up))
+                    lambda m, _, calls=calls: calls.append((_parts(m.own_weight), m.side_branch and m.side_branch.up))
                 )
         return (model,)
 

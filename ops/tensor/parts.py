@@ -1,1 +1,0 @@
-from .kitchen import have_one_form, parts_of  # noqa: F401
