@@ -16,6 +16,7 @@ from ..loaders.checkpoint import Checkpoint, KitchenLayerSpec
 from ..loaders.errors import CheckpointError
 from ..loaders.files.config import LAYER_TABLE_KEY
 from ..loaders.files.header import MAX_JSON_BYTES, MAX_TENSORS
+from ..loaders.kitchen_formats import AWQ_LABEL
 from ..loaders.quantize.integer import ComputedLayer, format_name
 from ..loaders.quantize.values import StreamedTensor, not_finite
 from ..loaders.report import size_text
@@ -88,6 +89,12 @@ class Output:
         data_bytes = stored_bytes(checkpoint) + _DECLARATION_BYTES * len(checkpoint.layers)
         data_bytes += sum(len(json.dumps(layer.declaration)) for layer in checkpoint.foreign.values())
         self._shapes = dict(self._possible_tensors())
+        # Stock loads a zero point's layer without it, and knows AWQ only in some newer versions.
+        self.refused_by_stock += [
+            name
+            for name, layer in checkpoint.foreign.items()
+            if layer.format == AWQ_LABEL or f"{name}.weight_correction" in self._shapes
+        ]
         self._room = header_room(self._shapes, self.metadata, data_bytes)
         self.most_bytes = self._room + data_bytes
 

@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from functools import partial
 
 import torch
+from safetensors.torch import load_file
 
 from ..loaders.checkpoint import Checkpoint, Notice
 from ..loaders.errors import CheckpointError, shortened
@@ -176,7 +177,7 @@ def _tensors(lora: Lora, merge: Merge) -> Tensors:
     """Those that no host has taken."""
     if lora in merge.leftovers:
         return {key: (tuple(value.shape), value.clone) for key, value in merge.leftovers[lora][0].items()}
-    file = ModelFiles(lora.path)
+    file = ModelFiles(lora.path, load_file)  # Mapped, since a tensor is asked for again with each few rows.
     tensors = {key: (entry.shape, partial(file.tensor, entry)) for key, entry in file.entries.items()}
     alphas = declared_alphas(lora, file.metadata, {key: entry.shape for key, entry in file.entries.items()}, merge)
     return tensors | {key: ((), alpha.clone) for key, alpha in alphas.items()}

@@ -11,12 +11,13 @@ import hashlib
 import json
 import os
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from contextlib import closing, suppress
 from dataclasses import replace
 from pathlib import Path
 
 import torch
+from safetensors.torch import load_file
 
 from ...loaders.checkpoint import Checkpoint, Notice
 from ...loaders.errors import CheckpointError, shortened
@@ -41,10 +42,10 @@ _AGAIN = "Record it again with the Calibrate FP8/NVFP4 node, on the model that y
 _DAMAGED = "It is damaged, as by a copy or download that stopped half way.", "Copy it again, or record it again."
 
 
-def _checksum(tensors: Iterable[tuple[str, torch.Tensor]], metadata: Mapping[str, str]) -> str:
+def _checksum(tensors: Mapping[str, torch.Tensor], metadata: Mapping[str, str]) -> str:
     """Of the counts in the metadata, and each tensor's key and bytes in the order of their keys."""
     digest = hashlib.sha256(json.dumps([metadata.get(_RUNS), metadata.get(_SAMPLINGS)]).encode())
-    for key, tensor in tensors:
+    for key, tensor in sorted(tensors.items()):
         digest.update(key.encode())
         if tensor.numel():
             digest.update(tensor.contiguous().view(-1).view(torch.uint8).numpy().data)
@@ -74,7 +75,7 @@ def save_calibration(statistics: Mapping[str, LayerStatistics], path: str | os.P
                 tensors[f"{name}.{field}"] = tensor.half() if field == "directions" else tensor
     metadata = {_VERSION_KEY: str(_VERSION), _RUNS: str(calibration.runs)}
     metadata[_SAMPLINGS] = " ".join(f"{inputs}:{prompt}" for inputs, prompt in calibration.samplings.items())
-    metadata[_CHECKSUM] = _checksum(sorted(tensors.items()), metadata)
+    metadata[_CHECKSUM] = _checksum(tensors, metadata)
     nbytes = sum(tensor.nbytes for tensor in tensors.values())
     room = header_room({key: tensor.shape for key, tensor in tensors.items()}, metadata, nbytes)
     with atomic_file(path, room + nbytes, overwrite=True) as file, closing(Writer(file, room, path.parent)) as writer:
@@ -119,65 +120,60 @@ def recorded_fingerprint(path: Path) -> dict[str, torch.Tensor] | None:
         return None if _version(file) == 1 else _fingerprint(file)
 
 
-def _layer(file: ModelFiles, name: str) -> LayerStatistics:
-    entries = {field: entry for field in _FIELDS if (entry := file.entries.get(f"{name}.{field}"))}
-    right_axes = all(len(entry.shape) == _FIELDS[field] and all(entry.shape) for field, entry in entries.items())
-    if not (right_axes and entries.keys() >= _FIELDS_OF_EVERY_VERSION):
-        raise CheckpointError(file.path, "Its statistics are incomplete.", _AGAIN, name)
-    directions = file.tensor(entries.pop("directions")).half() if "directions" in entries else None
-    values = {field: file.tensor(entry).double() for field, entry in entries.items()}
+def _layer(path: Path, tensors: Mapping[str, torch.Tensor], name: str) -> LayerStatistics:
+    fields = {field: tensors[key] for field in _FIELDS if (key := f"{name}.{field}") in tensors}
+    right_axes = all(tensor.dim() == _FIELDS[field] and tensor.numel() for field, tensor in fields.items())
+    if not (right_axes and fields.keys() >= _FIELDS_OF_EVERY_VERSION):
+        raise CheckpointError(path, "Its statistics are incomplete.", _AGAIN, name)
+    directions = fields.pop("directions").half() if "directions" in fields else None
+    values = {field: tensor.double() for field, tensor in fields.items()}
     if not all((value.float().isfinite() & (value >= 0)).all() for value in values.values()):
         remedy = "Check that the model gives good pictures, then record it again."
-        raise CheckpointError(file.path, "The layer's inputs were NaN or infinite while it was recorded.", remedy, name)
+        raise CheckpointError(path, "The layer's inputs were NaN or infinite while it was recorded.", remedy, name)
     mean_square, sensitivity = values["mean_square"].float(), values["sensitivity"].item()
     if directions is not None:
         longest = directions.float().square().sum(0).max()
         if not (directions.shape[1] == len(mean_square) >= len(directions) and longest <= _DRIFTED_NORM):
-            raise CheckpointError(file.path, "Its statistics are damaged.", _AGAIN, name)
+            raise CheckpointError(path, "Its statistics are damaged.", _AGAIN, name)
         if longest > _ROUNDED_NORM:
             directions = clamp_directions(directions).half()
     tokens, rankings = int(values.get("tokens", 0)), int(values.get("rankings", sensitivity > 0))
     return LayerStatistics(mean_square, values["peak"].item(), sensitivity, directions, tokens, rankings)
 
 
-def _check_whole(file: ModelFiles, layers: int) -> None:
+def _check_whole(file: ModelFiles, tensors: Mapping[str, torch.Tensor], layers: int) -> None:
     if _version(file) >= 3:
-        tensors = ((key, file.tensor(file.entries[key])) for key in sorted(file.entries))
         is_whole = _checksum(tensors, file.metadata) == file.metadata.get(_CHECKSUM)
     else:  # The count lies near the end of the file, so a copy that stopped has zeros there.
-        is_whole = _COUNT in file.entries and file.tensor(file.entries[_COUNT]).tolist() == layers
+        is_whole = _COUNT in tensors and tensors[_COUNT].tolist() == layers
     if not is_whole:
         raise CheckpointError(file.path, *_DAMAGED)
 
 
-def _map_calibration(path: Path, may_be_empty: bool = False) -> Calibration:
-    """The directions, which are nearly all of the file, stay on the disk until they are used."""
-    file = ModelFiles(path)
+def _read(file: ModelFiles, may_be_empty: bool = False) -> Calibration:
     runs = _runs(file)
-    names = sorted({key.rpartition(".")[0] for key in file.entries if key != _COUNT and not key.endswith(_FINGERPRINT)})
-    _check_whole(file, len(names))
+    tensors = {key: file.tensor(entry) for key, entry in file.entries.items()}
+    names = sorted({key.rpartition(".")[0] for key in tensors if key != _COUNT and not key.endswith(_FINGERPRINT)})
+    _check_whole(file, tensors, len(names))
     if not names and not may_be_empty:
         remedy = (
             "Sample with the Calibrate node's model first, and link that sampler's latent to the input named after."
         )
-        raise CheckpointError(path, "Nothing has been recorded in it yet.", remedy)
-    calibration = Calibration({name: _layer(file, name) for name in names}, runs, _fingerprint(file))
+        raise CheckpointError(file.path, "Nothing has been recorded in it yet.", remedy)
+    calibration = Calibration({name: _layer(file.path, tensors, name) for name in names}, runs, _fingerprint(file))
     calibration.samplings = dict(pair.partition(":")[::2] for pair in file.metadata.get(_SAMPLINGS, "").split())
     return calibration
 
 
 def load_calibration(path: str | os.PathLike[str], *, may_be_empty: bool = False) -> Calibration:
     """Holds on to nothing of the file, which Windows could otherwise not replace."""
-    calibration = _map_calibration(Path(path), may_be_empty)
-    for name, layer in calibration.items():
-        if layer.directions is not None:
-            calibration[name] = replace(layer, directions=layer.directions.clone())
-    return calibration
+    with closing(ModelFiles(Path(path))) as file:
+        return _read(file, may_be_empty)
 
 
 def _statistics_for(path: Path, shapes: Shapes) -> Calibration:
     """A calibration file's statistics, under the names that a checkpoint has for those layers."""
-    recorded = _map_calibration(path)
+    recorded = _read(ModelFiles(path, load_file))  # Mapped, so the directions stay on the disk until they are used.
     prefix = model_prefix(shapes, recorded)
     statistics = {prefix + name: layer for name, layer in recorded.items() if prefix + name in shapes}
     if not statistics:

@@ -186,7 +186,9 @@ class GrowingCalibrator(Calibrator):
     def _add_to(self, calibration: Calibration, sampling: Calibration) -> None:
         digest = _inputs_digest(sampling)
         if digest in calibration.samplings:
-            logging.info("quantloader: %s holds this prompt and seed already.", self._path.name)
+            logging.warning(
+                "quantloader: the calibration %s has this prompt and seed already, and gains no run.", self._path.stem
+            )
             for name, layer in sampling.items():
                 if name in calibration and layer.rankings and not calibration[name].rankings:
                     calibration[name] = add_ranking(calibration[name], layer.sensitivity)

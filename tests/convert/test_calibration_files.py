@@ -98,13 +98,14 @@ def test_runs_that_overlap_and_end_at_once_all_count(growing):
     assert torch.allclose(calibration["blocks.0"].mean_square, STEPS.square().mean(0) * 91 / 6, rtol=1e-4)
 
 
-def test_a_prompt_counts_once_and_a_repeated_sampling_not_at_all(growing):
+def test_a_prompt_counts_once_and_a_repeated_sampling_not_at_all(growing, caplog):
     seen = []
     for prompt, gain in (("first", 1), ("first", 2), ("after a restart", 1), ("after a restart", 2), ("new seed", 3)):
         sampled(growing, prompt, STEPS * gain).save_run()
         calibration = load_calibration(growing)
         seen.append((calibration.runs, calibration["blocks.0"].tokens))
     assert seen == [(1, 50), (1, 100), (1, 100), (1, 100), (2, 150)]
+    assert caplog.text.count("has this prompt and seed already") == 2
 
 
 COPIES = ("none", "fp8-tensor", "int8-convrot", "nvfp4", "w4a8")

@@ -10,7 +10,7 @@ from quantloader.convert import convert
 from quantloader.loaders.quantize.integer import kitchen_runs
 from quantloader.ops.quantize import feedback
 from quantloader.ops.quantize.rotated import quantize_rotated
-from support import models
+from support import models, reference
 from support.conversion import decibels, float_state, saved
 
 needs_w6a8 = pytest.mark.skipif(not kitchen_runs("w6a8"), reason="needs a newer comfy-kitchen")
@@ -144,6 +144,17 @@ def test_a_width_that_a_format_cannot_hold_or_that_stock_measures_gets_a_wider_o
     assert list(convert(source, None, "w6a8", dry_run=True).layers.values()) == ["fp8-tensor", "int8-convrot", "w6a8"]
     flux = saved(tmp_path / "flux.safetensors", models.flux())
     assert convert(flux, None, "w4a8", include="_in", dry_run=True).layers["txt_in"] == "int8-convrot"
+
+
+def test_stock_is_not_promised_a_layer_whose_zero_points_it_would_drop(tmp_path):
+    for symmetric, verdict in ((True, "yes"), (False, "no")):
+        state, key = models.wan(text=64, blocks=1), "blocks.0.ffn.2.weight"
+        state |= QuantizedTensor.from_float(state[key], "AsymW4A8Int8Layout", symmetric=symmetric).state_dict(key)
+        state["blocks.0.ffn.2.comfy_quant"] = reference.comfy_quant(format="asym_w4a8_int8")
+        assert (
+            convert(saved(tmp_path / f"{verdict}.safetensors", state), None, "same", dry_run=True).stock_reads
+            == verdict
+        )
 
 
 def test_w6a8_on_load_names_the_kitchen_that_it_needs(wan, monkeypatch):

@@ -1,4 +1,5 @@
 import errno
+import mmap
 import os
 import shutil
 import signal
@@ -140,10 +141,13 @@ def test_a_finished_file_is_not_taken_for_abandoned_before_its_rename(wan, out, 
 def test_the_source_is_never_mapped_whole_since_it_may_exceed_memory(wan, out, monkeypatch):
     convert(wan, out, "mixed")
     expected = out.read_bytes()
-    monkeypatch.setattr("quantloader.loaders.files.model_files.safe_open", lambda *_, **__: pytest.fail("mapped whole"))
+    lengths, map_file = [], mmap.mmap
+    monkeypatch.setattr(
+        mmap, "mmap", lambda file, length, **options: lengths.append(length) or map_file(file, length, **options)
+    )
     monkeypatch.setattr("quantloader.loaders.files.model_files._LEAST_MAPPED_BYTES", 1000)
     convert(wan, out, "mixed", overwrite=True)
-    assert out.read_bytes() == expected
+    assert out.read_bytes() == expected and 0 < min(lengths) <= max(lengths) < wan.stat().st_size / 2
     assert compare(wan, out).relative_error == pytest.approx(0.07, abs=0.02)
 
 
