@@ -19,9 +19,11 @@ pytestmark = pytest.mark.usefixtures("like_a_prompt")
 
 MODULATION = re.compile(r"_mod\.|modulation|adaln|adain|norm\d*\.linear", re.IGNORECASE)
 IN_16_BITS = re.compile(r"to_gate_logits|before_proj|after_proj|motion_encoder|final_layer|ff_i\.gate$")
+QUICK = ("wan", "flux2", "z_image", "qwen_image", "minimax_h3", "sd3.5")
+ARCHITECTURES = [name if name in QUICK else pytest.param(name, marks=pytest.mark.release) for name in narrow.MODELS]
 
 
-@pytest.fixture(scope="module", params=narrow.MODELS)
+@pytest.fixture(scope="module", params=ARCHITECTURES)
 def model(request, tmp_path_factory):
     """The architecture's name, its BF16 file, and that as ComfyUI loads it."""
     path = tmp_path_factory.mktemp("narrow") / "source.safetensors"
@@ -31,18 +33,19 @@ def model(request, tmp_path_factory):
     path.unlink()
 
 
-def test_stock_runs_what_we_write(model, tmp_path, monkeypatch):
+@pytest.mark.parametrize("asked", ["nvfp4", "w4a8"])
+def test_stock_runs_what_we_write(model, tmp_path, monkeypatch, asked):
     name, source, original = model
     monkeypatch.setattr("quantloader.loaders.quantize.rules._LARGE", 0)  # As at the real sizes.
     keep = ["llm_adapter.blocks.[1-9]"] if name == "anima" else []  # They cannot be narrowed, and take long.
-    result = convert(source, tmp_path / "small.safetensors", "nvfp4", keep=keep, for_stock=True, search=False)
+    result = convert(source, tmp_path / "small.safetensors", asked, keep=keep, for_stock=True, search=False)
     assert not [layer for layer in result.layers if IN_16_BITS.search(layer)]
-    assert "nvfp4" in result.layers.values()
+    assert asked in result.layers.values()
 
     converted = comfy.sd.load_diffusion_model(result.path)
     for layer, format in result.layers.items():
         ours, theirs = (each.model.diffusion_model.get_submodule(layer) for each in (converted, original))
-        assert decibels(ours.weight.dequantize(), theirs.weight) > (19 if format == "nvfp4" else 30), layer
+        assert decibels(ours.weight.dequantize(), theirs.weight) > (19 if format == asked else 30), layer
         if MODULATION.search(layer):
             assert format == "fp8-tensor" and ours._full_precision_mm_config, layer
     assert decibels(narrow.sample(converted, name), narrow.sample(original, name)) > 15

@@ -57,7 +57,7 @@ def assert_as_load_lora(source, loras, prefix="", **options):
         ("krea2", "transformer."),
         ("sd3.5", "transformer."),
         ("sdxl", "unet."),
-        ("sdxl", "lycoris_"),
+        pytest.param("sdxl", "lycoris_", marks=pytest.mark.release),
     ],
 )
 def test_diffusers_names(tmp_path, name, style):
