@@ -170,13 +170,13 @@ import importlib.util, sys, torch, quantloader
 spec = importlib.util.spec_from_file_location("second", quantloader.__file__)
 sys.modules["second"] = importlib.util.module_from_spec(spec)
 spec.loader.exec_module(sys.modules["second"])
-packs = [[importlib.import_module(f"{name}.ops.{part}") for part in ("layouts", "quantizers", "routing")]
+packs = [[importlib.import_module(f"{name}.ops.{part}") for part in ("tensor.layout", "quantize", "select")]
          for name in ("quantloader", "second")]
 for count, (layouts, quantizers, _) in enumerate(packs, 1):
     weight = layouts.wrap(quantizers.quantize(torch.eye(16), "fp8-tensor"), torch.float32)
     for _ in range(count):
         torch.nn.functional.linear(torch.ones(16), weight)
-print([routing.kernels.call_totals().total() for *_, routing in packs])
+print([select.selector.call_totals().total() for *_, select in packs])
 """
     result = run_python("-c", script)
     assert result.stdout.strip() == "[1, 2]", result.stderr
