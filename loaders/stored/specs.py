@@ -113,6 +113,3 @@ def take_low_rank(layer: StoredLayer, spec: LayerSpec) -> LowRankSpec | None:
         raise layer.wrong_shape(smoothing, shape)
     stored = {_DOWN: _factor_spec(layer, down), _UP: _factor_spec(layer, up)}
     return LowRankSpec(rank, down.nbytes + up.nbytes, partial(_load_factors, layer, down, up, smoothing), stored)
-
-
-fp8_spec = scaled_spec
