@@ -17,7 +17,7 @@ from ...loaders.checkpoint import Notice
 from ...loaders.errors import CheckpointError, list_briefly
 from ...loaders.options import Options
 from ...loaders.report import Report, describe
-from .. import bypass, model_reports
+from .. import model_reports
 from . import encoder_files, internals, load_check
 from .file_kinds import unknown_model_error
 from .files import load_lazily, read_file
@@ -26,6 +26,7 @@ from .lazy_weights import EXPANDED, LazyWeight, expand_leftovers
 from .operations import marker, operations
 from .patcher import adopt
 from .precise_steps import spare_first_steps
+from .stand_ins import watch
 
 _ENCODER_PREFIXES = ("text_encoders.", "cond_stage_model.", "conditioner.")  # In an all-in-one checkpoint.
 
@@ -99,7 +100,7 @@ def _take_over(patcher: Any, files: Sequence[_File]) -> None:
         spare_first_steps(patcher, files[0].options)
     # The parts that ComfyUI calls: a diffusion model, or each encoder of a CLIP.
     for part in patcher.model.children():
-        bypass.watch(part)
+        watch(part)
 
 
 def _finish(files: Sequence[_File], patchers: Sequence[Any], vae: Any = None, is_all_in_one: bool = False) -> None:

@@ -14,11 +14,11 @@ from comfy_kitchen.tensor import QuantizedTensor
 from ...loaders.options import Options
 from ...loaders.save import LOW_RANK_KEYS, declaration_tensor, layer_tensors
 from ...ops.tensor.layout import as_parameter, is_packed, merge_into_tensor, unwrap
-from ..bypass import Watched, is_whole_weight
 from ..layer import Factors, PackedLayer
 from . import internals
 from .adapters import Patch
 from .patches import patched
+from .stand_ins import Watched, is_whole_weight
 
 # A model's mark of its loaded patches while our patcher has it loaded. Any other patcher replaces it.
 LOADED_BY_US = "quantloader"
@@ -90,10 +90,6 @@ class QuantizedModule(Watched, PackedLayer):
     _patches: Sequence[Patch] = ()  # Those that run beside the weight.
     _has_whole_weight = False
     _codes_before_move: weakref.ref[torch.Tensor] | None = None
-
-    @property
-    def host_reads_codes(self) -> bool:
-        return internals.is_streamed(self)
 
     @property
     def needs_forward(self) -> bool:

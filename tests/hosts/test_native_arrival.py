@@ -105,7 +105,9 @@ def test_a_diffusion_model(tmp_path, monkeypatch, model, format):
     assert report.loras == ({"side branch": len(loras)} if loras else {})
     of_speed_alone = ("expanded to 16 or 32 bits", "loaded unquantized")
     assert not [each for each in report.warnings if not any(words in each.message for words in of_speed_alone)]
-    if names != "diffusers" and not report.warnings:
+    if names == "diffusers":  # Parts whose smoothing, codebook or format differs cannot share one packed weight.
+        assert not report.warnings or format not in ("fp8-tensor", "int8-convrot", "nvfp4")
+    elif not report.warnings:
         assert len(quantized_modules(ours.model)) == len(keys)
     for file in tmp_path.iterdir():
         file.unlink()

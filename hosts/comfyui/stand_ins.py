@@ -7,7 +7,6 @@ that is noticed, and reported.
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,10 +14,11 @@ import torch
 from comfy_kitchen.tensor import QuantizedTensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from ..loaders.checkpoint import Notice
-from ..loaders.errors import list_briefly
-from ..ops.tensor.writes import GuardedTensor
-from . import model_reports
+from ...loaders.checkpoint import Notice
+from ...loaders.errors import list_briefly
+from ...ops.tensor.writes import GuardedTensor
+from .. import model_reports
+from . import internals
 
 aten = torch.ops.aten
 
@@ -30,7 +30,7 @@ _QUESTIONS = (aten.is_contiguous, aten.is_pinned, aten.record_stream)
 class Sighting:
     """One layer's record, for one call of its model."""
 
-    host_reads_codes: bool
+    host_reads_codes: bool  # Just to move them.
     codes_used: bool = False  # Without what the layer adds to them.
     has_run: bool = False
 
@@ -45,14 +45,14 @@ class _StandIn(GuardedTensor):
         stand_in.layer, stand_in.stored = layer, stored
         return stand_in
 
-    def note_use(self, is_transfer: bool) -> None:
+    def note_use(self) -> None:
         sighting = self.layer.sighting
-        if sighting is not None and not (is_transfer and sighting.host_reads_codes):
+        if sighting is not None and not sighting.host_reads_codes:
             sighting.codes_used = True
 
     @property
     def _qdata(self) -> torch.Tensor:  # Fused kernels take the codes straight from here, and so does dynamic VRAM.
-        self.note_use(is_transfer=True)
+        self.note_use()
         return self.stored._qdata
 
     @_qdata.setter
@@ -71,9 +71,6 @@ class _StandIn(GuardedTensor):
         return self.of(self.layer, self.stored._copy_with(*args, **kwargs))
 
     def dequantize(self) -> torch.Tensor:
-        if self.layer.whole_weight is None:
-            self.note_use(is_transfer=False)
-            return self.stored.dequantize()
         self.layer.multiplied_by_hand = True
         values = self.layer.whole_weight(self.stored, self.dtype)
         vars(values)["is_whole_weight"] = True
@@ -92,7 +89,7 @@ class _StandIn(GuardedTensor):
             if not isinstance(first, cls):  # A copy into a buffer that knows nothing of the layer.
                 for operand in tree_leaves(args):
                     if isinstance(operand, cls):
-                        operand.note_use(is_transfer=True)
+                        operand.note_use()
             args, kwargs = tree_map_only(cls, _stored, (args, kwargs))
             return func(*args, **kwargs)
         args, kwargs = tree_map_only(cls, cls.dequantize, (args, kwargs))
@@ -113,8 +110,6 @@ class Watched:
 
     _parameters: dict[str, Any]
     is_more_than_its_weight: bool
-    # (stored weight, dtype) -> the floats that it stands for in this layer. Without it, any use is only reported.
-    whole_weight: Any = None
     sighting: Sighting | None = None
     multiplied_by_hand = False  # For the report: such a use gets no fast kernel.
 
@@ -133,10 +128,9 @@ class Watched:
             param = GuardedTensor(param.stored, requires_grad=False)
         super().register_parameter(name, param)  # type: ignore[misc]
 
-    @property
-    def host_reads_codes(self) -> bool:
-        """Whether the host takes the codes from `weight` just to move them."""
-        return False
+    def whole_weight(self, weight: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+        """The floats that the stored `weight` stands for in this layer."""
+        raise NotImplementedError
 
     def stop_watching(self) -> Sighting | None:
         """For the layer's own use of `weight`, or while the host moves it. Gives the record, to be set again after.
@@ -153,16 +147,15 @@ class Watched:
 
 
 class _Watch:
-    def __init__(self, model: torch.nn.Module, on_bypass: Callable[[list[str]], None] | None) -> None:
+    def __init__(self, model: torch.nn.Module) -> None:
         self.layers = {name: layer for name, layer in model.named_modules() if isinstance(layer, Watched)}
-        self.on_bypass = on_bypass
 
     def begin(self, *_: Any) -> None:
         if torch.compiler.is_compiling():
             return
         for layer in self.layers.values():
             if layer.is_more_than_its_weight:
-                vars(layer)["sighting"] = Sighting(layer.host_reads_codes)
+                vars(layer)["sighting"] = Sighting(internals.is_streamed(layer))
 
     def end(self, model: torch.nn.Module, *_: Any) -> None:
         if torch.compiler.is_compiling():
@@ -175,13 +168,11 @@ class _Watch:
             )
             remedy = "Remove nodes that speed up or patch the model, update quantloader, or use a 16-bit checkpoint."
             model_reports.warn(model, Notice(message, remedy), once=True)
-            if self.on_bypass is not None:
-                self.on_bypass(bypassed)
 
 
-def watch(model: torch.nn.Module, on_bypass: Callable[[list[str]], None] | None = None) -> None:
+def watch(model: torch.nn.Module) -> None:
     """From now on, each call of `model` gives its `Watched` layers their stand-ins."""
-    watcher = _Watch(model, on_bypass)
+    watcher = _Watch(model)
     if watcher.layers:
         model.register_forward_pre_hook(watcher.begin)
         model.register_forward_hook(watcher.end, always_call=True)
