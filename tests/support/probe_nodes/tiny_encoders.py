@@ -33,6 +33,7 @@ class ProbeTinyEncoders:
 
     def install(self):
         comfy.sd.CLIP.__init__, comfy.sd.detect_te_model = build_tiny, detect_tiny
+        comfy.sd.model_management.args.fp32_text_enc = True  # Or stock rounds a float twin's weights to 16 bits.
         return ()
 
 
