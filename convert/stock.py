@@ -76,9 +76,13 @@ def padding_may_mislead(name: str, rows: int, format: str) -> bool:
     return block_place(name).depth == 0 and rows % (VARIANTS[format].group if format in VARIANTS else 1) != 0
 
 
+def is_controlnet(keys: Collection[str]) -> bool:
+    return any(_CONTROLNET.search(key) for key in keys)
+
+
 def misread_by_stock(keys: Collection[str]) -> str | None:
     """What kind of model this is, if it is one whose scales stock ComfyUI is known to drop."""
-    if any(_CONTROLNET.search(key) for key in keys):
+    if is_controlnet(keys):
         return "a ControlNet"
     return next((kind for key, kind in _SCALES_DROPPED.items() if key in keys), None)
 

@@ -11,10 +11,6 @@ from .naming import DiffusersModel, Naming
 Shapes = Mapping[str, tuple[int, int]]  # Of each 2-D weight, by layer name.
 
 
-def look_up(table: Mapping[str, str], name: str) -> None:
-    return None
-
-
 @dataclass(frozen=True, eq=False)
 class Family:
     """Everything but the name and a signature is optional.
@@ -31,7 +27,6 @@ class Family:
     # From the end of a layer's name to a function that gives its parts' heights, from its rows and columns.
     fused: Mapping[str, Callable[[int, int], tuple[int, ...]]] = field(default_factory=dict)
     diffusers: tuple[DiffusersModel, ...] = ()  # The first whose signature fits is the one.
-    renaming = None
     other_names: Callable[[Collection[str]], Iterable[Naming]] | None = None  # For LoRAs, given the model's modules.
     optional: tuple[str, ...] = ()  # Where its variants differ, so that a LoRA for one may not fit another there.
 
