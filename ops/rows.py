@@ -34,14 +34,6 @@ def fused_scheme(parts: Sequence[Scheme]) -> Scheme | None:
     return replace(parts[0], shape=(rows, parts[0].shape[1]), block=block, full_precision=full_precision)
 
 
-def swapped_scheme(scheme: Scheme) -> Scheme:
-    """The scheme of `swap_halves`."""
-    rows, columns = scheme.block
-    if rows == WHOLE or scheme.shape[0] // 2 % rows == 0:
-        return scheme
-    return replace(scheme, block=(1, columns))
-
-
 def _assemble(scheme: Scheme, pieces: list[tuple[PackedWeight, int, int]]) -> PackedWeight:
     """Each piece is a weight and a range of its rows."""
     codes, scales, groups = [], [], []
@@ -71,12 +63,6 @@ def concat_rows(parts: Sequence[PackedWeight]) -> PackedWeight:
         kinds = ", ".join(f"{p.scheme.variant} {p.scheme.codes} {list(p.scheme.shape)}" for p in parts)
         raise ValueError(f"These weights cannot share a layout: {kinds}.")
     return _assemble(scheme, [(part, 0, part.scheme.shape[0]) for part in parts])
-
-
-def swap_halves(weight: PackedWeight) -> PackedWeight:
-    """The second half of the rows, then the first."""
-    rows = weight.scheme.shape[0]
-    return _assemble(swapped_scheme(weight.scheme), [(weight, rows // 2, rows), (weight, 0, rows // 2)])
 
 
 def rows_scheme(scheme: Scheme, runs: Sequence[range]) -> Scheme:

@@ -9,7 +9,7 @@ from quantloader.ops.dispatch import packed_linear
 from quantloader.ops.kernels.backend import EAGER, TRITON, load_backend
 from quantloader.ops.kernels.call import Call
 from quantloader.ops.kernels.int8 import hadamard
-from quantloader.ops.rows import concat_rows, swap_halves, take_rows
+from quantloader.ops.rows import concat_rows, take_rows
 from quantloader.ops.select.check import sample_branch
 from quantloader.ops.tensor.layout import merge_into
 from support.emulator import B200, H100, RTX_20, RTX_30, RTX_40, RTX_50, emulate
@@ -59,7 +59,7 @@ def test_blocks_may_lie_at_an_odd_address():
 @each_type
 def test_rows_are_split_and_joined_without_decoding(type_name):
     weight, values = random_layer(type_name, rows=10)
-    parts = take_rows(weight, [range(7, 10)]), swap_halves(weight)
+    parts = take_rows(weight, [range(7, 10)]), take_rows(weight, [range(5, 10), range(5)])
     joined = concat_rows(parts)
     assert torch.equal(decode(joined, torch.float32), torch.cat([values[7:], values[5:], values[:5]]))
     assert joined.nbytes == joined.scheme.nbytes == weight.qdata.nbytes // 10 * 13 + 4

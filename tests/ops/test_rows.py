@@ -6,7 +6,7 @@ import torch
 
 from quantloader.loaders.reading.reader import read_checkpoint
 from quantloader.ops.decode import decode
-from quantloader.ops.rows import concat_rows, swap_halves
+from quantloader.ops.rows import concat_rows, take_rows
 from support import dialect_writers, reference
 from support.reading import randn, saved
 
@@ -51,6 +51,6 @@ def test_parts_that_cannot_share_a_layout_are_refused(tmp_path, other):
 @pytest.mark.parametrize("format", reference.WRITERS)
 def test_swapping_halves(tmp_path, format, rows):
     (weight,), value = parts_of(tmp_path, [format], [rows])
-    swapped = swap_halves(weight)
+    swapped = take_rows(weight, [range(rows // 2, rows), range(rows // 2)])
     torch.testing.assert_close(decode(swapped, torch.float32), torch.cat(value.chunk(2)[::-1]), rtol=1e-6, atol=0)
     assert swapped.scheme == weight.scheme or (format, rows) == ("fp8-tile", 200)
