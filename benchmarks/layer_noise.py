@@ -18,11 +18,13 @@ from trained_encoders import encoders, linear_layers
 
 from quantloader.ops.decode import decode
 from quantloader.ops.dispatch import packed_linear
+from quantloader.ops.formats import GGUF_FORMATS
 from quantloader.ops.kernels.int8 import find_balance
 from quantloader.ops.quantize import quantize
 from quantloader.ops.select import selector
 from support.conversion import decibels
 from support.emulator import H100, RTX_30, RTX_40, RTX_50, emulate
+from support.gguf_files import quantized
 
 GPUS = {"rtx30": RTX_30, "rtx40": RTX_40, "rtx50": RTX_50, "h100": H100}
 TOKENS = 256
@@ -58,7 +60,13 @@ def in_fp8(x):
 def measure(layers, format):
     """Yields each layer's figure, that of FP8 inputs, and whether INT8 balances it."""
     for weight, x in layers:
-        packed, x = quantize(weight, format, search=False), x.bfloat16()
+        if format not in GGUF_FORMATS:
+            packed = quantize(weight, format, search=False)
+        elif weight.shape[1] % GGUF_FORMATS[format].gguf.values:
+            packed, _ = quantized(weight, "Q5_0")  # As llama.cpp does for rows that are not whole blocks.
+        else:
+            packed, _ = quantized(weight, format)
+        x = x.bfloat16()
         values = decode(packed, torch.float32)
         exact = x.float() @ values.t()
         ours, reference = packed_linear(x, packed, None).float(), (in_fp8(x.float()) @ values.t()).bfloat16().float()

@@ -26,6 +26,7 @@ from quantloader import load_model
 from quantloader.convert import Calibrator, convert, save_calibration
 from support import reference
 from support.conversion import saved
+from support.gguf_files import write_gguf
 
 CALIBRATION_SEEDS = range(1000, 1006)
 BLOCK_LAYERS = {"include": "mid_block", "keep": "time_emb_proj"}  # The rules know only numbered blocks.
@@ -43,6 +44,7 @@ class Row(NamedTuple):
 
 KITCHEN, MODELOPT, OURS, CALIBRATED = "NVFP4, comfy-kitchen", "NVFP4, ModelOpt", "NVFP4", "NVFP4, calibrated"
 PLAIN_FP8, CALIBRATED_FP8 = "FP8, absmax", "FP8, calibrated"
+Q8_0 = "GGUF Q8_0"
 ROWS = [
     *map(Row, (KITCHEN, MODELOPT, OURS, CALIBRATED, PLAIN_FP8, CALIBRATED_FP8)),
     Row(CALIBRATED, "defaults, RTX 30 and 40", INT8),
@@ -50,6 +52,8 @@ ROWS = [
     Row(CALIBRATED, "stock, RTX 50", FOUR_BITS),
     Row(PLAIN_FP8, "defaults, RTX 30 and 40", INT8),
     Row(PLAIN_FP8, "stock, RTX 40", STOCK_FP8),
+    Row(Q8_0),
+    Row(Q8_0, "defaults, RTX 30, 40 and 50", INT8),
 ]
 
 
@@ -66,6 +70,10 @@ def write_with(writer, layers, source, path):
         stored, _ = writer(tensors.pop(f"{name}.weight"))
         tensors |= {f"{name}.{suffix}": tensor for suffix, tensor in stored.items()}
     saved(path, tensors)
+
+
+def write_q8_0(layers, source, path):
+    write_gguf(path, load_file(source), ["Q8_0"], keys=[f"{name}.weight" for name in layers])
 
 
 def write_ours(format, calibration, source, path):
@@ -134,6 +142,7 @@ def measure(options, folder):
         KITCHEN: partial(write_with, reference.comfy_nvfp4, layers),
         MODELOPT: partial(write_with, modelopt_nvfp4, layers),
         PLAIN_FP8: partial(write_with, reference.comfy_fp8, layers),
+        Q8_0: partial(write_q8_0, layers),
         OURS: partial(write_ours, "nvfp4", None),
         CALIBRATED: partial(write_ours, "nvfp4", calibration),
         CALIBRATED_FP8: partial(write_ours, "fp8-tensor", calibration),
