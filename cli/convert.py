@@ -53,6 +53,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--no-search", action="store_true", help="use absmax scales: faster, and less accurate")
     add("--block-size", type=int, default=64, metavar="N", help="for fp8-block: columns per scale (default: 64)")
     add("--for-stock", action="store_true", help="write a file that ComfyUI's own loader reads, or refuse")
+    add("--for-diffusers", action="store_true", help="write FP8 or NVFP4 that diffusers opens without this pack")
     add("--keep-metadata", action="append", default=[], metavar="KEY", help="also keep this entry of SRC's metadata")
     add("--dialect", choices=DIALECT_CHOICES, default="auto", help="who wrote SRC, where that cannot be told from it")
     add("--cpu", action="store_true", help="do not use a GPU")
@@ -87,6 +88,7 @@ def run(args: argparse.Namespace) -> None:
             search=not args.no_search,
             block_size=args.block_size,
             for_stock=args.for_stock,
+            for_diffusers=args.for_diffusers,
             dialect=args.dialect,
             overwrite=args.overwrite,
             device="cpu" if args.cpu else None,

@@ -23,6 +23,7 @@ from ..loaders.state_dict import Progress
 from .budget import mixed_targets
 from .calibration.file import calibration_for, check_model
 from .calibration.statistics import Calibration
+from .diffusers import DiffusersOutput
 from .export import Output, stored_bytes
 from .loras import HostMerger, merge_loras
 from .metadata import shareable_metadata
@@ -37,8 +38,8 @@ from .record import (
     source_hashes,
     tuned_runs,
 )
-from .result import HIGH_PRECISION, ConversionResult
-from .stock import misread_by_stock, padding_may_mislead, scales_are_read
+from .result import DIFFUSERS, HIGH_PRECISION, STOCK, THIS_PACK, ConversionResult
+from .stock import misread_by_stock, missing_for_stock, padding_may_mislead, scales_are_read
 from .write import atomic_file, check_destination
 
 FilePath = str | os.PathLike[str]
@@ -46,14 +47,14 @@ FilePath = str | os.PathLike[str]
 _HASHING_SPEED = 16  # For the progress bar: about this many bytes are hashed in the time that one is written.
 
 
-def _calibration_notices(statistics: Calibration, tuned: list[str], formats: Mapping[str, str]) -> list[Notice]:
+def _calibration_notices(statistics: Calibration, tuned: list[str], output: Output) -> list[Notice]:
     notices = []
     if not tuned:
         message = "No weight was tuned: a calibration changes only the layers that this conversion rounds anew."
         notices.append(Notice(message, "Convert a 16-bit file to a smaller format."))
     if all(layer.directions is None for layer in statistics.values()):
         notices.append(Notice("The calibration is from an earlier version, and gains much less.", "Record it again."))
-    if tuned and (unseen := sorted(set(formats) - set(statistics))):
+    if tuned and (unseen := sorted(set(output.formats()) - set(output.written_names(statistics)))):
         message = f"{list_briefly(unseen)}: did not run during calibration, so only the weights were used."
         notices.append(Notice(message, "Calibrate with a workflow that uses every input of the model."))
     return notices
@@ -91,6 +92,12 @@ def _stock_verdict(output: Output, required: bool) -> tuple[str, list[Notice]]:
         remedy = "Convert to fp8-tensor, mxfp8 or nvfp4."
         raise CheckpointError(planned.path, cause, remedy, output.refused_by_stock[0])
     keys = {*planned.tensors, *(f"{name}.weight" for name in quantized)}
+    if isinstance(output, DiffusersOutput):
+        return STOCK_CANNOT if quantized else STOCK_UNKNOWN, output.notices()
+    if cause := missing_for_stock(keys):
+        if required:
+            raise CheckpointError(planned.path, cause, "Convert a version made for ComfyUI.")
+        return STOCK_CANNOT, []
     if quantized and (kind := misread_by_stock(keys)):
         cause = f"It is {kind}, whose scales ComfyUI's own loader drops without an error."
         if required:
@@ -110,6 +117,12 @@ def _stock_verdict(output: Output, required: bool) -> tuple[str, list[Notice]]:
         remedy = "Keep it in 16 bits, or convert without for_stock (--for-stock) and check the pictures yourself."
         raise CheckpointError(planned.path, cause, remedy)
     return STOCK_UNKNOWN, []
+
+
+def _programs(output: Output, stock_verdict: str) -> list[str]:
+    if isinstance(output, DiffusersOutput) and output.is_known_to_open:
+        return [THIS_PACK, DIFFUSERS]
+    return [THIS_PACK, STOCK] if stock_verdict == STOCK_READS else [THIS_PACK]
 
 
 def _counter(total: int, progress: Progress | None) -> Callable[[int], None]:
@@ -170,6 +183,7 @@ def convert(
     search: bool = True,
     block_size: int = 64,
     for_stock: bool = False,
+    for_diffusers: bool = False,
     dialect: str = "auto",
     overwrite: bool = False,
     device: torch.device | str | None = None,
@@ -201,6 +215,7 @@ def convert(
         by_pattern,
         mixed_with,
         _patterns(keep_metadata),
+        diffusers=for_diffusers,
     )
     merged = [Lora(Path(each[0]), each[1]) if isinstance(each, tuple) else Lora(Path(each)) for each in loras]
     calibration = None if calibration is None else Path(calibration)
@@ -227,7 +242,8 @@ def convert(
     to_write = replace(merge.checkpoint, metadata=metadata | {PROVENANCE_KEY: provenance.to_text()})
     plan = FilePlan(to_write, recipe, merge.patches, statistics, device)
     targets = mixed_targets(plan, plan.targets()) if recipe.format == MIXED else plan.targets()
-    output, tuned = plan.output(targets), plan.tuned_layers(targets)
+    output = plan.output(targets)
+    tuned = output.written_names(plan.tuned_layers(targets))
     formats, runs = output.formats(), statistics.runs if tuned else 0
     if not formats and recipe.format not in (EXPANDED, AS_IS):
         remedy = "Pick a diffusion model or text encoder, or name the layers to convert with an include pattern."
@@ -236,7 +252,7 @@ def convert(
     verdict, stock_notices = _stock_verdict(output, for_stock)
     notices += [*stock_notices, *_version_notices(formats), *merge.notices, *_ranking_notices(recipe, statistics)]
     if statistics:
-        notices += _calibration_notices(statistics, tuned, formats)
+        notices += _calibration_notices(statistics, tuned, output)
     provenance = amended(
         provenance,
         stock_reads=verdict,
@@ -261,7 +277,7 @@ def convert(
         file_bytes=output.most_bytes if path is None else path.stat().st_size,
         source_bytes=checkpoint.file_bytes,
         layers=formats,
-        high_precision=[name for name in plan.sources if name not in formats],
+        high_precision=[name for name in output.written_names(plan.sources) if name not in formats],
         merged_tensors=len(merge.patches),
         stock_reads=verdict,
         warnings=[*planned.warnings, *checkpoint.load_warnings, *notices, *_padding_notices(planned)],
@@ -273,5 +289,6 @@ def convert(
         patterns=plan.rules.matches,
         tuned_layers=tuned,
         tuned_runs=runs,
+        opens_in=_programs(output, verdict),
         dropped_metadata=dropped_metadata,
     )

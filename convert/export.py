@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing
 from pathlib import Path
 from typing import BinaryIO
@@ -105,6 +105,10 @@ class Output:
             sorted((formats | {name: format_name(each) for name, each in self.checkpoint.foreign.items()}).items())
         )
 
+    def written_names(self, layers: Iterable[str]) -> list[str]:
+        """The names that these layers of the source have in the file."""
+        return list(layers)
+
     def quantized_bytes(self) -> dict[str, int]:
         """By format, the largest first."""
         checkpoint, sizes = self.checkpoint, Counter[str]()
@@ -148,6 +152,10 @@ class Output:
             (piece & codes.magnitude_mask).max() >= codes.lowest_nan for piece in _pieces(weight.qdata)
         ):
             raise not_finite(self.checkpoint.path, name)
+        return self.encode(name, weight)
+
+    def encode(self, name: str, weight: PackedWeight) -> dict[str, torch.Tensor]:
+        """The layer's tensors, by key."""
         if name in self._musubi:
             return _musubi_tensors(name, weight)
         smoothing, term = self.checkpoint.tensors.get(f"{name}.pre_quant_scale"), self.checkpoint.low_rank.get(name)

@@ -23,7 +23,9 @@ from ..loaders.quantize.plan import (
 from ..loaders.quantize.rules import Role, layer_roles, main_family
 from ..loaders.quantize.values import LayerValues, RowPatch, layer_values, shapes_of
 from ..loaders.quantize_formats import AS_IS, EXPANDED, INT8, PER_PART, W4A8, W6A8
+from ..ops.formats import NVFP4
 from .banks import bank_names, with_banks
+from .diffusers import DiffusersOutput, with_guard
 from .export import Output
 from .patterns import is_named, pattern_matches
 from .recipe import Recipe
@@ -100,6 +102,8 @@ class LayerRules:
         is_repacked = stored == source.format and not self.recipe.stock  # FP8 would round such a layer once more.
         misleads = padding_may_mislead(name, source.shape[0], stored) and not is_repacked
         if misleads or (stored == "nvfp4" and width_is_measured(name)):
+            return replace(target, format="fp8-tensor")
+        if self.recipe.diffusers and stored == "nvfp4" and source.shape[1] % NVFP4.group:  # It has no padding.
             return replace(target, format="fp8-tensor")
         if stored in (W4A8, W6A8) and width_is_measured(name):
             return replace(target, format=INT8)
@@ -186,7 +190,10 @@ class FilePlan:
             return self._in_own_format(source)
         parts = () if self.recipe.stock else fused_parts(name, self.shapes, self._family)
         conversion = conversion_to(target, source, self.device, parts, self.recipe.block_width)
-        if isinstance(conversion, Conversion):
+        if isinstance(conversion, Conversion) and self.recipe.diffusers:  # It has neither smoothing nor e5m2.
+            scheme = replace(conversion.scheme, codes=conversion.scheme.format.codes)
+            conversion = self._for_file(replace(conversion, scheme=scheme), may_smooth=False)
+        elif isinstance(conversion, Conversion):
             # Stock ComfyUI smooths the input of no other format.
             conversion = self._for_file(conversion, may_smooth=conversion.scheme.variant == "nvfp4")
         else:
@@ -213,4 +220,8 @@ class FilePlan:
         if dithered := [source.name for source in sources if source.is_quantized and source.patch is not None]:
             message = f"{list_briefly(dithered)}: quantized before the LoRA was merged, which adds noise."
             planned.warnings.append(Notice(message, "Merge into a 16-bit file, or apply the LoRA with a LoRA node."))
-        return Output(planned, musubi="fp8-block" in self.recipe.asked_formats)
+        if self.recipe.diffusers:
+            return DiffusersOutput(planned)
+        if "fp8-block" in self.recipe.asked_formats:  # Musubi takes no tensor but its own.
+            return Output(planned, musubi=True)
+        return Output(with_guard(planned), musubi=False)

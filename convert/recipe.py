@@ -8,7 +8,17 @@ from dataclasses import dataclass
 from decimal import Decimal
 
 from ..loaders.errors import shortened
-from ..loaders.quantize_formats import DEFAULT_MIX, FORMAT_NOTES, INT8, MIXED, MIXES, full_name
+from ..loaders.quantize_formats import (
+    AS_IS,
+    DEFAULT_MIX,
+    EXPANDED,
+    FORMAT_NOTES,
+    INT8,
+    MIXED,
+    MIXES,
+    PER_PART,
+    full_name,
+)
 
 FORMATS = tuple(FORMAT_NOTES)
 LAYER_FORMATS = tuple(name for name in FORMATS if name != MIXED)
@@ -18,6 +28,7 @@ MIXED_WITH_NOTE = (
     "w4a8 and w6a8 go to most layers, and those that matter most get int8-convrot."
 )
 
+FOR_DIFFUSERS = ("fp8-tensor", "fp8-channel", PER_PART, "nvfp4", MIXED, EXPANDED, AS_IS)
 NOT_FOR_STOCK = ("fp8-channel", "fp8-block")
 _SIZE = re.compile(r"(\d+(?:\.\d*)?|\.\d+) *(?:([kmgt])(i?)b?|b)?", re.IGNORECASE)
 _LARGEST_TARGET = 10**15
@@ -68,6 +79,7 @@ class Recipe:
     layer_formats: tuple[tuple[str, str], ...] = ()  # Patterns, each with its layers' format. The first match wins.
     mixed_with: str = DEFAULT_MIX  # A key of `MIXES`.
     keep_metadata: tuple[str, ...] = ()  # Keys of the source's metadata to keep, beside those for loading and credit.
+    diffusers: bool = False  # The result must be one that diffusers reads by itself.
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "format", _checked_format("The format", self.format, FORMATS))
@@ -85,6 +97,11 @@ class Recipe:
             raise ValueError("The target size is no size that a file can have. Write it like 12GB.")
         if self.format != MIXED:  # So that it is neither recorded nor a reason to convert again.
             object.__setattr__(self, "mixed_with", DEFAULT_MIX)
+        if self.stock and self.diffusers:
+            raise ValueError("Stock ComfyUI and diffusers read different layouts. Convert once for each.")
+        for format in (*self.main_formats, *self.asked_formats):
+            if self.diffusers and format not in FOR_DIFFUSERS:
+                raise ValueError(f"Diffusers cannot read {format}. Use fp8-channel, fp8-tensor or nvfp4.")
         for format in self.asked_formats:
             if self.stock and format in NOT_FOR_STOCK:
                 raise ValueError(f"Stock ComfyUI cannot read {format}. Use fp8-tensor, {INT8}, w4a8, mxfp8 or nvfp4.")

@@ -23,7 +23,7 @@ from .recipe import Recipe
 from .write import TAKEN_NAME_REMEDY
 
 _SOURCE, _CALIBRATION = "source model", "calibration"
-_OPTIONS = ("search", "block_width", "keep", "include", "stock", "layer_formats", "mixed_with", "dialect")
+_OPTIONS = ("search", "block_width", "keep", "include", "stock", "layer_formats", "mixed_with", "dialect", "diffusers")
 _FIELDS = {
     "format": ("format",),
     "target size": ("target_bytes",),
@@ -32,7 +32,8 @@ _FIELDS = {
     "choice of metadata": ("keep_metadata", "dropped_metadata"),
     _CALIBRATION: ("calibration_sha256",),
 }
-_ADDED_FIELDS: dict[str, Any] = {"keep_metadata": [], "dropped_metadata": 0}  # For records older than the field.
+# For records older than the field.
+_ADDED_FIELDS: dict[str, Any] = {"keep_metadata": [], "dropped_metadata": 0, "diffusers": False}
 
 _HASHED_AT_ONCE = 1 << 24
 _COARSEST_CLOCK_NS = 2 * 10**9  # FAT's, for the time at which a file was modified.

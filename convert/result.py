@@ -15,6 +15,7 @@ from .patterns import PatternMatch
 
 RESULT_VERSION = 1
 HIGH_PRECISION = "high precision"
+THIS_PACK, STOCK, DIFFUSERS = "quantloader", "stock ComfyUI", "diffusers"
 
 _MOST_KEYS_SHOWN = 20
 
@@ -48,6 +49,7 @@ class ConversionResult:
     patterns: list[PatternMatch] = field(default_factory=list)
     tuned_layers: list[str] = field(default_factory=list)  # Those whose rounding a calibration steered.
     tuned_runs: int = 0  # The calibration's runs, if it tuned any layer.
+    opens_in: list[str] = field(default_factory=list)  # The programs that are known to open the file.
     dropped_metadata: list[str] = field(default_factory=list)  # The keys of the source's that were left out.
 
     def to_dict(self) -> dict[str, Any]:
@@ -84,7 +86,14 @@ class ConversionResult:
             lines.append(f"Tuned {_counted(len(self.tuned_layers), 'layer')} to {runs}.")
         if self.dropped_metadata:
             lines.append(f"Left out of the metadata: {', '.join(_first_keys(self.dropped_metadata))}.")
-        return lines
+        return [*lines, self._programs()]
+
+    def _programs(self) -> str:
+        sentence = f"It opens in: {', '.join(self.opens_in)}."
+        if DIFFUSERS not in self.opens_in:
+            return f"{sentence} In diffusers, load it with quantloader.load_model."
+        config = ", quantization_config=BFLQuantizationConfig()" if self.layers else ""
+        return f"{sentence} In diffusers, call from_single_file(FILE, config=FOLDER{config})."
 
     def unmatched_lines(self) -> Iterator[tuple[str, list[str]]]:
         """For each LoRA with keys that were left out, a sentence and the first of them."""
