@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
+
+import torch
+
 from .family import Family
-from .naming import EMBEDDER, DiffusersModel, Naming, Rows, feed_forward, fused, inside, under
+from .naming import EMBEDDER, Config, DiffusersModel, Naming, Rows, feed_forward, fused, inside, under
 
 _QK_NORMS = {"norm_q": "q_norm", "norm_k": "k_norm"}
 _FINAL_MODULATION = "final_layer.adaLN_modulation.1"
@@ -67,6 +71,14 @@ OMNIGEN2 = Family(
     stacks=Z_IMAGE.stacks,
 )
 
+_ZERO_TIMESTEP_MARK = "__index_timestep_zero__"
+
+
+def _qwen_marks(_: Collection[str], config: Config) -> dict[str, torch.Tensor]:
+    """ComfyUI tells Edit 2511 from the earlier editors by this key."""
+    return {_ZERO_TIMESTEP_MARK: torch.empty(0, device="cpu")} if config.get("zero_cond_t") else {}
+
+
 QWEN_IMAGE = Family(
     "Qwen-Image",
     signatures=("transformer_blocks.#.img_mod.#",),
@@ -75,7 +87,8 @@ QWEN_IMAGE = Family(
         DiffusersModel(
             "Qwen-Image",
             ("txt_norm.weight", "proj_out", "transformer_blocks.0.img_mlp.net"),
-            dropped="^__index_timestep_zero__$",  # ComfyUI's mark for what diffusers' config calls zero_cond_t.
+            dropped=f"^{_ZERO_TIMESTEP_MARK}$",
+            constants=_qwen_marks,
         ),
     ),
 )

@@ -15,7 +15,7 @@ from ..errors import CheckpointError, list_briefly
 from ..files.header import ASK_AUTHOR
 from . import FAMILIES
 from .family import Family, part_heights
-from .naming import DiffusersModel, Link, Naming, Translator, modules_of
+from .naming import Config, DiffusersModel, Link, Naming, Translator, modules_of
 from .rows import Cutter, Piece, Spec, join, reshape
 
 SMOOTHING = "pre_quant_scale"
@@ -217,14 +217,29 @@ def diffusers_names(checkpoint: Checkpoint, match: Match, modules: Collection[st
     return replace(result, evidence=[*checkpoint.evidence, f"{evidence}."])
 
 
-def _read_config(folder: Path) -> dict[str, Any]:
+def _read_config(folder: Path, *, required: bool = False) -> dict[str, Any]:
+    """Diffusers' settings for the model in this folder, if it has any."""
     try:
         config = json.loads((folder / _CONFIG_FILE).read_bytes())
-    except FileNotFoundError:
-        return {}
-    except (OSError, ValueError) as error:
-        raise CheckpointError(folder / _CONFIG_FILE, f"It cannot be read ({error}).", ASK_AUTHOR) from None
-    return config if isinstance(config, dict) else {}
+    except (OSError, ValueError):
+        config = None
+    if isinstance(config, dict) and "_class_name" in config:
+        return config
+    if required:
+        cause = "It is missing or damaged, and ComfyUI needs the model's settings from it."
+        raise CheckpointError(folder / _CONFIG_FILE, cause, "Download it again.")
+    return {}
+
+
+def _with_constants(checkpoint: Checkpoint, match: Match, config: Config) -> Checkpoint:
+    if match.model.constants is None:
+        return checkpoint
+    modules = modules_of(key.removeprefix(match.prefix) for key in specs_of(checkpoint))
+    added = {
+        match.prefix + key: TensorSpec(tuple(tensor.shape), tensor.dtype, tensor.nbytes, tensor.clone)
+        for key, tensor in match.model.constants(modules, config).items()
+    }
+    return replace(checkpoint, tensors=checkpoint.tensors | added) if added else checkpoint
 
 
 def _with_folder(checkpoint: Checkpoint, part: Checkpoint, prefix: str) -> Checkpoint:
@@ -243,15 +258,16 @@ def native_names(checkpoint: Checkpoint, read: Callable[[Path], Checkpoint] | No
     `read` opens the pipeline's other folder, where ComfyUI's model is two of diffusers'.
     """
     match = find_diffusers_model(specs_of(checkpoint))
-    if match is None or match.model.naming == Naming():
+    if match is None:
         return checkpoint
     model, prefix, whole = match.model, match.prefix, checkpoint
     own_folder = checkpoint.path if checkpoint.path.is_dir() else checkpoint.path.parent
-    other_folder = own_folder.absolute().parent / model.folder
-    config = _read_config(own_folder) if model.header or model.constants else {}
+    other_folder, config = own_folder.absolute().parent / model.folder, _read_config(own_folder)
+    if model.naming == Naming():
+        return _with_constants(checkpoint, match, config)
     if model.folder and read is not None and (other_folder / _CONFIG_FILE).is_file():
         whole = _with_folder(checkpoint, read(other_folder), f"{prefix}{model.folder}.")
-        config = _read_config(other_folder) | config
+        config = _read_config(other_folder, required=True) | _read_config(own_folder, required=True)
 
     keys = specs_of(whole)
     naming = model.naming_for(modules_of(key.removeprefix(prefix) for key in keys if key.startswith(prefix)))
@@ -262,8 +278,7 @@ def native_names(checkpoint: Checkpoint, read: Callable[[Path], Checkpoint] | No
     if not all(name in modules for name in model.needs):
         return checkpoint
 
-    for key, tensor in (model.constants(modules, config) if model.constants else {}).items():
-        result.tensors[new_prefix + key] = TensorSpec(tuple(tensor.shape), tensor.dtype, tensor.nbytes, tensor.clone)
+    result = _with_constants(result, replace(match, prefix=new_prefix), config)
     if model.header is not None:
         result.metadata = {"config": json.dumps({"transformer": model.header(config)})} | checkpoint.metadata
     evidence = f"Its keys are diffusers' names for {model.name}, and load under the original ones."

@@ -4,8 +4,11 @@ import json
 import re
 from types import SimpleNamespace
 
+import comfy.ops
+import comfy.sd
 import pytest
 import torch
+from comfy.ldm.anima.model import LLMAdapter
 from comfy_kitchen.tensor import QuantizedTensor
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
@@ -15,12 +18,15 @@ from quantloader.convert import convert
 from quantloader.loaders.families import FAMILIES
 from quantloader.loaders.families.renaming import find_original_model, native_names
 from quantloader.loaders.reading.reader import read_checkpoint
-from support.model_pairs import PAIRS
+from support.model_pairs import PAIRS, noise
 from support.reference import relative_error
 
 diffusers = pytest.importorskip("diffusers")
 
-LARGE = ("MiniMax Music 3", "Mochi", "HunyuanImage", "Wan Animate 2", "HiDream")
+QUICK = (
+    *("Flux", "Chroma", "Ovis-Image", "HunyuanVideo", "SD3", "SD 1.5", "Z-Image", "Qwen-Image", "Krea 2", "LTX-2"),
+    *("MiniMax H3", "Cosmos Predict 2", "Stable Audio 3"),
+)
 ONE_WAY = ("ACE-Step 1.5", "Stable Audio", "Stable Audio 3", "MiniMax Music 3")
 TABLE_OF = {"SD 1.5": "Stable Diffusion", "SDXL": "Stable Diffusion"}
 
@@ -38,7 +44,7 @@ def make_case(name, folder):
 
 
 @pytest.fixture(
-    scope="module", params=[pytest.param(name, marks=pytest.mark.release) if name in LARGE else name for name in PAIRS]
+    scope="module", params=[name if name in QUICK else pytest.param(name, marks=pytest.mark.release) for name in PAIRS]
 )
 def case(request, tmp_path_factory):
     return make_case(request.param, tmp_path_factory.mktemp("pair"))
@@ -88,8 +94,6 @@ def test_comfyuis_names_are_known_and_left_alone(case):
     checkpoint = read_checkpoint(case.path)
     model = find_original_model(checkpoint).model
     assert model.name == TABLE_OF.get(case.name, case.name) and native_names(checkpoint) is checkpoint
-    mapping = diffusers.loaders.single_file_model.SINGLE_FILE_LOADABLE_CLASSES
-    assert case.pair.diffusers_class in mapping or not model.single_file
 
 
 def test_a_diffusers_folder_converts_to_comfyuis_model(case, tmp_path):
@@ -108,7 +112,13 @@ def test_a_diffusers_folder_converts_to_comfyuis_model(case, tmp_path):
     assert_same(actual, respelled(expected))
     with safe_open(path, "pt") as file:
         assert json.loads(file.metadata().get("config", "{}")).get("transformer") == case.pair.header
-    assert convert(source, None, "fp8-tensor", for_stock=True, dry_run=True).stock_reads == "yes"
+
+    result = convert(source, path, "fp8-tensor", for_stock=True, search=False, overwrite=True)
+    model = case.pair.build_comfy(comfy.ops.mixed_precision_ops({}, torch.float32), fill=False)
+    model.load_state_dict(load_file(path), strict=False)
+    for name in result.layers:  # With its scale, as stock ComfyUI's own layer holds it.
+        weight = model.get_submodule(name).weight
+        assert relative_error(weight.dequantize(), case.ours.get_submodule(name).weight) < 0.04
 
 
 def test_an_int8_file_stays_packed_in_diffusers(case, tmp_path):
@@ -119,3 +129,59 @@ def test_an_int8_file_stays_packed_in_diffusers(case, tmp_path):
     packed = {key: weight for key, weight in model.state_dict().items() if isinstance(weight, QuantizedTensor)}
     assert len(packed) >= len([name for name in result.layers if not re.search("connector|_mlp.gate_proj", name)]) > 0
     assert max(relative_error(weight.dequantize(), floats[key]) for key, weight in packed.items()) < 0.02
+
+
+@torch.no_grad()
+def test_diffusers_opens_a_file_for_it_by_itself(case, tmp_path):
+    path, model_class = tmp_path / "for_diffusers.safetensors", type(case.theirs)
+    result = convert(case.path, path, "fp8-channel", for_diffusers=True, search=False)
+    ours = case.pair.build_diffusers()
+    assert not load_model(ours, path).warnings
+    if "diffusers" not in result.opens_in:
+        assert diffusers.loaders.single_file_model._get_single_file_loadable_mapping_class(model_class) is None
+        return
+    config = diffusers.BFLQuantizationConfig(compute_dtype=torch.float32)
+    theirs = model_class.from_single_file(
+        str(path), config=str(case.folder / "transformer"), quantization_config=config
+    )
+    actual, expected = theirs.dequantize().state_dict(), ours.state_dict()
+    assert sorted(actual) == sorted(expected)
+    assert all(torch.allclose(actual[key], expected[key] + 0, rtol=1e-6, atol=0) for key in expected)
+
+
+@pytest.mark.parametrize("name", ["Z-Image", "Flux"])
+def test_stock_comfyui_fails_on_a_file_for_diffusers(name, tmp_path):
+    """It knows these models by diffusers' names, and would drop their scales."""
+    convert(make_case(name, tmp_path).path, path := tmp_path / "out.safetensors", "fp8-tensor", for_diffusers=True)
+    with pytest.raises(KeyError, match="layers"):
+        comfy.sd.load_diffusion_model(str(path))
+
+
+@torch.no_grad()
+def test_ltx2_gets_its_connectors_and_settings_from_the_pipeline(tmp_path):
+    case = make_case("LTX-2", tmp_path)
+    sizes = {"num_attention_heads": 4, "attention_head_dim": 64, "num_layers": 1}
+    settings = {f"video_connector_{name}": size for name, size in sizes.items()}
+    settings |= {f"audio_connector_{name}": size for name, size in (sizes | {"attention_head_dim": 32}).items()}
+    settings |= {"per_modality_projections": True, "video_hidden_dim": 256, "audio_hidden_dim": 128}
+    connectors = diffusers.LTX2TextConnectors(caption_channels=8, text_proj_in_factor=1, rope_type="split", **settings)
+    connectors.save_pretrained(tmp_path / "connectors")
+    convert(tmp_path / "transformer", path := tmp_path / "back.safetensors", "same", for_stock=True)
+
+    model = comfy.sd.load_diffusion_model(str(path), {"dtype": torch.float32}).model.diffusion_model
+    assert sorted(model.state_dict()) == sorted(load_file(path))
+    assert relative_error(*case.pair.truth(model, case.theirs)) < 1e-4
+    text = noise(1, 1024, 256)
+    expected = connectors.video_connector(text, torch.zeros(1, 1, 1, 1024))[0]
+    assert relative_error(model.video_embeddings_connector(text)[0], expected) < 1e-4
+
+
+def test_anima_gets_its_text_conditioner_from_the_pipeline(tmp_path):
+    make_case("Cosmos Predict 2", tmp_path)
+    sizes = {"source_dim": 64, "target_dim": 64, "model_dim": 64, "num_layers": 1}
+    diffusers.AnimaTextConditioner(**sizes).save_pretrained(tmp_path / "text_conditioner")
+    convert(tmp_path / "transformer", path := tmp_path / "back.safetensors", "same", for_stock=True)
+    adapter = LLMAdapter(**sizes, operations=comfy.ops.disable_weight_init)
+    state = load_file(path)
+    adapter.load_state_dict({key.removeprefix("llm_adapter."): state[key] for key in state if "llm_adapter" in key})
+    load_model(PAIRS["Cosmos Predict 2"].build_diffusers(), path)

@@ -30,17 +30,19 @@ class Pair:
     only_comfy: str = "(?!)"  # Keys that diffusers has no place for, and that ComfyUI does not read.
     beside: dict = field(default_factory=dict)  # Further tensors of the file.
     header: dict | None = None
-    resize: Callable = lambda model: None  # Gives ComfyUI's model a size that diffusers hard-codes.
+    resize: Callable = lambda model, linear: None  # Gives ComfyUI's model a size that diffusers hard-codes.
     tolerance: float = 1e-4
 
-    def build_comfy(self):
+    def build_comfy(self, operations=comfy.ops.disable_weight_init, fill=True):
         path, _, name = self.comfy_class.rpartition(".")
         module = importlib.import_module(f"comfy.ldm.{path}")
-        settings = {"dtype": torch.float32, "device": "cpu", "operations": comfy.ops.disable_weight_init}
+        settings = {"dtype": torch.float32, "device": "cpu", "operations": operations}
         # Music 3 has no setting for its depth.
         with mock.patch.dict(vars(module), {"range": lambda _: [0]} if "music" in path else {}):
             model = getattr(module, name)(**self.comfy_sizes, **settings).eval()
-        self.resize(model)
+        self.resize(model, operations.Linear)
+        if not fill:
+            return model
         generator = torch.Generator().manual_seed(0)
         for key, tensor in model.state_dict().items():
             values = torch.randn(tensor.shape, generator=generator)
@@ -155,15 +157,15 @@ def call_cosmos(ours, theirs):
     return ours(VIDEO, T, TEXT, padding_mask=mask), theirs(VIDEO, T, TEXT, padding_mask=mask)[0]
 
 
-def resize_z_image(model):
-    model.t_embedder.mlp[0], model.t_embedder.mlp[2] = nn.Linear(256, 1024), nn.Linear(1024, 256)
+def resize_z_image(model, linear):
+    model.t_embedder.mlp[0], model.t_embedder.mlp[2] = linear(256, 1024), linear(1024, 256)
 
 
-def resize_mochi(model):
+def resize_mochi(model, linear):
     for name, mlp in model.named_modules():
         if name.endswith(("mlp_x", "mlp_y")):
             width = mlp.w2.out_features
-            mlp.w1, mlp.w2 = nn.Linear(width, width * 16 // 3, False), nn.Linear(width * 8 // 3, width, False)
+            mlp.w1, mlp.w2 = linear(width, width * 16 // 3, False), linear(width * 8 // 3, width, False)
 
 
 def call_kandinsky(ours, theirs):
@@ -426,7 +428,6 @@ PAIRS = {
                 2,
             ),
         ),
-        only_comfy="^__index",
     ),
     "Krea 2": Pair(
         "krea2.model.SingleStreamDiT",
