@@ -142,7 +142,8 @@ class DiffusersModel:
     dropped: str = "(?!)"  # Matches keys that the other side computes, ignores or keeps in another model.
     folder: str = ""  # The pipeline's folder with more of ComfyUI's model. The table has its keys under this name.
     needs: tuple[str, ...] = ()  # Original modules that ComfyUI cannot do without, and that this class lacks.
-    # What ComfyUI reads from the file and diffusers from config.json. The first also gets the original modules.
+    # What ComfyUI reads from the file and diffusers from config.json, to which "pipeline" adds the pipeline's class.
+    # The first also gets the original modules.
     constants: Callable[[Collection[str], Config], Mapping[str, torch.Tensor]] | None = None
     header: Callable[[Config], Config] | None = None
 

@@ -217,17 +217,17 @@ def diffusers_names(checkpoint: Checkpoint, match: Match, modules: Collection[st
     return replace(result, evidence=[*checkpoint.evidence, f"{evidence}."])
 
 
-def _read_config(folder: Path, *, required: bool = False) -> dict[str, Any]:
-    """Diffusers' settings for the model in this folder, if it has any."""
+def _read_config(file: Path, *, required: bool = False) -> dict[str, Any]:
+    """Diffusers' settings for a model or a pipeline, if this file holds any."""
     try:
-        config = json.loads((folder / _CONFIG_FILE).read_bytes())
+        config = json.loads(file.read_bytes())
     except (OSError, ValueError):
         config = None
     if isinstance(config, dict) and "_class_name" in config:
         return config
     if required:
         cause = "It is missing or damaged, and ComfyUI needs the model's settings from it."
-        raise CheckpointError(folder / _CONFIG_FILE, cause, "Download it again.")
+        raise CheckpointError(file, cause, "Download it again.")
     return {}
 
 
@@ -262,12 +262,15 @@ def native_names(checkpoint: Checkpoint, read: Callable[[Path], Checkpoint] | No
         return checkpoint
     model, prefix, whole = match.model, match.prefix, checkpoint
     own_folder = checkpoint.path if checkpoint.path.is_dir() else checkpoint.path.parent
-    other_folder, config = own_folder.absolute().parent / model.folder, _read_config(own_folder)
+    pipeline, config = own_folder.absolute().parent, _read_config(own_folder / _CONFIG_FILE)
     if model.naming == Naming():
         return _with_constants(checkpoint, match, config)
-    if model.folder and read is not None and (other_folder / _CONFIG_FILE).is_file():
-        whole = _with_folder(checkpoint, read(other_folder), f"{prefix}{model.folder}.")
-        config = _read_config(other_folder, required=True) | _read_config(own_folder, required=True)
+    if model.folder and read is not None and (pipeline / model.folder / _CONFIG_FILE).is_file():
+        whole = _with_folder(checkpoint, read(pipeline / model.folder), f"{prefix}{model.folder}.")
+        for folder in (pipeline / model.folder, own_folder):
+            config |= _read_config(folder / _CONFIG_FILE, required=True)
+    if config:
+        config["pipeline"] = _read_config(pipeline / "model_index.json").get("_class_name")
 
     keys = specs_of(whole)
     naming = model.naming_for(modules_of(key.removeprefix(prefix) for key in keys if key.startswith(prefix)))
@@ -279,7 +282,7 @@ def native_names(checkpoint: Checkpoint, read: Callable[[Path], Checkpoint] | No
         return checkpoint
 
     result = _with_constants(result, replace(match, prefix=new_prefix), config)
-    if model.header is not None:
-        result.metadata = {"config": json.dumps({"transformer": model.header(config)})} | checkpoint.metadata
+    if model.header is not None and (header := model.header(config)):
+        result.metadata = {"config": json.dumps({"transformer": header})} | checkpoint.metadata
     evidence = f"Its keys are diffusers' names for {model.name}, and load under the original ones."
     return replace(result, evidence=[*checkpoint.evidence, evidence])

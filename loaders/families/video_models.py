@@ -77,6 +77,12 @@ def _ltx2_header(config: Config) -> Config:
     }
 
 
+def _ltx_header(config: Config) -> Config:
+    """From 0.9.5 on, the first latent frame is one frame long. Diffusers has that in the pipeline, not in the model."""
+    is_13b = config.get("num_layers") == 48
+    return {"causal_temporal_positioning": True} if is_13b or config.get("pipeline") == "LTXConditionPipeline" else {}
+
+
 _LTX_SIGNATURE = ("time_embed.emb.timestep_embedder", "proj_in", "transformer_blocks.0.attn1.norm_q", "proj_out")
 LTX = Family(
     "LTX",
@@ -93,7 +99,7 @@ LTX = Family(
             needs=("video_embeddings_connector", "audio_embeddings_connector"),
             header=_ltx2_header,
         ),
-        DiffusersModel("LTX-Video", _LTX_SIGNATURE, Naming(_LTX_NAMES), dropped=r"^vae\."),
+        DiffusersModel("LTX-Video", _LTX_SIGNATURE, Naming(_LTX_NAMES), dropped=r"^vae\.", header=_ltx_header),
     ),
 )
 

@@ -185,3 +185,11 @@ def test_anima_gets_its_text_conditioner_from_the_pipeline(tmp_path):
     state = load_file(path)
     adapter.load_state_dict({key.removeprefix("llm_adapter."): state[key] for key in state if "llm_adapter" in key})
     load_model(PAIRS["Cosmos Predict 2"].build_diffusers(), path)
+
+
+@pytest.mark.parametrize("pipeline", ["LTXPipeline", "LTXConditionPipeline"])
+def test_ltx_video_gets_the_positions_of_its_pipeline(tmp_path, pipeline):
+    make_case("LTX-Video", tmp_path)
+    (tmp_path / "model_index.json").write_text(json.dumps({"_class_name": pipeline}))
+    metadata = native_names(read_checkpoint(tmp_path / "transformer")).metadata
+    assert ('"causal_temporal_positioning": true' in metadata.get("config", "")) == ("Condition" in pipeline)
