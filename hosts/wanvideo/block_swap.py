@@ -2,16 +2,12 @@
 
 from __future__ import annotations
 
-import mmap
 import weakref
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import comfy.model_management
-import psutil
 import torch
-from comfy.cli_args import args
 from comfy_kitchen.float_utils import roundup
 from comfy_kitchen.tensor import QuantizedTensor
 
@@ -20,44 +16,17 @@ from ...ops import transfers
 from ...ops.tensor.kitchen import map_parts, parts_of
 from ...ops.tensor.layout import as_parameter
 from .. import model_reports
+from ..comfyui import pinning
 from .internals.passes import Pass, SwapPlan, diverting_moves, plan_swap
 
 Weights = dict[torch.nn.Module, Any]  # By layer.
 
 _ALIGNMENT = 256
-# Pinned memory cannot be paged out, so leave enough for the text encoder, the VAE and the frames.
-_SPARE_BYTES = 4 * 2**30
-_SPARE_SHARE = 0.2
-
-
-class PinningFailed(RuntimeError):
-    """No more memory can be pinned. Nothing is left half-done."""
-
-
-def _spare_ram() -> float:
-    memory = psutil.virtual_memory()
-    return memory.available - max(_SPARE_BYTES, _SPARE_SHARE * memory.total)
-
-
-def _allocate_pinned(size: int) -> torch.Tensor:
-    """Through ComfyUI, which counts it. Torch's allocator rounds up to a power of two, and never gives memory back."""
-    host = comfy.model_management
-    size = roundup(size, mmap.PAGESIZE)
-    if size > host.MAX_PINNED_MEMORY - host.TOTAL_PINNED_MEMORY:
-        raise PinningFailed("ComfyUI's limit for pinned memory is reached")
-    if size > _spare_ram():
-        raise PinningFailed("too little RAM is free")
-    spare = torch.empty(size + mmap.PAGESIZE, dtype=torch.uint8, device="cpu")
-    start = -spare.data_ptr() % mmap.PAGESIZE  # Whole pages, so that no other buffer shares one.
-    memory = spare[start : start + size]
-    if not host.pin_memory(memory):
-        raise PinningFailed("the driver refused")
-    return memory
 
 
 def _unpin(memory: torch.Tensor, stream: transfers.CopyStream) -> None:
     stream.copying.synchronize()  # A copy may still be reading it.
-    comfy.model_management.unpin_memory(memory)
+    pinning.unpin(memory)
 
 
 def _identify(weight: torch.Tensor) -> tuple[object, ...]:
@@ -68,7 +37,7 @@ class PinnedCopy:
     """A copy of a weight, which stays pinned for as long as this object lives."""
 
     def __init__(self, original: torch.Tensor, stream: transfers.CopyStream) -> None:
-        free = _allocate_pinned(sum(roundup(part.nbytes, _ALIGNMENT) for part in parts_of(original)))
+        free = pinning.allocate_pinned(sum(roundup(part.nbytes, _ALIGNMENT) for part in parts_of(original)))
         weakref.finalize(self, _unpin, free, stream).atexit = False
 
         def place(part: torch.Tensor) -> torch.Tensor:
@@ -103,11 +72,11 @@ class Pins:
     def add(self, layer: torch.nn.Module, weight: torch.Tensor) -> torch.Tensor:
         """The pinned copy, or `weight` itself if there can be none."""
         self._by_layer.pop(layer, None)
-        if self.refusal or args.disable_pinned_memory:
+        if self.refusal or not pinning.may_pin():
             return weight
         try:
             self._by_layer[layer] = PinnedCopy(weight, self._stream)
-        except PinningFailed as failure:
+        except pinning.PinningFailed as failure:
             self.refusal = str(failure)
             return weight
         return self._by_layer[layer].weight
@@ -205,7 +174,7 @@ class BlockSwap:
     @contextmanager
     def during(self, current: Pass) -> Iterator[None]:
         plan = plan_swap(current.transformer, current.kwargs)
-        if plan is None or not transfers.can_overlap(plan.gpu) or args.disable_async_offload:
+        if plan is None or not transfers.can_overlap(plan.gpu) or not pinning.may_overlap_transfers():
             self._pins = None
             yield
             return

@@ -6,6 +6,7 @@ import comfy.model_management as host
 import pytest
 import torch
 
+from quantloader.hosts.comfyui import pinning
 from quantloader.hosts.wanvideo import block_swap
 from quantloader.hosts.wanvideo.internals.loader import StockLoader
 from quantloader.hosts.wanvideo.internals.model import SUPPORTED_VERSION, WrapperError
@@ -132,7 +133,7 @@ def test_the_layer_key_is_renewed_exactly_when_the_weight_gets_other_values():
 @pytest.fixture
 def pinnable(monkeypatch):
     monkeypatch.setattr(host, "MAX_PINNED_MEMORY", 2**30)
-    monkeypatch.setattr(block_swap, "_spare_ram", lambda: 2**30)
+    monkeypatch.setattr(pinning, "_spare_ram", lambda: 2**30)
     return wrap(random_weight(Scheme("nvfp4", "e2m1", (32, 64)))[0], torch.float32)
 
 
@@ -144,7 +145,7 @@ def test_comfyui_counts_a_pinned_copy_for_as_long_as_it_lives(pinnable):
         assert torch.equal(copy.weight.dequantize(), pinnable.dequantize())
         del copy
         assert not gpu.pinned
-    with strict_streams(pinnable_bytes=0), pytest.raises(block_swap.PinningFailed, match="driver refused"):
+    with strict_streams(pinnable_bytes=0), pytest.raises(pinning.PinningFailed, match="driver refused"):
         block_swap.PinnedCopy(pinnable, CopyStream(GPU))
     assert before == host.TOTAL_PINNED_MEMORY
 
@@ -160,7 +161,7 @@ def test_unpinning_has_to_wait_for_the_copy(pinnable):
 
 
 def test_nothing_is_pinned_under_disable_pinned_memory(pinnable, monkeypatch):
-    monkeypatch.setattr(block_swap.args, "disable_pinned_memory", True)
+    monkeypatch.setattr(pinning.args, "disable_pinned_memory", True)
     with strict_streams() as gpu:
         pins = block_swap.Pins(CopyStream(GPU))
         assert pins.add(torch.nn.Identity(), pinnable) is pinnable and not pins.refusal and not gpu.pinned

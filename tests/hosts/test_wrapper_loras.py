@@ -293,8 +293,9 @@ def test_a_control_lora_has_its_effect(pair):
     embeds = T2V_EMBEDS | {"control_embeds": control}
     with pytest.raises(PromptFailed, match="control LoRA has to stay on for every step"):
         pair.in_loader(nodes, embeds=T2V_EMBEDS | {"control_embeds": control | {"end_percent": 0.1}})
+    expected = pair.twin_with(nodes, embeds=embeds)
     latent, calls, _ = pair.in_loader(nodes, embeds=embeds)
-    assert pair.effect_error(latent, pair.twin_with(nodes, embeds=embeds)) < 1e-3 and calls == CALLS
+    assert pair.effect_error(latent, expected) < 1e-3 and calls == CALLS
 
 
 @pytest.mark.release
@@ -330,8 +331,8 @@ def test_a_node_that_multiplies_by_the_weight_itself_gets_the_loras_and_the_smoo
         pair.server, short_graph(our_loader(pair.name, **LORA, **compiled), *by_hand, **graph)
     )
     assert relative_error(latent, expected) < 1e-5 and calls == 2 * 8
-    off_kernel = {layer["name"] for layer in state["report"]["layers"] if layer["fallback"] and layer["lora"]}
-    assert off_kernel == ({"text_embedding.2"} if compiled else set(kinds))
+    off_kernel = {layer["name"] for layer in state["report"]["layers"] if layer["route"] == "patched"}
+    assert off_kernel == (set() if compiled else {"blocks.0.self_attn.o", "blocks.0.ffn.0"})
 
 
 def test_a_weight_that_the_wrapper_multiplies_by_hand_has_its_smoothing_and_its_lora(wrapper_server):

@@ -11,6 +11,7 @@ from typing import Any, cast
 import torch
 
 from ....loaders.errors import shortened
+from ...comfyui.history import NODE_CLASS_MAPPINGS
 from . import passes, sampler
 from .model import SUPPORTED_VERSION, StateDict, WrapperError, mentions, note_merged_keys, offer_names_to_loras, require
 
@@ -31,16 +32,10 @@ _ATTENTION_MODES = (
 _PIPELINE_KEYS = ("sd", "base_dtype", "control_lora", "quantization")
 
 
-def _installed_nodes() -> Mapping[str, Any]:
-    import nodes  # ComfyUI's, which is still being imported when it imports us.
-
-    return nodes.NODE_CLASS_MAPPINGS
-
-
 def attention_modes() -> list[str]:
     """The installed wrapper's choices, so that a mode added later can be picked here too."""
     try:
-        return list(_installed_nodes()[LOADER_NODE].INPUT_TYPES()["optional"]["attention_mode"][0])
+        return list(NODE_CLASS_MAPPINGS[LOADER_NODE].INPUT_TYPES()["optional"]["attention_mode"][0])
     except (AttributeError, KeyError, TypeError):
         return list(_ATTENTION_MODES)
 
@@ -49,7 +44,7 @@ class StockLoader:
     """The wrapper's loader, run as a private copy so that none of its globals change."""
 
     def __init__(self, inputs: Mapping[str, Any], installed: Mapping[str, Any] | None = None) -> None:
-        installed = _installed_nodes() if installed is None else installed
+        installed = NODE_CLASS_MAPPINGS if installed is None else installed
         if LOADER_NODE not in installed:
             raise WrapperError(
                 "This node needs ComfyUI-WanVideoWrapper, which is not installed or failed to load. Install it with "

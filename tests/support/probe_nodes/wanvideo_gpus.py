@@ -102,7 +102,7 @@ class ProbeWanStreams(OnModel):
     @staticmethod
     @contextlib.contextmanager
     def _on_the_gpu(current):
-        transformer, block_swap = current.transformer, pack_module("hosts.wanvideo.block_swap")
+        transformer, pinning = current.transformer, pack_module("hosts.comfyui.pinning")
         gpu, settings = transformer.gpu, transformer.gpu_settings
         gpu.pinnable_bytes, gpu.watch_ops = settings["driver"], settings["watch_ops"]
         gpu.begin_afresh()
@@ -116,7 +116,7 @@ class ProbeWanStreams(OnModel):
             for owner, name, value in (
                 (sys.modules[type(transformer).__module__], "torch", TorchWithCuda()),
                 (comfy.model_management, "MAX_PINNED_MEMORY", counted_elsewhere + settings["host"]),
-                (block_swap, "_spare_ram", lambda: settings["ram"]),
+                (pinning, "_spare_ram", lambda: settings["ram"]),
                 (args, "disable_async_offload", not settings["overlap"]),
             ):
                 stack.enter_context(mock.patch.object(owner, name, value))
