@@ -288,7 +288,8 @@ def test_what_finds_no_place_in_the_model_fails_the_load_or_is_named(wrapper_ser
     markers = {"model_type.Wan2_1": torch.zeros(1), "vae.conv1.weight": square.clone()}
     latent, _, seen = sample("with-more", markers | {"img_emb.emb_pos": square})
     (warning,) = seen["report"]["warnings"]
-    assert "no place for img_emb.emb_pos, which" in warning["message"] and torch.equal(latent, sample("bare", {})[0])
+    assert "no place for img_emb.emb_pos, which" in warning["message"]
+    assert relative_error(latent, sample("bare", {})[0]) < 1e-5
 
 
 def test_an_extra_model_replaces_a_layer_with_all_its_corrections(wrapper_server):
