@@ -34,7 +34,7 @@ def bank_names(checkpoint: Checkpoint) -> list[str]:
     return sorted([*plain, *(name for name, layer in checkpoint.foreign.items() if len(layer.shape) == 3)])
 
 
-def decoded_bank(layer: KitchenLayerSpec) -> TensorSpec:
+def decode_bank(layer: KitchenLayerSpec) -> TensorSpec:
     def load() -> torch.Tensor:
         bank = layer.load(torch.bfloat16)
         return bank.dequantize() if hasattr(bank, "_qdata") else bank
@@ -81,7 +81,7 @@ def _bank_format(asked: str, shape: tuple[int, ...]) -> str:
     return "nvfp4" if asked in ("nvfp4", W4A8) and is_aligned else "fp8-tensor"
 
 
-def with_banks(
+def convert_banks(
     checkpoint: Checkpoint, format_of: Callable[[str], str], search: bool, device: torch.device
 ) -> Checkpoint:
     """The checkpoint with each bank in the nearest format to the one asked for it."""
@@ -92,7 +92,7 @@ def with_banks(
         if asked == AS_IS or is_as_asked:
             continue
         if old is not None:
-            tensors[f"{name}.weight"] = decoded_bank(foreign.pop(name))
+            tensors[f"{name}.weight"] = decode_bank(foreign.pop(name))
         if asked != EXPANDED:
             source = tensors.pop(f"{name}.weight")
             foreign[name] = _Bank(checkpoint, name, source, _bank_format(asked, source.shape), search, device).spec()

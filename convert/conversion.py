@@ -31,9 +31,9 @@ from .plan import FilePlan
 from .recipe import MIXED_WITH, Recipe, parse_size
 from .record import (
     MadeDifferently,
-    amended,
-    differences,
+    amend_record,
     draft_provenance,
+    list_differences,
     provenance_of,
     source_hashes,
     tuned_runs,
@@ -89,7 +89,7 @@ def _stock_verdict(output: Output, required: bool) -> tuple[str, list[Notice]]:
     planned, quantized = output.checkpoint, output.formats()
     if output.refused_by_stock and required:
         cause = "Stock ComfyUI cannot read this layer in the format that it has."
-        remedy = "Convert to fp8-tensor, mxfp8 or nvfp4."
+        remedy = "Convert to int8-convrot, fp8-tensor, w4a8 or nvfp4."
         raise CheckpointError(planned.path, cause, remedy, output.refused_by_stock[0])
     keys = {*planned.tensors, *(f"{name}.weight" for name in quantized)}
     if isinstance(output, DiffusersOutput):
@@ -125,7 +125,7 @@ def _programs(output: Output, stock_verdict: str) -> list[str]:
     return [THIS_PACK, STOCK] if stock_verdict == STOCK_READS else [THIS_PACK]
 
 
-def _counter(total: int, progress: Progress | None) -> Callable[[int], None]:
+def _progress_counter(total: int, progress: Progress | None) -> Callable[[int], None]:
     done = 0
 
     def advance(amount: int) -> None:
@@ -137,12 +137,12 @@ def _counter(total: int, progress: Progress | None) -> Callable[[int], None]:
     return advance
 
 
-def _can_stay(
+def _can_reuse(
     path: Path, existing: Provenance, wanted: Provenance, source: Checkpoint, overwrite: bool, progress: Progress | None
 ) -> bool:
     """Whether the file at `path` was made from the same inputs. If not, and it may not be replaced, this raises."""
-    advance = _counter(sum(stamp.size for stamp in source.stamps), progress)
-    found = differences(existing, wanted, lambda: source_hashes(source.stamps, advance))
+    advance = _progress_counter(sum(stamp.size for stamp in source.stamps), progress)
+    found = list_differences(existing, wanted, lambda: source_hashes(source.stamps, advance))
     if overwrite:  # Another version of the pack may well write a better file.
         return not found and existing.record.get("quantloader") == wanted.record["quantloader"]
     if found:
@@ -155,18 +155,18 @@ def _write(
 ) -> Provenance:
     """Returns the provenance as it was written, with the source's hash."""
     checkpoint = output.checkpoint
-    advance = _counter(
+    advance = _progress_counter(
         _HASHING_SPEED * stored_bytes(checkpoint) + sum(stamp.size for stamp in checkpoint.stamps), progress
     )
     with atomic_file(path, output.most_bytes, overwrite) as file:
-        provenance = amended(provenance, source_sha256=source_hashes(checkpoint.stamps, advance))
+        provenance = amend_record(provenance, source_sha256=source_hashes(checkpoint.stamps, advance))
         for nbytes in output.write(file, path.parent, {PROVENANCE_KEY: provenance.to_text()}):
             advance(_HASHING_SPEED * nbytes)
         check_unchanged(checkpoint.stamps)
     return provenance
 
 
-def _patterns(given: str | Sequence[str]) -> tuple[str, ...]:
+def _as_tuple(given: str | Sequence[str]) -> tuple[str, ...]:
     return (given,) if isinstance(given, str) else tuple(given)
 
 
@@ -202,19 +202,17 @@ def convert(
     destination. `host_merger` lets a host apply the LoRAs with its own names and arithmetic. With `reuse`, a
     destination that was made from the same inputs is left as it is.
     """
-    target_bytes = parse_size(target_size) if isinstance(target_size, str) else target_size
-    by_pattern = tuple((layer_formats or {}).items())
     recipe = Recipe(
         format,
-        search,
-        block_size,
-        _patterns(keep),
-        _patterns(include),
-        target_bytes,
-        for_stock,
-        by_pattern,
-        mixed_with,
-        _patterns(keep_metadata),
+        search=search,
+        block_width=block_size,
+        keep=_as_tuple(keep),
+        include=_as_tuple(include),
+        target_bytes=parse_size(target_size) if isinstance(target_size, str) else target_size,
+        stock=for_stock,
+        layer_formats=tuple((layer_formats or {}).items()),
+        mixed_with=mixed_with,
+        keep_metadata=_as_tuple(keep_metadata),
         diffusers=for_diffusers,
     )
     merged = [Lora(Path(each[0]), each[1]) if isinstance(each, tuple) else Lora(Path(each)) for each in loras]
@@ -253,7 +251,7 @@ def convert(
     notices += [*stock_notices, *_version_notices(formats), *merge.notices, *_ranking_notices(recipe, statistics)]
     if statistics:
         notices += _calibration_notices(statistics, tuned, output)
-    provenance = amended(
+    provenance = amend_record(
         provenance,
         stock_reads=verdict,
         source_sha256=[],
@@ -265,7 +263,7 @@ def convert(
     if (
         path is not None
         and existing is not None
-        and _can_stay(path, existing, provenance, checkpoint, overwrite, progress)
+        and _can_reuse(path, existing, provenance, checkpoint, overwrite, progress)
     ):
         provenance = existing
     elif path is not None:

@@ -24,7 +24,7 @@ from ..loaders.quantize.rules import Role, layer_roles, main_family
 from ..loaders.quantize.values import LayerValues, RowPatch, layer_values, shapes_of
 from ..loaders.quantize_formats import AS_IS, EXPANDED, INT8, PER_PART, W4A8, W6A8
 from ..ops.formats import NVFP4
-from .banks import bank_names, with_banks
+from .banks import bank_names, convert_banks
 from .diffusers import DiffusersOutput, with_guard
 from .export import Output
 from .patterns import is_named, pattern_matches
@@ -150,7 +150,7 @@ class FilePlan:
         self.shapes = shapes_of(self.sources)
         self.rules = LayerRules(checkpoint, recipe, self.sources)
         self.statistics = statistics
-        self.checkpoint = with_banks(_as_written(checkpoint, patches), self.rules.bank_format, recipe.search, device)
+        self.checkpoint = convert_banks(_as_written(checkpoint, patches), self.rules.bank_format, recipe.search, device)
         self._family = main_family(self.shapes)
 
     def targets(self) -> dict[str, Target]:

@@ -107,7 +107,7 @@ def draft_provenance(
     return Provenance(record, []) if earlier is None else earlier.followed_by(record)
 
 
-def amended(provenance: Provenance, **fields: Any) -> Provenance:
+def amend_record(provenance: Provenance, **fields: Any) -> Provenance:
     return replace(provenance, record=provenance.record | fields)
 
 
@@ -150,7 +150,7 @@ def calibrated_runs(path: Path) -> int:
     return 0 if provenance is None else tuned_runs(provenance.record)
 
 
-def differences(existing: Provenance, wanted: Provenance, source_hashes: Callable[[], list[str]]) -> list[str]:
+def list_differences(existing: Provenance, wanted: Provenance, source_hashes: Callable[[], list[str]]) -> list[str]:
     """In words. Hashing the source takes long, so it is left out where the answer is clear without it."""
     found = [
         words

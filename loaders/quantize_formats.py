@@ -8,7 +8,7 @@ AS_IS = "same"  # Each layer keeps its format, to change only a file's dialect o
 
 FORMAT_NOTES = {
     "fp8-tensor": "Half the size, a close picture. Fast in stock ComfyUI on RTX 40 and 50, and the most widely read.",
-    "fp8-channel": "Half the size, as fp8-tensor but with a scale for each row. Stock ComfyUI cannot open it.",
+    "fp8-channel": "Half the size, as fp8-tensor but with a scale for each row. For diffusers, not stock ComfyUI.",
     "fp8-block": "Half the size, the closest FP8, in Musubi Tuner's layout. Stock ComfyUI cannot open it.",
     "mxfp8": "Half the size, as close as fp8-tensor. Fast in stock ComfyUI on RTX 50 only.",
     "nvfp4": "28% of the size, with other details unless calibrated. The fastest on RTX 50; stock is slow on others.",
