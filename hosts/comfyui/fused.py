@@ -83,8 +83,9 @@ def _fusing_class(base: Any) -> type:
 def guard_fused_paths(model: torch.nn.Module) -> None:
     """Lets the model's quantized layers take their activation themselves, and keeps ComfyUI from joining them."""
     for module in model.modules():
-        fusing = _fusing_class(type(module))
-        if fusing is not type(module) and any(isinstance(each, QuantizedLinear) for each in module.modules()):
+        built: type = type(module)
+        fusing = _fusing_class(built)
+        if fusing is not built and any(isinstance(each, QuantizedLinear) for each in module.modules()):
             module.__class__ = fusing
         for group, members in internals.joined_groups(module):
             if any(isinstance(each, QuantizedLinear) for each in members):

@@ -148,7 +148,7 @@ class QuantizedEmbedding(MovesParameters, QuantizedModule):
         return (rows + (F.embedding(input, up.t()) * gains) @ down.t().float()).to(dtype)
 
 
-def _look_up(indices: torch.Tensor, table: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+def _look_up(indices: torch.Tensor, table: Any, dtype: torch.dtype) -> torch.Tensor:
     if not isinstance(table, QuantizedTensor):
         return F.embedding(indices, table).to(dtype)
     table = table.to(dtype)

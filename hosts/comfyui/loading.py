@@ -76,7 +76,7 @@ def _model_options(files: Sequence[_File], options: Options, device: torch.devic
     return {"custom_operations": operations(options, device or comfy.model_management.get_torch_device())}
 
 
-def _check_load(files: Sequence[_File], model: torch.nn.Module, is_all_in_one: bool) -> list[Notice]:
+def _check_load(files: Sequence[_File], model: Any, is_all_in_one: bool) -> list[Notice]:
     first, path = files[0], " and ".join(file.path for file in files)
     weights = [weight for file in files for weight in file.weights]
     is_encoder = not hasattr(model, "diffusion_model")

@@ -114,7 +114,7 @@ def _linear_class(stock: type, options: Options, disabled: frozenset[str]) -> ty
         def _load_from_state_dict(self, state_dict: StateDict, prefix: str, *args: Any) -> None:
             # ComfyUI only logs these two lists, which fill as the whole model loads. `load_check` takes them.
             _, _, missing, unexpected, _ = args
-            vars(self).setdefault("key_lists", []).append((missing, unexpected))
+            self.key_lists = [*getattr(self, "key_lists", ()), (missing, unexpected)]
             if f"{prefix}weight" not in state_dict:
                 # Stock would set None, and crash. CLIP-L files usually lack their projection, which still runs.
                 if "weight" not in self._parameters:
