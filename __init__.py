@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from .loaders.report import Report, inspect
     from .loaders.state_dict import load_state_dict
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = ["CheckpointError", "Report", "checkpoint_tensors", "inspect", "load_model", "load_state_dict"]
 
 WEB_DIRECTORY = "./web"

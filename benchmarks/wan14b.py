@@ -67,9 +67,9 @@ def _stored(name, shape, format):
 
 
 def write(path, animate=False, formats=("nvfp4", "fp8-tensor", "nvfp4", "fp8-block"), extra=None, blocks=BLOCKS):
-    """Writes a sparse file whose block layers take `formats` in turn; with none, all is BF16. Weights are zero.
+    """Writes a sparse file whose block layers take `formats` in turn; with none, all is BF16.
 
-    `extra` gives the shapes of further BF16 tensors.
+    Weights are zero but for their first row. `extra` gives the shapes of further BF16 tensors.
     """
     entries, count = [], 0
     for key, shape in (shapes(animate, blocks) | (extra or {})).items():
@@ -88,7 +88,9 @@ def write(path, animate=False, formats=("nvfp4", "fp8-tensor", "nvfp4", "fp8-blo
     text += b" " * (-len(text) % 8)
     with open(path, "wb") as file:
         file.write(struct.pack("<Q", len(text)) + text)
-        for key, _, _, data in entries:
+        for key, dtype, shape, data in entries:
+            if not data and len(shape) > 1:  # Zeros across many weights are taken for an unfinished download.
+                data = b"\x01" * math.prod(shape[1:]) * _ITEM_SIZE[dtype]
             if data:
                 file.seek(8 + len(text) + header[key]["data_offsets"][0])
                 file.write(data)
