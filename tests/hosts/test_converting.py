@@ -12,7 +12,7 @@ from quantloader.hosts.comfyui.calibration import calibrating
 from quantloader.loaders.quantize.layer import LayerStatistics
 from quantloader.ops.tensor.layout import unwrap
 from support import models, native
-from support.conversion import decibels, float_state, metadata_of, saved
+from support.conversion import LOADABLE_FORMATS, decibels, float_state, metadata_of, saved
 from support.dialect_writers import PRODUCERS
 from support.reference import WRITERS, block_layers, comfy_fp8, quantize_state
 from support.server import PromptFailed, native_graph, node
@@ -74,6 +74,16 @@ def test_integers_from_fp8_run_on_kitchens_kernel_in_both_loaders(tmp_path, form
             assert decibels(native.sample(model), expected) > least
         calls.append(sum(event.name == "aten::_int_mm" for event in profile.events()))
     assert calls == [20 * native.STEPS] * 3
+
+
+@pytest.mark.skipif("w6a8" not in LOADABLE_FORMATS, reason="needs a newer comfy-kitchen")
+def test_our_loader_samples_w6a8_from_a_file_and_on_load(tmp_path):
+    source, path = saved(tmp_path / "wan.safetensors", models.wan()), tmp_path / "w6a8.safetensors"
+    convert(source, path, "w6a8")
+    from_file, on_load = native.load(path), native.load(source, quantize="w6a8")
+    assert from_file.model.diffusion_model.blocks[0].ffn[2].weight._qdata.shape == (128, 256 * 6 // 8)
+    result = native.sample(from_file)
+    assert torch.equal(result, native.sample(on_load)) and decibels(result, native.sample(stock(source))) > 32
 
 
 @pytest.mark.parametrize(("format", "least"), [("nvfp4", 19), ("fp8-tensor", 28), ("int8-convrot", 28)])
