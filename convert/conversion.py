@@ -94,9 +94,9 @@ def _stock_verdict(output: Output, required: bool) -> tuple[str, list[Notice]]:
     keys = {*planned.tensors, *(f"{name}.weight" for name in quantized)}
     if isinstance(output, DiffusersOutput):
         return STOCK_CANNOT if quantized else STOCK_UNKNOWN, output.notices()
-    if cause := missing_for_stock(keys):
+    if missing := missing_for_stock(keys):
         if required:
-            raise CheckpointError(planned.path, cause, "Convert a version made for ComfyUI.")
+            raise CheckpointError(planned.path, missing, "Convert a version made for ComfyUI.")
         return STOCK_CANNOT, []
     if quantized and (kind := misread_by_stock(keys)):
         cause = f"It is {kind}, whose scales ComfyUI's own loader drops without an error."

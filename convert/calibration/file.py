@@ -208,7 +208,7 @@ def calibration_for(path: Path, checkpoint: Checkpoint) -> Calibration:
 
 def check_model(path: Path, calibration: Calibration, source: Checkpoint) -> list[Notice]:
     """Refuses a calibration of an unrelated model with the same shapes, and warns of one of a relative."""
-    own = {}
+    own: dict[str, torch.Tensor] = {}
     for key in sampled_keys(calibration.fingerprint):
         if spec := source.tensors.get(key):
             own |= sample_like(calibration.fingerprint, {key: spec.load()})
