@@ -200,5 +200,6 @@ def set_corrections(layer: nn.Module, corrections: Corrections) -> None:
         layer.register_buffer(name, tensor, persistent=False)
     vars(layer)[_INSTALLED] = tuple(buffers)
     if not isinstance(layer, _Corrected):
-        layer.__class__ = _corrected_class(type(layer))
+        base: type = type(layer)
+        layer.__class__ = _corrected_class(base)
     _track_calls(layer)

@@ -133,7 +133,7 @@ def _join_packed(layers: list[LayerSpec]) -> LayerSpec | None:
 
 def _join_codes(parts: Sequence[Piece]) -> Spec | None:
     """None if no one layout holds these parts."""
-    if not _are_equal([part.smoothing and float_values(part.smoothing) for part in parts]):
+    if not _are_equal([None if part.smoothing is None else float_values(part.smoothing) for part in parts]):
         return None
     packed = [part.spec for part in parts if isinstance(part.spec, LayerSpec)]
     kitchen = [part.spec for part in parts if isinstance(part.spec, KitchenLayerSpec)]

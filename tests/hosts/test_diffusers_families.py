@@ -128,7 +128,8 @@ def test_an_int8_file_stays_packed_in_diffusers(case, tmp_path):
     floats = case.theirs.state_dict()
     packed = {key: weight for key, weight in model.state_dict().items() if isinstance(weight, QuantizedTensor)}
     assert len(packed) >= len([name for name in result.layers if not re.search("connector|_mlp.gate_proj", name)]) > 0
-    assert max(relative_error(weight.dequantize(), floats[key]) for key, weight in packed.items()) < 0.02
+    # A layer whose width cannot be rotated is FP8, at about 3%. A wrong row would be off by more than 100%.
+    assert max(relative_error(weight.dequantize(), floats[key]) for key, weight in packed.items()) < 0.04
 
 
 @torch.no_grad()

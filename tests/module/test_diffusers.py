@@ -10,11 +10,13 @@ from torch import nn
 from quantloader import CheckpointError, load_model
 from quantloader.convert import convert
 from quantloader.hosts.module.registering import register_with_diffusers
+from quantloader.loaders.families.renaming import pieces_of
 from quantloader.loaders.open import open_checkpoint
 from quantloader.loaders.options import Options
 from quantloader.ops.tensor.kitchen import parts_of
 from support.diffusers_names import to_diffusers
 from support.every_format import WRITERS
+from support.int8_writers import awq
 from support.reading import values_of
 from support.reference import quantize_state, relative_error
 from support.tiny_diffusers import build, run
@@ -40,14 +42,14 @@ def test_a_converted_model_loads_into_its_own_class(tmp_path, family, kernel_cal
     assert kernel_calls().total() == len(packed_layers(model)) >= 10
 
 
-@pytest.mark.parametrize("kind", WRITERS)
+@pytest.mark.parametrize("kind", [*WRITERS, "awq"])
 def test_fused_layers_split_without_a_second_rounding(tmp_path, kind):
     sizes = {"num_attention_heads": 8 if kind in ("w4a4", "w4a8") else 2}
     twin, model = build("Flux", **sizes), build("Flux", **sizes)
     save_file(twin.state_dict(), tmp_path / "floats.safetensors")
     original = values_of(open_checkpoint(tmp_path / "floats.safetensors", Options(), rename=True))
     fused = ["double_blocks.0.img_attn.qkv", "single_blocks.0.linear1", "final_layer.adaLN_modulation.1"]
-    stored, values = quantize_state(original, [WRITERS[kind]], fused)
+    stored, values = quantize_state(original, [WRITERS.get(kind, awq)], fused)
     save_file({f"model.diffusion_model.{key}": value for key, value in stored.items()}, tmp_path / "comfy.safetensors")
     twin.load_state_dict(to_diffusers(values))
     load_model(model, tmp_path / "comfy.safetensors", matmul="exact")
@@ -55,6 +57,14 @@ def test_fused_layers_split_without_a_second_rounding(tmp_path, kind):
     assert relative_error(run(model), run(twin)) < 1e-5
     parts = [part for name in packed_layers(model) for part in parts_of(model.get_parameter(name))]
     assert len({part.data_ptr() for part in parts}) == len(parts)  # A shared one would stop a save, and spread a write.
+
+    model.save_pretrained(tmp_path / "saved")  # And joined again, from diffusers' names.
+    joined = open_checkpoint(tmp_path / "saved", Options(), rename=True)
+    assert bool(joined.warnings) == (kind == "awq") == (len(joined.layers | joined.foreign) < len(fused))
+    pieces = pieces_of(joined)
+    assert all(
+        relative_error(pieces[f"{name}.weight"].load_floats(), values[f"{name}.weight"]) < 1e-5 for name in fused
+    )
 
 
 @pytest.mark.parametrize(("family", "options"), [("Wan", {}), ("Flux", {"max_shard_size": "20KB"})])
