@@ -106,6 +106,12 @@ def _inputs() -> list[Any]:
             "With overwrite: also replace a calibrated file with one that has no calibration.",
             default=False,
         ),
+        _rare(
+            io.Boolean,
+            "for_diffusers",
+            "Write FP8 or NVFP4 that diffusers opens without this pack. ComfyUI's own loader cannot read that file.",
+            default=False,
+        ),
     ]
 
 
@@ -141,14 +147,12 @@ def _convert(request: ConvertRequest) -> ConversionResult:
 def _finished(request: ConvertRequest, name: str, result: ConversionResult) -> io.NodeOutput:
     warnings = [(notice.message, notice.remedy) for notice in result.warnings]
     assert result.provenance is not None
-    *record, stock_verdict = result.provenance.lines()
+    record = result.provenance.lines()
     for sentence, keys in result.unmatched_lines():
         warnings.append((f"{sentence}.", "Check that the LoRA is for this model."))
         record.append(f"{sentence}: {', '.join(keys)}")
-    lines = result.contents()
-    lines.append(stock_verdict)
     state = "planned" if result.dry_run else "written"
-    panel = {"title": result.title(name), "lines": lines, "warnings": warnings, "record": record}
+    panel = {"title": result.title(name), "lines": result.contents(), "warnings": warnings, "record": record}
     return _output(request, name, str(result), state=state, file=name, **panel)
 
 

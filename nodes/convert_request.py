@@ -17,7 +17,7 @@ NO_LORA = "none"
 LORA_SLOTS = (1, 2, 3)
 MOST_GIGABYTES = 10000.0
 
-_PASSED_ON = ("search", "block_size", "for_stock", "dialect", "overwrite", "dry_run")
+_PASSED_ON = ("search", "block_size", "for_stock", "for_diffusers", "dialect", "overwrite", "dry_run")
 _LORAS = tuple(f"lora_{slot}" for slot in LORA_SLOTS)
 _TEXTS = ("model_name", "format", "output_name", "calibration", "keep", "include", "layer_formats", *_LORAS)
 
@@ -62,6 +62,7 @@ class ConvertRequest:
             include=self._patterns("include"),
             target_bytes=round(gigabytes * 1e9) if gigabytes else None,
             stock=self.widgets.get("for_stock", False),
+            diffusers=self.widgets.get("for_diffusers", False),
             layer_formats=tuple(parse_layer_formats(rules).items()),
             mixed_with=self.widgets.get("mixed_with", DEFAULT_MIX),
         )
@@ -105,16 +106,17 @@ def _check_types(widgets: Mapping[str, Any]) -> None:
         raise ValueError(f"target_size_gb must be a number from 0 to {MOST_GIGABYTES:.0f}.")
 
 
-def _describe_patterns(request: ConvertRequest, answer: dict[str, Any]) -> None:
+def _read_source(request: ConvertRequest, answer: dict[str, Any]) -> None:
+    """Raises for a file that cannot be read, and says what each pattern matches."""
     from ..convert.patterns import pattern_matches
     from ..loaders.open import open_checkpoint
 
     recipe = request.recipe()
-    if not (recipe.keep or recipe.include or recipe.layer_formats):
-        return
     checkpoint = open_checkpoint(
         request.source(), Options(dialect=request.widgets.get("dialect", "auto")), rename=True, stream=True
     )
+    if not (recipe.keep or recipe.include or recipe.layer_formats):
+        return
     for match in pattern_matches(checkpoint, recipe):
         if match.layers:
             answer["patterns"].append(str(match))
@@ -129,8 +131,8 @@ def convert_preview(widgets: Mapping[str, Any]) -> dict[str, Any]:
     if not (widgets.get("model_name") and widgets.get("format") in FORMAT_NOTES):
         return {}
     request = ConvertRequest(widgets)
-    note = f"{request.format}: {FORMAT_NOTES[request.format]} {format_advice()}"
-    answer: dict[str, Any] = {"note": note, "patterns": [], "warnings": []}
+    note = f"{request.format}: {FORMAT_NOTES[request.format]}"
+    answer: dict[str, Any] = {"note": note, "advice": format_advice(), "patterns": [], "warnings": []}
     try:
         for format in NOT_FOR_STOCK:
             if format in request.recipe().asked_formats:
@@ -140,7 +142,7 @@ def convert_preview(widgets: Mapping[str, Any]) -> dict[str, Any]:
             path, answer["file"] = request.destination()
             answer["exists"] = path.exists()
             answer["discarded_runs"] = request.discarded_runs() if "calibration" in widgets else 0
-        _describe_patterns(request, answer)
+        _read_source(request, answer)
         request.loras()
         if calibration := request.calibration():
             answer["calibration"] = calibrate.summary(calibration)

@@ -66,7 +66,7 @@ const pushDown = (own) => push(own, Y, own.start[Y]);
 
 const fromTheTop = (one, other) => one.pos[Y] - other.pos[Y];
 
-/** `oldSizes` maps each new node to the size of the one it replaced. No panel is drawn yet, so its height is allowed for. */
+/** `oldSizes` maps each new node to the size of the one it replaced. No panel is drawn yet, so it gets room. */
 export function makeRoomForPanels(oldSizes) {
   const nodes = [...oldSizes.keys()].filter((node) => !node.flags.collapsed).sort(fromTheTop);
   for (const node of nodes) {

@@ -124,7 +124,7 @@ export class Panel {
 const makers = new Map();
 const panels = new WeakMap();
 
-/** `make(node)` gives the `Panel` for each node of this type. ComfyUI imports every script, so each registers its own. */
+/** `make(node)` gives the `Panel` for each node of this type. Each script registers its own. */
 export const registerPanel = (type, make) => makers.set(type, make);
 
 export const panelOf = (node) => panels.get(node);

@@ -18,7 +18,8 @@ function heading({ report, loaded, quantizes }) {
     ? { textContent: `Last run · ${report.device}`, title: "The model as this node's last run used it, LoRAs included." }
     : { textContent: `Preview · ${report.device}`, title: "Read from the file's header. Nothing has been loaded." };
   const title = [`The file: ${report.producer}`, ...report.evidence].join("\n");
-  return el("div.row", {}, el("b.grow", { title }, origin(report, quantizes)), el(loaded ? "span.stage.loaded" : "span.stage", stage));
+  const badge = el(loaded ? "span.stage.loaded" : "span.stage", stage);
+  return el("div.row", {}, el("b.grow", { title }, origin(report, quantizes)), badge);
 }
 
 /** The track stands for the model in BF16, so its empty part is what quantizing saves. */
@@ -85,7 +86,7 @@ export function summary(answer) {
     ...Object.entries(report.loras).map(([how, count]) =>
       el("div.lora", {}, el("b", {}, "LoRA "), `on ${counted(count, "layer")}: ${how}`),
     ),
-    ...notes.map((text) => line(text, "div.dim.note")),
+    ...notes.map((text) => line(text, "div.dim")),
     ...fallbacks(report.groups),
     ...warnings,
     ...(rest.length ? [el("details", {}, el("summary", {}, `${rest.length} more`), rest)] : []),

@@ -10,7 +10,7 @@ import torch
 from quantloader.convert import load_calibration
 from support import models, paths
 from support.conversion import float_state, metadata_of
-from support.server import PromptFailed, native_graph, node
+from support.server import PromptFailed, Server, native_graph, node
 
 KEY = "blocks.0.q.weight"
 
@@ -60,9 +60,36 @@ def test_a_calibration_outlasts_the_cache_and_each_model_has_its_own(server, pai
     assert load_calibration(server.base / f"output/{name}_00001.safetensors")["blocks.0.ffn.0"].tokens == 2 * tokens
 
     assert "another model" not in report(server, pair[0], calibration="grown_00001", dry_run=True)
-    assert "another model" in report(server, pair[0], calibration="grown_00002", dry_run=True)
+    with pytest.raises(PromptFailed, match="recorded on another model"):
+        report(server, pair[0], calibration="grown_00002", dry_run=True)
     with pytest.raises(PromptFailed, match="Several calibrations are named"):
         report(server, pair[0], calibration="grown")
+
+
+@pytest.mark.release
+def test_the_same_prompt_after_a_real_restart_is_the_same_run(tmp_path):
+    for seeds, count in (([1], 1), ([1, 2], 2)):
+        shutil.rmtree(tmp_path / "custom_nodes", ignore_errors=True)
+        with Server(tmp_path) as server:
+            name = server.add_model("wan.safetensors", models.wan(blocks=1))
+            for seed in seeds:
+                server.sample(calibrating_graph(name, "restarted", seed))
+            assert runs(server, "restarted") == {"restarted_00001": count}
+
+
+@pytest.mark.parametrize(
+    ("format", "inputs", "said"),
+    [
+        ("w4a8", {}, "w4a8: 10 layers"),
+        ("w6a8", {}, "w6a8: 10 layers"),
+        ("mixed", {"mixed_with": "w4a8"}, "int8-convrot: "),
+        ("fp8-tensor", {"for_diffusers": True}, "It opens in: quantloader, diffusers"),
+    ],
+)
+def test_the_node_writes_each_format_that_travels(server, format, inputs, said):
+    name = server.add_model("travelling.safetensors", models.wan(dim=256, blocks=1, text=64))
+    shown = server.run({"convert": converter(name, format, **inputs)})["convert"]["panel"][0]
+    assert shown["title"].startswith("Wrote") and any(said in line for line in shown["lines"])
 
 
 def test_a_calibration_of_version_1_is_left_as_it_is(server, pair):

@@ -24,6 +24,8 @@ _SETTINGS = {
     "Comfy.Notification.ShowVersionUpdates": False,
     "Comfy.Workflow.Persist": False,
     "Comfy.EnableTooltips": False,
+    "Comfy.Graph.CanvasInfo": False,
+    "LiteGraph.Canvas.MaximumFps": 10,  # Drawing in software is most of what these tests cost.
     "Comfy.Locale": "en",
     "Comfy.RightSidePanel.IsOpen": False,
 }
@@ -64,7 +66,8 @@ class Editor:
         self.server, self.vue = server, renderer == "vue"
         looks = {"Comfy.VueNodes.Enabled": self.vue, "Comfy.ColorPalette": theme}
         server.request("/settings", _SETTINGS | looks)
-        self.context = browser.new_context(**{"viewport": {"width": 1400, "height": 1000}} | context_options)
+        defaults = {"viewport": {"width": 1400, "height": 1000}, "reduced_motion": "reduce"}
+        self.context = browser.new_context(**defaults | context_options)
         self.context.set_default_timeout(_PATIENCE_MS)
         self.page = self.context.new_page()
         self.errors = []
@@ -162,7 +165,8 @@ class Editor:
 
     def _point(self, id, down):
         """The place on the screen that is a third across a node and `down` below its title bar."""
-        body = """await new Promise((done) => requestAnimationFrame(() => requestAnimationFrame(done)));
+        body = """app.canvas.draw(true, true);
+            await new Promise((done) => requestAnimationFrame(() => requestAnimationFrame(done)));
             const { pos, size } = node(id);
             return app.canvasPosToClientPos([pos[0] + size[0] / 3, pos[1] + down]);"""
         return self.js(body, id=id, down=down)

@@ -44,7 +44,8 @@ function feeding(workflow, promptIds, withValues) {
 
 function differs(run, withValues) {
   if (!run?.workflow?.nodes) return false;
-  return feeding(run.workflow, run.upstream, withValues) !== feeding(app.rootGraph.serialize(), run.upstream, withValues);
+  const [then, now] = [run.workflow, app.rootGraph.serialize()].map((each) => feeding(each, run.upstream, withValues));
+  return then !== now;
 }
 
 /** A link, or a node that was bypassed, muted, added or removed. */

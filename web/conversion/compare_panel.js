@@ -74,7 +74,8 @@ class ComparePanel extends RunPanel {
     const shown = run.state === "finished" ? comparison(run.output.panel[0]) : [withoutResult(run)];
     if (run.state === "running" || !(isOutdated || facts.inputsChanged)) return shown;
     const what = run.files_changed ? "A model's file has" : "The workflow has";
-    return [notice("warning", `Out of date. ${what} changed since this run.`, "Run again."), el("div.outdated", {}, shown)];
+    const mark = notice("warning", `Out of date. ${what} changed since this run.`, "Run again.");
+    return [mark, el("div.outdated", {}, shown)];
   }
 }
 

@@ -3,7 +3,7 @@
 import { api } from "../../../scripts/api.js";
 import { app } from "../../../scripts/app.js";
 import { button, counted, el, errorNotice, line, notice } from "../dom.js";
-import { activeOrigin, effectiveValues } from "../graph.js";
+import { activeOrigin, effectiveValues, placeOf } from "../graph.js";
 import { panelOf, registerPanel } from "../panel.js";
 import { ask } from "../requests.js";
 import { calibrationLabel, calibrationList } from "./calibrate_panel.js";
@@ -13,6 +13,12 @@ import { RunPanel, withoutResult } from "./run_panel.js";
 const warning = ([message, remedy]) => notice("warning", message, remedy);
 
 const calibrationsNamed = async (name) => (await ask("calibrations", { name })).files ?? [];
+
+async function lastRecordedBy(node) {
+  if (!node) return undefined;
+  const { run } = await ask("last_run", { node: node.type, ...placeOf(node) });
+  return run?.output?.calibration?.[0];
+}
 
 class ConvertPanel extends RunPanel {
   irrelevant = ["overwrite", "wait_for_runs", "discard_calibration"];
@@ -34,7 +40,7 @@ class ConvertPanel extends RunPanel {
   async linkedCalibration(values, run) {
     if (values.calibration !== undefined) return undefined;
     const used = wiringChanged(run) ? undefined : run?.output?.panel?.[0].calibration;
-    const name = used ?? panelOf(this.calibrateNode)?.calibration;
+    const name = used ?? (await lastRecordedBy(this.calibrateNode));
     if (!name) return undefined;
     const [last] = await calibrationsNamed(name);
     if (this.recordingName === undefined) return last;
@@ -99,9 +105,9 @@ class ConvertPanel extends RunPanel {
     ];
   }
 
-  plan({ note, file, exists, patterns, discarded_runs: runs }) {
+  plan({ note, advice, file, exists, patterns, discarded_runs: runs }) {
     return [
-      note && line(note, "div.dim"),
+      ...[note, advice].filter(Boolean).map((text) => line(text, "div.dim")),
       file && line(exists ? `${file} is already in the output folder.` : `Will write ${file}`),
       runs > 0 && line(`It is tuned to ${counted(runs, "run")}, and this conversion has no calibration.`, "div.slow"),
       ...patterns.map((text) => line(text)),

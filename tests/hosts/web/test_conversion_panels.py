@@ -304,6 +304,9 @@ def test_convert_warns_before_it_runs(editor, name):
     editor.set(convert, "calibration", MARKUP)
     expect(editor.panel.locator(".ql-error")).to_contain_text(MARKUP)
     assert editor.panel.locator("img").count() == 0
+    editor.set(convert, "keep", "")
+    editor.set(convert, "model_name", "web-cut.safetensors")
+    expect(editor.panel.locator(".ql-error")).to_contain_text("web-cut.safetensors")
 
 
 def test_convert_has_no_empty_area_under_its_panel(editor):

@@ -79,7 +79,7 @@ def test_the_template_browser_lists_each_example_with_a_picture(editor):
     expect(just_open.or_(editor.panel).first).to_be_visible()
     if just_open.is_visible():
         just_open.click()
-    expect(editor.panel).to_have_count(3)
+    expect(editor.page.locator(".ql-panel")).to_have_count(3)
 
 
 @pytest.mark.parametrize(
@@ -100,7 +100,7 @@ def test_both_models_of_a_video_example_run_with_their_loras(editor, name, sizes
         halves = re.findall(r"Using timesteps: tensor\((.*?)\)", editor.server.log)[-2:]
         assert [step for half in halves for step in json.loads(half)] == pytest.approx([1000, 937.5, 833.3, 625], abs=1)
     editor.refresh_lists()
-    expect(editor.panel.locator(".ql-lora")).to_contain_text([f"{layers} layers"] * 2)
+    expect(editor.page.locator(".ql-lora")).to_contain_text([f"{layers} layers"] * 2)
 
 
 def test_the_conversion_example_writes_a_calibrated_file(editor):
