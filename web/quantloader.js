@@ -15,13 +15,17 @@ const SETTLE_MS = 100;
 
 const roomItems = () => (needsRoom() ? [{ content: MAKE_ROOM, callback: makeRoom }] : []);
 
-let timer;
-
-/** Once for a burst of events, as when many prompts are queued. */
-function refreshAll() {
-  clearTimeout(timer);
-  timer = setTimeout(() => refreshPanels(true), SETTLE_MS);
+/** Runs `action` once for a burst of events, as when many prompts are queued. */
+function debounced(action) {
+  let timer;
+  return () => {
+    clearTimeout(timer);
+    timer = setTimeout(action, SETTLE_MS);
+  };
 }
+
+const refreshAll = debounced(() => refreshPanels(true));
+const refreshChanged = debounced(() => refreshPanels(false));
 
 /** A prompt that ComfyUI refuses, as it does when a file is gone, has no event. */
 function afterQueueing(action) {
@@ -46,7 +50,8 @@ app.registerExtension({
   setup() {
     if (updateNotice) return app.ui.dialog.show(updateNotice);
     document.head.append(el("link", { rel: "stylesheet", href: new URL("quantloader.css", import.meta.url) }));
-    api.addEventListener("graphChanged", () => refreshPanels(false));
+    api.addEventListener("graphChanged", refreshChanged);
+    window.addEventListener("keyup", refreshChanged, true); // In Nodes 2.0, Ctrl+B may give no graphChanged.
     api.addEventListener("status", refreshAll); // A prompt has started, or has reached the history.
     app.canvas.canvas.addEventListener("litegraph:set-graph", refreshAll); // Another tab or a subgraph was opened.
     window.addEventListener("focus", refreshAll); // A file may have been replaced in another program.

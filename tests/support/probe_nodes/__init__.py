@@ -47,8 +47,9 @@ class ProbeResult:
         path = os.path.join(folder_paths.get_output_directory(), f"{uuid.uuid4().hex}.safetensors")
         os.makedirs(os.path.dirname(path), exist_ok=True)
         save_file({"samples": latent["samples"].contiguous()}, path)
-        selector = [module for name, module in list(sys.modules.items()) if name.endswith("quantloader.ops.select")]
-        totals = selector[0].selector.call_totals() if selector else Counter()
+        names = [name for name in list(sys.modules) if name.endswith("quantloader.ops.select")]
+        # Importing waits for a panel's thread that is still importing it.
+        totals = importlib.import_module(names[0]).selector.call_totals() if names else Counter()
         calls, ProbeResult.seen = totals - self.seen, totals
         return {"ui": {"path": [path], "calls": [dict(calls)]}}
 
