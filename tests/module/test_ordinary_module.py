@@ -45,7 +45,7 @@ def test_a_checkpoint_of_the_module_reads_back_exactly(load, kinds, tmp_path, ma
     save_file(checkpoint_tensors(model), tmp_path / "saved.safetensors")
     assert not load_model(again, tmp_path / "saved.safetensors", matmul=matmul).warnings
     assert is_quantized(again) and torch.equal(again(X), model(X))
-    # Integer layers stay exact unasked. The others may take the `cpu` route, which sums in another order.
+    # Integer layers stay exact unasked. The others may take the `cpu` kernel, which sums in another order.
     load_model(again, tmp_path / "saved.safetensors")
     assert relative_error(again(X), model(X)) < 1e-5
 
