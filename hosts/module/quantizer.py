@@ -10,7 +10,6 @@ from enum import Enum
 from typing import Any
 
 import torch
-
 from diffusers.quantizers.base import DiffusersQuantizer
 from diffusers.quantizers.quantization_config import QuantizationConfigMixin
 
