@@ -27,8 +27,7 @@ class WanLinear(PackedLayer, torch.nn.Linear):
         self.pre_quant_scale = pre_quant_scale
         self.step = step
         self._set_source(source)
-        quantized = isinstance(source, QuantizedTensor)
-        self._parameters["weight"] = source if quantized else torch.nn.Parameter(source, False)
+        self._parameters["weight"] = torch.nn.Parameter(source, requires_grad=False)
 
     def _set_source(self, source: torch.Tensor) -> None:
         """The one place where the weight gets other values. Moves and casts keep what kernels know of it."""
