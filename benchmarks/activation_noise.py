@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from contextlib import contextmanager
-from functools import partial
 from typing import NamedTuple
 
 import checkout  # noqa: F401
@@ -21,18 +20,13 @@ def in_stock_fp8(x):
     return x.clamp(-FP8_MAX, FP8_MAX).to(torch.float8_e4m3fn).to(x.dtype)
 
 
-def in_4_bits(x, tops=(FP4_MAX,)):
-    """NVFP4, under one scale for the whole input. Each group's peak goes to the code in `tops` that suits it best."""
-    groups, scale = x.reshape(-1, NVFP4.group).clone(), 2 * peak_of(x) / NVFP4.largest_value
+def in_4_bits(x):
+    """NVFP4, under one scale for the whole input."""
+    groups, scale = x.reshape(-1, NVFP4.group).clone(), peak_of(x) / NVFP4.largest_value
     for rows in row_chunks(groups):
-        values, best, least = groups[rows], 0, torch.tensor(torch.inf)
-        peaks = block_peaks(values.abs())[:, None]
-        for top in tops:
-            steps = round_(peaks / (top * scale), "e4m3").clamp_(min=2.0**-9).mul_(scale)
-            rounded = round_(values / steps, "e2m1").mul_(steps)
-            errors = torch.linalg.vector_norm(rounded - values, dim=1, keepdim=True)
-            best, least = torch.where(errors < least, rounded, best), torch.minimum(errors, least)
-        groups[rows] = best
+        peaks = block_peaks(groups[rows].abs())[:, None]
+        steps = round_(peaks / (FP4_MAX * scale), "e4m3").clamp_(min=2.0**-9).mul_(scale)
+        round_(groups[rows].div_(steps), "e2m1").mul_(steps)
     return groups.view(x.shape)
 
 
@@ -44,7 +38,6 @@ class Inputs(NamedTuple):
 
 
 UNQUANTIZED, INT8, STOCK_FP8, FOUR_BITS = Inputs(), Inputs(on_int8=True), Inputs(in_stock_fp8), Inputs(in_4_bits)
-TRITON_FOUR_BITS = Inputs(partial(in_4_bits, tops=(FP4_MAX, 4)))
 
 
 @contextmanager

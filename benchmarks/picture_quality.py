@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 import checkout  # noqa: F401
 import torch
-from activation_noise import FOUR_BITS, INT8, STOCK_FP8, TRITON_FOUR_BITS, UNQUANTIZED, Inputs, on_int8
+from activation_noise import FOUR_BITS, INT8, STOCK_FP8, UNQUANTIZED, Inputs, on_int8
 from picture_sheet import save_sheet
 from safetensors.torch import load_file
 from small_diffusion import sample, unet
@@ -48,8 +48,7 @@ Q8_0 = "GGUF Q8_0"
 ROWS = [
     *map(Row, (KITCHEN, MODELOPT, OURS, CALIBRATED, PLAIN_FP8, CALIBRATED_FP8)),
     Row(CALIBRATED, "defaults, RTX 30 and 40", INT8),
-    Row(CALIBRATED, "defaults, RTX 50", TRITON_FOUR_BITS, precise_steps=2),
-    Row(CALIBRATED, "defaults, RTX 50 without Triton", FOUR_BITS, precise_steps=2),
+    Row(CALIBRATED, "defaults, RTX 50", FOUR_BITS, precise_steps=2),
     Row(CALIBRATED, "stock, RTX 50", FOUR_BITS),
     Row(PLAIN_FP8, "defaults, RTX 30 and 40", INT8),
     Row(PLAIN_FP8, "stock, RTX 40", STOCK_FP8),

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import checkout  # noqa: F401
 import torch
-from activation_noise import FOUR_BITS, INT8, STOCK_FP8, TRITON_FOUR_BITS, UNQUANTIZED, on_int8
+from activation_noise import FOUR_BITS, INT8, STOCK_FP8, UNQUANTIZED, on_int8
 from trained_encoders import calibrated, encoders, linear_layers
 
 from quantloader import load_state_dict
@@ -16,12 +16,7 @@ from support.conversion import decibels, float_state, saved
 
 SETTINGS = {
     "fp8-tensor": {"matmul=exact": UNQUANTIZED, "defaults, RTX 30 and 40": INT8, "stock, RTX 40": STOCK_FP8},
-    "nvfp4": {
-        "matmul=exact": UNQUANTIZED,
-        "defaults, RTX 30 and 40": INT8,
-        "defaults, RTX 50": TRITON_FOUR_BITS,
-        "stock, RTX 50": FOUR_BITS,
-    },
+    "nvfp4": {"matmul=exact": UNQUANTIZED, "defaults, RTX 30 and 40": INT8, "RTX 50": FOUR_BITS},
 }
 
 

@@ -41,17 +41,6 @@ def _add_product(
 
 
 @triton.jit
-def _round_groups(grouped: tl.tensor, steps: tl.tensor, scale: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """NVFP4's block scales for groups whose codes should count `steps`, the codes, and each group's squared error."""
-    scales = encode_e4m3(steps * (1.0 / scale))
-    stored = decode(scales, "e4m3")
-    factors = tl.where(stored > 0, 1.0 / tl.maximum(stored * scale, 1e-37), 0.0)
-    codes = encode_e2m1(grouped * factors[:, :, None])
-    errors = decode(codes, "e2m1") * stored[:, :, None] - grouped * (1.0 / scale)[:, :, None]
-    return scales, codes, tl.sum(errors * errors, 2)
-
-
-@triton.jit
 def _store_codes(
     codes: tl.tensor,
     block_scale: tl.tensor,
@@ -76,14 +65,10 @@ def _store_codes(
     else:
         grouped = tl.reshape(values, (ROWS, COLUMNS // GROUP, GROUP))
         peaks = float_of(tl.max(bits_of(grouped), 2))
-        # The gap between the codes 4 and 6 is wide, so many groups fare better with their peak at 4: 0.7 dB in all.
-        scale = tl.broadcast_to(scale, (ROWS, 1))
-        scales, nibbles, errors = _round_groups(grouped, peaks * (1 / 6.0), scale)
-        other_scales, other_nibbles, other_errors = _round_groups(grouped, peaks * (1 / 4.0), scale)
-        is_other_better = other_errors < errors
-        scales = tl.where(is_other_better, other_scales, scales)
-        nibbles = tl.where(is_other_better[:, :, None], other_nibbles, nibbles)
-        even, odd = tl.split(tl.reshape(nibbles, (ROWS, COLUMNS // 2, 2)))
+        scales = encode_e4m3(peaks * (1.0 / (scale * 6.0)))
+        steps = decode(scales, "e4m3") * scale
+        factors = tl.where(steps > 0, 1.0 / tl.maximum(steps, 1e-37), 0.0)
+        even, odd = tl.split(tl.reshape(encode_e2m1(grouped * factors[:, :, None]), (ROWS, COLUMNS // 2, 2)))
         packed = (even << 4 | odd).to(tl.uint8)
         groups = start // GROUP + tl.arange(0, COLUMNS // GROUP)[None, :]
         # cuBLAS reads the padding of the block scales, and wants it to be zero.

@@ -133,24 +133,16 @@ def test_an_appended_loras_mxfp8_columns_match_kitchens():
     assert torch.equal(groups, expected_groups.view(torch.uint8))
 
 
-def test_nvfp4_activations_are_kitchens_or_better(triton_backend):
+def test_nvfp4_activations_match_kitchens(triton_backend):
     x = heavy_tailed(37, 320)
     x[3] = 0
     x[4, :16] = torch.tensor([6, 0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5, -0.25, -0.75, -1.25, -1.75, -2.5, -3.5, -5, 0])
-    x[5:21] = torch.randn((16, 320), generator=torch.Generator().manual_seed(0))
     scale = torch.tensor(0.25)  # Row 4 then holds every tie, and the largest blocks saturate.
     expected_codes, expected_groups = comfy_kitchen.quantize_nvfp4(x, scale, pad_16x=True)
     codes, _, groups = triton_backend.quantize(x, InputSpec(NVFP4, (48, 320), Scaling.FIXED, scale.view(1, 1)))
-    # Under a scale of zero, only the sign of zero can differ.
-    alike = from_blocked((groups == expected_groups.view(torch.uint8)) & (groups != 0), 48, 20).repeat_interleave(8, 1)
-    assert alike.any() and torch.equal(codes * alike, expected_codes * alike)
-
-    ours, theirs = (
-        (kitchen_eager.dequantize_nvfp4(a, scale, b.view(E4M3), x.dtype)[:37] - x).view(37, 20, 16).square().sum(2)
-        for a, b in ((codes, groups), (expected_codes, expected_groups))
-    )
-    assert (ours <= theirs * 1.0001).all()
-    assert ours[5:21].sum() < theirs[5:21].sum() * 10**-0.06
+    assert torch.equal(groups, expected_groups.view(torch.uint8))
+    live = from_blocked(groups, 48, 20).repeat_interleave(8, 1) != 0  # Elsewhere only the sign of zero can differ.
+    assert torch.equal(codes * live, expected_codes * live)
 
 
 @pytest.mark.parametrize(
