@@ -37,6 +37,11 @@ def _is_codes(entry: Entry | None) -> bool:
     return entry is not None and entry.dtype.itemsize == 1 and len(entry.shape) >= 2
 
 
+def _is_models_own(name: str) -> bool:
+    """A bare "scale" may be a quantizer's too."""
+    return name != "scale" and bool(_MODEL_KEY.search(name))
+
+
 def _is_unknown_scale(name: str, entry: Entry, beside_codes: bool, entries: dict[str, Entry]) -> bool:
     # A file that was simply cast to FP8 has its own small parameters in FP8 too. No quantizer's scale vector is.
     if _MODEL_KEY.search(name) or (entry.is_fp8 and len(entry.shape) < 2):
@@ -52,7 +57,8 @@ def _is_unknown_codes(name: str, entry: Entry, layer: StoredLayer) -> bool:
     if entry.is_float or entry.dtype.is_complex or entry.dtype in (torch.bool, torch.int64) or entry.numel <= 1:
         return False
     if entry.is_fp8:  # A file that was simply cast to FP8 has its own parameters in FP8, and no scales beside them.
-        scales = (other for key, other in layer.parts.items() if _SCALE_LIKE.search(key) and not other.is_fp8)
+        floats = (key for key, other in layer.parts.items() if not other.is_fp8)
+        scales = (key for key in floats if _SCALE_LIKE.search(key) and not _is_models_own(key))
         return len(entry.shape) >= 2 and ("qdata" in name or (layer.codes is None and any(scales)))
     if _MODEL_INTEGERS.search(name):
         return False
@@ -109,7 +115,7 @@ def _is_strange(name: str, entry: Entry, layer: StoredLayer, quantized: Collecti
     if layer.name not in quantized or not layer.name or name == "bias":
         return False
     # A file that was simply cast to FP8 has its own small parameters in FP8 too.
-    return not entry.is_fp8 and (name == "scale" or not _MODEL_KEY.search(name))
+    return not entry.is_fp8 and not _is_models_own(name)
 
 
 def _report(source: StoredFile, unused: list[str], strange: list[str], unquantized: list[str]) -> None:

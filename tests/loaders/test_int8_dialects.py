@@ -235,6 +235,16 @@ def test_a_models_own_integers_are_no_codes(tmp_path):
     assert assert_reads(path, {f"b.{key}": tensor for key, tensor in own.items()}).producer == "unquantized"
 
 
+@pytest.mark.parametrize(
+    ("matrix", "other"), [("text_projection", "logit_scale"), ("scale_shift_table", "audio_scale_shift_table")]
+)
+def test_a_models_own_fp8_matrix_is_no_codes_beside_its_own_scale(tmp_path, matrix, other):
+    """As in an SDXL checkpoint whose CLIP-G was cast to FP8."""
+    own = {matrix: randn(8, 16).to(torch.float8_e4m3fn), other: randn(1)}
+    state = quantloader.load_state_dict(saved(tmp_path, a={"weight": WEIGHT}, b=own), torch.float32)
+    assert all(torch.equal(state[f"b.{key}"], tensor.float()) for key, tensor in own.items())
+
+
 def test_the_report_names_a_format_as_the_quantize_option_does(tmp_path):
     path = saved(tmp_path, **{"blocks.0.q": {"weight": WEIGHT}})
     report = quantloader.inspect(path, device="cpu", quantize="int8-convrot")
