@@ -23,7 +23,7 @@ from ..files.model_files import ModelFiles
 _AXES = {
     re.compile(r"(^|\.)(x|cap|siglip)_pad_token$"): 2,
     re.compile(r"(^|[._])(blocks\.\d+|head)\.modulation$"): 3,
-    re.compile(r"(^|\.)(img_emb\.emb_pos|positional_encoding|register_tokens)$"): 3,
+    re.compile(r"(^|\.)(img_emb\.emb_pos|pos_embed|positional_encoding|register_tokens)$"): 3,
 }
 _WAN_PATCHES = re.compile(r"(^|[._])patch_embedding\.weight$")
 _PROJECTION = re.compile(r"\.proj_(in|out)\.weight$")

@@ -97,8 +97,8 @@ def test_reshaped_and_other_tensors(tmp_path, type_name, packed):
 def test_shapes_that_ggml_has_changed(tmp_path):
     state = {"patch_embedding.weight": noise(8, 4, 1, 2, 2), "patch_embedding.bias": noise(8)}
     state |= {"x_pad_token": noise(1, 64), "blocks.0.modulation": noise(1, 6, 64), "label_emb.0.0.weight": noise(4, 4)}
-    state |= {"middle_block.1.proj_in.weight": noise(8, 8)}
-    stored = state | {key: state[key][0] for key in ("x_pad_token", "blocks.0.modulation")}
+    state |= {"middle_block.1.proj_in.weight": noise(8, 8), "pos_embed": noise(1, 16, 64)}
+    stored = state | {key: state[key][0] for key in ("x_pad_token", "blocks.0.modulation", "pos_embed")}
     stored["patch_embedding.weight"] = state["patch_embedding.weight"].flatten(0, 1)
     stored["middle_block.1.proj_in.weight"] = state["middle_block.1.proj_in.weight"][:, :, None, None]
     write_gguf(tmp_path / "model.gguf", stored, keys=[], architecture=None)
