@@ -16,7 +16,7 @@ from ..loaders.provenance import PROVENANCE_KEY
 _FOR_LOADING = re.compile(
     r"format|(?:\w+_)?config|(?:model_)?(?:type|version)|(?:\w+_)?downscale_factor|tae_latent_channels|lllite\.\w+"
     r"|sai_model_spec|architecture|implementation|resolution|predict_key|prediction_type|timestep_range|encoder_layer"
-    r"|preprocessor|is_negative_embedding|\w+_dtype"
+    r"|preprocessor|is_negative_embedding|is_512|\w+_dtype"
 )
 _FOR_CREDIT = re.compile(
     r"(?:authors?|creators?|organi[sz]ation|copyright|licen[cs]e|credits?|attribution)(?:[_.]\w+)?"

@@ -47,6 +47,7 @@ def test_only_what_loading_and_credit_need_is_passed_on(tmp_path, out):
         "modelspec.author": "A. Painter",
         "license": "See https://example.org/terms/v2/ and/or LICENSE",
         "modelspec.predict_key": "v",
+        "is_512": "true",  # ComfyUI takes TRELLIS.2's resolution from it.
         "vae_config": '{"scale": "1/8", "ckpt_path": null}',
     }
     private = {
