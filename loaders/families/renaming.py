@@ -13,13 +13,14 @@ from typing import Any
 from ..checkpoint import Checkpoint, KitchenLayerSpec, LayerSpec, Notice, TensorSpec
 from ..errors import CheckpointError, list_briefly
 from ..files.header import ASK_AUTHOR
+from ..files.shards import owns_folder
 from . import FAMILIES
 from .family import Family, part_heights
 from .naming import Config, DiffusersModel, Link, Naming, Translator, modules_of
 from .rows import Cutter, Piece, Spec, join, reshape
 
 SMOOTHING = "pre_quant_scale"
-_CONFIG_FILE = "config.json"
+_CONFIG_FILE, _PIPELINE_FILE = "config.json", "model_index.json"
 
 
 @dataclass(frozen=True)
@@ -262,7 +263,10 @@ def native_names(checkpoint: Checkpoint, read: Callable[[Path], Checkpoint] | No
         return checkpoint
     model, prefix, whole = match.model, match.prefix, checkpoint
     own_folder = checkpoint.path if checkpoint.path.is_dir() else checkpoint.path.parent
-    pipeline, config = own_folder.absolute().parent, _read_config(own_folder / _CONFIG_FILE)
+    pipeline, config = own_folder.absolute().parent, {}
+    # In a folder of many models, such as ComfyUI's, the config may be any one's.
+    if (pipeline / _PIPELINE_FILE).is_file() or owns_folder([stamp.path for stamp in checkpoint.stamps]):
+        config = _read_config(own_folder / _CONFIG_FILE)
     if model.naming == Naming():
         return _with_constants(checkpoint, match, config)
     if model.folder and read is not None and (pipeline / model.folder / _CONFIG_FILE).is_file():
@@ -270,7 +274,7 @@ def native_names(checkpoint: Checkpoint, read: Callable[[Path], Checkpoint] | No
         for folder in (pipeline / model.folder, own_folder):
             config |= _read_config(folder / _CONFIG_FILE, required=True)
     if config:
-        config["pipeline"] = _read_config(pipeline / "model_index.json").get("_class_name")
+        config["pipeline"] = _read_config(pipeline / _PIPELINE_FILE).get("_class_name")
 
     keys = specs_of(whole)
     naming = model.naming_for(modules_of(key.removeprefix(prefix) for key in keys if key.startswith(prefix)))

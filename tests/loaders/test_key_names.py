@@ -143,3 +143,17 @@ def test_load_model_gives_diffusers_its_own_names_back(tmp_path, name):
     convert(tmp_path / "diffusers.safetensors", tmp_path / "original.safetensors", format=AS_IS)
     assert "load under diffusers' names" in load_model(model, tmp_path / "original.safetensors").evidence[-1]
     torch.testing.assert_close(model.state_dict(), state, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("name", "shares_folder", "is_its_config"),
+    [("diffusion_pytorch_model", True, True), ("qwen_edit", False, True), ("qwen_edit", True, False)],
+)
+def test_a_config_in_a_shared_folder_does_not_change_another_model(tmp_path, name, shares_folder, is_its_config):
+    layers = ("proj_out", "transformer_blocks.0.img_mlp.net.2", "transformer_blocks.0.img_mod.1")
+    state = {f"{layer}.weight": torch.ones(8, 8) for layer in layers} | {"txt_norm.weight": torch.ones(8)}
+    for each in (name, "other")[: 1 + shares_folder]:
+        save_file(state, tmp_path / f"{each}.safetensors")
+    (tmp_path / "config.json").write_text('{"_class_name": "QwenImageTransformer2DModel", "zero_cond_t": true}')
+    checkpoint = native_names(read_checkpoint(tmp_path / f"{name}.safetensors"))
+    assert ("__index_timestep_zero__" in checkpoint.tensors) == is_its_config
