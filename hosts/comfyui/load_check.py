@@ -18,6 +18,7 @@ from .lazy_weights import LazyWeight
 
 _BLOCK_NUMBER = re.compile(r"\.(\d+)\.")
 _ENCODER_BLOCK = re.compile(r"(block|layer)s?\.\d+\.")
+_VISION_TOWER = re.compile(r"(^|\.)(vision_model|visual)\.")
 _MODEL_PREFIX = "model.diffusion_model."
 # Published files hold these, and ComfyUI's own loader runs those files without them.
 _NEVER_RUN = re.compile(r"(^|\.)(fps_embedding|fps_projection|norm_final|(video|audio)_embeddings_connector)\.")
@@ -74,7 +75,9 @@ def _layers_without_weights(model: torch.nn.Module) -> dict[str, torch.nn.Module
 def _has_scales(weight: LazyWeight) -> bool:
     """A weight that was simply cast to FP8 declares nothing, and is treated like any float tensor."""
     stored = weight.stored
-    return not isinstance(stored, PackedWeight) or stored.block_scale is not None or not bool((stored.scale == 1).all())
+    if not isinstance(stored, PackedWeight) or stored.block_scale is not None or stored.scheme.format.gguf:
+        return True
+    return not bool((stored.scale == 1).all())
 
 
 def _lost_layer(lost: list[LazyWeight]) -> CheckpointError:
@@ -132,7 +135,7 @@ def check_diffusion_model(
     return notices
 
 
-def check_text_encoder(model: torch.nn.Module, weights: list[LazyWeight]) -> list[str]:
+def check_text_encoder(path: str, model: torch.nn.Module, weights: list[LazyWeight]) -> list[str]:
     """Raises for a layer that is lost or not whole. Gives the quantized layers of parts that ComfyUI does not build.
 
     Those are usual: a decoder, a vision tower, an `lm_head`, a second copy of the embedding.
@@ -141,7 +144,11 @@ def check_text_encoder(model: torch.nn.Module, weights: list[LazyWeight]) -> lis
     _check_beside_codes(weights, unexpected)
     unused = [each for each in weights if not each.uses]
     blocks = {_block_of(f"{each.layer}.") for each in weights if each.uses} - {None}
-    empty = {(name.rpartition(".")[2], layer.weight.shape) for name, layer in _layers_without_weights(model).items()}
+    idle = _layers_without_weights(model)
+    # Text needs no vision tower, so a file may lack it, or hold it under a name that ComfyUI does not read.
+    for name in [name for name in idle if _VISION_TOWER.search(name)]:
+        idle.pop(name).register_forward_pre_hook(partial(_refuse_call, path, name))
+    empty = {(name.rpartition(".")[2], layer.weight.shape) for name, layer in idle.items()}
     empty = {each for each in empty if each[0] != "text_projection"}  # ComfyUI drops that of SDXL's CLIP-L.
     lost = [
         each

@@ -84,7 +84,7 @@ def _check_load(files: Sequence[_File], model: Any, is_all_in_one: bool) -> list
     if is_encoder:
         if is_all_in_one:
             weights = [each for each in weights if each.layer.startswith(_ENCODER_PREFIXES)]
-        if unused := load_check.check_text_encoder(model, weights):
+        if unused := load_check.check_text_encoder(path, model, weights):
             first.checkpoint.evidence.append(f"{list_briefly(unused)}: no part of the text encoder, so not loaded.")
         return []
     weights = [each for each in weights if each.layer.startswith(first.model_prefix)]

@@ -13,6 +13,7 @@ from quantloader.hosts.model_reports import latest_report
 from quantloader.loaders.options import Options
 from support import models, reference
 from support.diffusers_names import to_diffusers
+from support.gguf_files import write_gguf
 from support.integer_layers import HOST_WRITERS
 from support.native import load, sample
 from support.probe_nodes.tiny_encoders import build_tiny
@@ -44,6 +45,13 @@ def test_a_quantized_layer_that_the_model_has_no_place_for(saved, writer, prefix
     stored, _ = quantize_state(state | {f"{name}.weight": torch.randn(16, 16)}, [writer], [*block_layers(state), name])
     with pytest.raises(CheckpointError, match=rf"q\.safetensors, layer {prefix}{name}: .*no place for it"):
         load(saved({prefix + key: value for key, value in stored.items()}))
+
+
+def test_a_gguf_layer_that_the_model_has_no_place_for(tmp_path):
+    state = models.wan(blocks=1) | {"blocks.0.cam_encoder.weight": torch.randn(32, 32)}
+    write_gguf(tmp_path / "q.gguf", state, ["Q8_0"], keys=["blocks.0.ffn.0.weight", "blocks.0.cam_encoder.weight"])
+    with pytest.raises(CheckpointError, match=r"layer blocks\.0\.cam_encoder: .*no place for it"):
+        load(tmp_path / "q.gguf")
 
 
 @each_kind

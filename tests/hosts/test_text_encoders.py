@@ -354,17 +354,38 @@ def test_four_encoders_on_the_node(model_folders, tiny_encoders, clip_g, monkeyp
     assert formats["fp8-tensor"] == 3 * 7 + 1  # With the embedding.
 
 
-def test_gemma_with_the_end_of_its_encoder_in_an_fp8_ltx_checkpoint(model_folders, tiny_encoders, monkeypatch, umt5):
+@pytest.fixture
+def gemma(tiny_encoders, monkeypatch, umt5):
     config = {"vocab_size": 128, "hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 1}
     config |= {"num_key_value_heads": 1}
     vision = llama.GEMMA3_VISION_CONFIG | {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
     monkeypatch.setattr(llama.Gemma3_12B_Config, "vision_config", vision)
     monkeypatch.setitem(CONFIGS, "_model_config", config)
     built = llama.Gemma3_12B(config, torch.float32, "cpu", comfy.ops.manual_cast).state_dict()
-    gemma = {key: torch.randn(value.shape) / 8 for key, value in built.items()}
+    state = {key: torch.randn(value.shape) / 8 for key, value in built.items()}
+    return state | {"spiece_model": umt5[1]["spiece_model"]}
+
+
+def test_a_vision_tower_under_another_name_stops_only_a_run_that_needs_it(model_folders, gemma):
+    state = {key.replace("vision_model.", "vision_tower.vision_model."): value for key, value in gemma.items()}
+    layers = [key.removesuffix(".weight") for key in state if key.endswith("q_proj.weight")]
+    quantized, twin = quantize_state(state, [reference.comfy_fp8], layers)
+    projection = {"text_embedding_projection.aggregate_embed.weight": torch.randn(32, 16 * 49) / 28}
+    paths = saved(model_folders / "text_encoders", ours=quantized, twin=twin, projection=projection)
+    ours = load_text_encoder([paths[0], paths[2]], "ltxv", False, Options("exact"))
+    stock = comfy.sd.load_clip(paths[1:], clip_type=comfy.sd.CLIPType.LTXV)
+    tokens = {"gemma3_12b": [[(token, 1.0) for token in (2, 5, 7, 3)]]}
+    assert relative_error(ours.encode_from_tokens(tokens), stock.encode_from_tokens(tokens)) < 1e-4
+    with pytest.raises(CheckpointError, match=r"layer .*vision_model.*: The model runs this layer"):
+        ours.cond_stage_model.gemma3_12b.transformer.preprocess_embed(
+            {"type": "image", "data": torch.rand(1, 8, 8, 3)}, "cpu"
+        )
+
+
+def test_gemma_with_the_end_of_its_encoder_in_an_fp8_ltx_checkpoint(model_folders, gemma):
     projection = {"text_embedding_projection.aggregate_embed.weight": torch.randn(32, 16 * 49) / 28}
     model = {f"model.diffusion_model.{key}": value for key, value in quantize_state(models.wan())[0].items()}
-    paths = saved(model_folders / "text_encoders", gemma=gemma | {"spiece_model": umt5[1]["spiece_model"]})
+    paths = saved(model_folders / "text_encoders", gemma=gemma)
     paths += saved(model_folders / "checkpoints", ltx=model | projection)
 
     inputs = {"clip_name": "gemma.safetensors", "type": "ltxv", "ckpt_name": "ltx.safetensors"}
