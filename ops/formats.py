@@ -67,7 +67,7 @@ class Format:
 
     name: str
     codes: str  # What the quantizer writes. A file may hold any key of `comfy_labels`.
-    quantizer: str  # "module.function" in `ops/quantizers`, imported on first use.
+    quantizer: str  # "module.function" in `ops/quantize`, imported on first use.
     variants: dict[str, Shape]  # The names that users see, each with the block that shares one float32 scale.
     comfy_labels: dict[str, str]  # ComfyUI's name for the per-tensor variant, by type of code.
     kitchen_layout: str  # The comfy-kitchen layout that holds the same bytes.
