@@ -135,7 +135,8 @@ class Editor:
         self.js("app.extensionManager.workflow.activeWorkflow.changeTracker.captureCanvasState()")
 
     def toggle_bypass(self, id):
-        self.page.mouse.click(*self._point(id, -15))
+        if not self.js("return id in app.canvas.selected_nodes", id=id):  # A second click would edit its title.
+            self.page.mouse.click(*self._point(id, -15))
         self.page.keyboard.press("Control+b")
 
     @contextlib.contextmanager

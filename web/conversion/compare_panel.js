@@ -59,12 +59,13 @@ function comparison({ summary: [mean, ...rest], psnr, pictures, amplify, latents
 }
 
 class ComparePanel extends RunPanel {
-  wiring() {
-    return [super.wiring(), inputsChanged(this.data?.run)];
+  update(force) {
+    const { run, facts } = this.data ?? {};
+    return super.update(force || inputsChanged(run) !== facts?.inputsChanged);
   }
 
   async facts(_, run) {
-    return { links: super.wiring(), inputsChanged: inputsChanged(run) };
+    return { links: this.wiring(), inputsChanged: inputsChanged(run) };
   }
 
   draw({ run, facts, isOutdated }) {
