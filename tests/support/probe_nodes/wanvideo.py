@@ -34,7 +34,7 @@ class _EveryTime:
 
 
 @cache
-def _skip_imports_in_collections():
+def _skip_imports_in_collections(hundreds_of_modules):
     """The wrapper collects garbage several times a run, which would take most of each test's time."""
     gc.freeze()
 
@@ -50,7 +50,7 @@ class ProbeWanValue:
         return {"required": {"value": ("STRING", {})}}
 
     def make(self, value):
-        _skip_imports_in_collections()
+        _skip_imports_in_collections(len(sys.modules) // 100)  # Again after a compiler or Triton has been imported.
         generator = torch.Generator().manual_seed(0)
 
         def tensors(entry):
