@@ -15,7 +15,7 @@ from support.reference import relative_error
 
 CASES = sorted({(kernel_id, scheme.variant) for kernel_id, (_, schemes) in SERVED.items() for scheme in schemes})
 # In dB from the exact result, on Gaussian data. All the others round only the input, to FP8.
-DECIBELS = {"nvfp4": 20.4, "int8": 38.5}
+DECIBELS = {"nvfp4": 20.4, "int8": 39.0}
 EXPANDED_DECIBELS = {"fp8-block": 28.5, "fp8-tile": 28.5, "mxfp8": 31.5, "nvfp4": 30.0}
 
 

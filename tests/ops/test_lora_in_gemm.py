@@ -74,7 +74,7 @@ def test_every_kernel_takes_a_lora_in(kernel_id, backend, kernel_calls, ways):
         ("int8", "kitchen", "fp8-tensor", torch.bfloat16),
         ("int8", "kitchen", "nvfp4", torch.float16),
         pytest.param("int8", "triton", "fp8-tensor", torch.float16, marks=pytest.mark.release),
-        ("nvfp4", "triton", "nvfp4", torch.float16),
+        pytest.param("nvfp4", "triton", "nvfp4", torch.float16, marks=pytest.mark.release),
         pytest.param("mxfp8", "triton", "mxfp8", torch.bfloat16, marks=pytest.mark.release),
         ("fp8-scaled", "triton", "fp8-tensor", torch.float16),
         pytest.param("expanded", "triton", "nvfp4", torch.bfloat16, marks=pytest.mark.release),
