@@ -35,7 +35,8 @@ def test_kernels_compile(arguments, run_python):
     assert report["recompiled"] == 0, "a new token count compiled a kernel"
 
     for kernel in report["kernels"]:
-        assert kernel["spills"] == 0, kernel
+        # For sm_120, ptxas may spill two registers to stop at 128, with which two programs fit a multiprocessor.
+        assert kernel["spills"] <= (8 if (arguments, kernel["registers"]) == ("sm_120", 128) else 0), kernel
         assert kernel["shared"] <= shared, kernel
         if kernel["has_lora"]:
             assert kernel["instructions"], kernel

@@ -11,12 +11,10 @@ pytest.importorskip("triton", minversion="3.6")
 SHARED_BYTES = 99 << 10
 PROGRAM = """
 import json, sys, torch
-from quantloader.ops.kernels import triton_backend
 from quantloader.ops.formats import GGUF_FORMATS
 from quantloader.ops.scheme import Scheme
 from support.offline_compiler import SHAPE, compile_for, usage
 
-triton_backend.fold_gains = lambda *_: True  # It would judge a weight that no kernel has written.
 target, *names = sys.argv[1:]
 layers = [(Scheme(GGUF_FORMATS[name].name, "blocks", SHAPE), torch.bfloat16, 64) for name in names]
 (compiled,) = compile_for(target, [300], layers)

@@ -22,7 +22,7 @@ from triton.runtime import JITFunction, driver
 
 from quantloader.ops import devices
 from quantloader.ops.formats import PER_CHANNEL
-from quantloader.ops.kernels import int8
+from quantloader.ops.kernels import int8, triton_backend
 from quantloader.ops.kernels.backend import Int8Weight
 from quantloader.ops.kernels.call import Call
 from quantloader.ops.kernels.triton_backend import BACKEND
@@ -71,11 +71,12 @@ def compile_for(architecture, token_counts, layers=LAYERS):
             seen.append(compiled)
             found[-1].append((compiled, kwargs))
 
-    # No kernel runs, so the vendor GEMMs see garbage and must not judge it.
+    # No kernel runs, so the vendor GEMMs and the test of a LoRA's fit see garbage, and must not judge it.
     with (
         emulate(gpu, triton=False),
         mock.patch.object(JITFunction, "run", compile_only),
         mock.patch("support.cuda_rules.require"),
+        mock.patch.object(triton_backend, "fold_gains", lambda *_: True),
     ):
         gpu = devices.identify(torch.device("cpu"))
         for tokens in token_counts:
