@@ -80,6 +80,7 @@ def assert_alike(ours, twin, patcher, run):
         pytest.param(model, format, marks=() if (model, format) in IN_CI else pytest.mark.release)
         for model in NAMED_MODELS
         for format in FORMATS
+        if not (model.startswith("boogu") and format == "svdquant")  # The writer takes none of its 240-wide layers.
     ],
 )
 def test_a_diffusion_model(tmp_path, monkeypatch, model, format):

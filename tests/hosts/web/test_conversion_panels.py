@@ -345,6 +345,7 @@ def test_compare_shows_the_difference_and_a_plot_and_forgets_them_on_a_failure(e
     editor.connect(add_frames(editor, 0, 0, 0), 0, compare, "reference")
     editor.connect(add_frames(editor, 0, 0x101010, 0x010101), 0, compare, "images")
     expect(editor.panel).to_contain_text("after a run")
+    editor.page.mouse.move(0, 0)  # An earlier test may have left the pointer where the plot will be.
     editor.queue()
     expect(editor.panel).to_contain_text("Frame 1: 24.05 dB")  # 20 log10(255 / 16)
     reload()
