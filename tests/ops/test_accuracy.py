@@ -56,28 +56,29 @@ def dead_columns(original, x):
 
 @pytest.mark.parametrize("distort", [loud_inputs_on_small_weights, one_value_dominates, dead_columns])
 @pytest.mark.parametrize(
-    ("gpu", "options", "formats"),
+    ("gpu", "options", "kernels"),
     [
-        (RTX_30, {"triton": True}, ["fp8-tensor", "nvfp4"]),
-        (RTX_40, {"windows": True}, ["fp8-tensor", "fp8-block", "mxfp8", "nvfp4"]),
-        (RTX_50, {"kitchen_cuda": False}, ["fp8-tensor", "mxfp8"]),
-        (H100, {}, ["fp8-tensor", "mxfp8", "nvfp4"]),
-        (B200, {}, ["fp8-tensor", "mxfp8"]),
+        (RTX_30, {"triton": True}, dict.fromkeys(["fp8-tensor", "nvfp4"], "int8")),
+        (RTX_40, {"windows": True}, dict.fromkeys(["fp8-tensor", "fp8-block", "mxfp8", "nvfp4"], "int8")),
+        (RTX_50, {"kitchen_cuda": False}, {"fp8-tensor": "fp8-mx", "mxfp8": "mxfp8"}),
+        (H100, {}, {"fp8-tensor": "fp8-rowwise", "mxfp8": "expanded-rowwise", "nvfp4": "exact"}),
+        (B200, {}, {"fp8-tensor": "fp8-scaled", "mxfp8": "mxfp8"}),
     ],
 )
-def test_the_default_kernel_keeps_to_the_noise_limit(gpu, options, formats, distort):
+def test_the_default_kernel_keeps_to_the_noise_limit(gpu, options, kernels, distort, kernel_calls):
     original, x = gaussian_layer()
     distort(original, x)
     x = x.bfloat16()
     scale = x.float().abs().amax(1, keepdim=True) / 448
     in_fp8 = (x / scale).to(torch.float8_e4m3fn).double() * scale
     with emulate(gpu, length_limits=(2, 4), **{"triton": False} | options):
-        for format in formats:
+        for format, kernel in kernels.items():
             weight = quantize(original, format, search=False)
             weight.input_scale = torch.tensor(0.01)
             values = decode(weight, torch.float32).double().t()
             limit = min(35, decibels(in_fp8 @ values, x.double() @ values) - 1)
             assert decibels(packed_linear(x, weight, None), x.double() @ values) >= limit, format
+            assert kernel_calls() == {kernel: 1}, format
 
 
 def test_only_uneven_columns_are_balanced_and_by_factors_that_any_input_can_hold():

@@ -73,11 +73,12 @@ def test_triton_writes_the_rotated_codes_that_kitchen_would(scheme):
 
 
 @each_backend
-def test_no_row_of_the_int8_weight_comes_out_too_large_or_small(triton):
+def test_no_row_of_the_int8_weight_comes_out_too_large_or_small(triton, kernel_calls):
     weight, x = wrap(quantize(randn(64, 4096, seed=0) * 1e-5, "nvfp4"), torch.float32), randn(2048, 4096, seed=1)
     with rtx_30(triton):
         y, expected = linear(x, weight, None), x @ weight.dequantize().t()
     assert ((y * expected).sum(0) / expected.square().sum(0) - 1).abs().max() < 0.0015
+    assert kernel_calls() == {"int8": 1}
 
 
 @each_backend
