@@ -63,19 +63,16 @@ def _planned_report(node: str, paths: list[str], options: Options, on_cpu: bool)
     from ..hosts.model_reports import with_precise_steps
     from ..hosts.wanvideo.loading import check_wan_model
 
-    checks = {
-        TEXT_ENCODER: file_kinds.check_text_encoder,
-        CHECKPOINT: file_kinds.check_all_in_one,
-        WAN_MODEL: check_wan_model,
-    }
     checkpoints = [read_file(path, options) for path in paths]
-    for checkpoint in checkpoints:
-        checks.get(node, file_kinds.check_diffusion_model)(checkpoint)
     if node != TEXT_ENCODER:
+        checks = {CHECKPOINT: file_kinds.check_all_in_one, WAN_MODEL: check_wan_model}
+        checks.get(node, file_kinds.check_diffusion_model)(checkpoints[0])
         return with_precise_steps(_report_of(checkpoints[0], options), options)
+    doubts = file_kinds.check_text_encoders(checkpoints)
     device = torch.device("cpu") if on_cpu else text_encoder_device()
     reports = [_report_of(encoder_part(checkpoint), options, device) for checkpoint in checkpoints]
-    return reduce(lambda one, other: one.joined(other), reports)
+    report = reduce(lambda one, other: one.joined(other), reports)
+    return replace(report, warnings=[*doubts, *report.warnings])
 
 
 def _public(report: Report) -> dict[str, Any]:

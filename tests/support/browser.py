@@ -148,6 +148,26 @@ class Editor:
         self.page.wait_for_timeout(1000)  # For the events of what happened meanwhile.
         self.command("Workspace.PreviousOpenedWorkflow")
 
+    def save_as(self, name):
+        self.js("app.extensionManager.command.execute('Comfy.SaveWorkflowAs')")
+        self.page.get_by_role("dialog").locator("input").fill(name)
+        self.page.keyboard.press("Enter")
+        is_saved = """(name) => {
+            const { filename, isPersisted, isModified } = app.extensionManager.workflow.activeWorkflow;
+            return filename === name && isPersisted && !isModified;
+        }"""
+        self.page.wait_for_function(is_saved, arg=name)
+
+    def reopen(self, name):
+        """Closes the saved workflow's tab, and opens it from the sidebar."""
+        self.command("Workspace.CloseWorkflow")
+        self.command("Workspace.ToggleSidebarTab.workflows")
+        self.page.locator(".comfyui-workflows-browse").get_by_text(name).click()
+        self.page.wait_for_function(
+            "(name) => app.extensionManager.workflow.activeWorkflow.filename === name", arg=name
+        )
+        self.command("Workspace.ToggleSidebarTab.workflows")
+
     def fail(self, match):
         with pytest.raises(PromptFailed, match=match):
             self.queue()

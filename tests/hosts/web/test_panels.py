@@ -88,6 +88,14 @@ def test_a_file_that_is_no_diffusion_model_is_red_before_a_run(editor):
     expect(editor.panel.locator(".ql-error .ql-remedy")).to_have_count(6)
 
 
+def test_a_file_that_is_no_text_encoder_is_red_before_a_run(editor):
+    vae = editor.server.add_model("web-vae.safetensors", {"conv_in.weight": torch.ones(8, 4, 3, 3)}, "text_encoders")
+    loader = editor.add("QuantLoaderTextEncoder", clip_name=MIXED)
+    expect(editor.panel).to_contain_text("Preview")
+    editor.set(loader, "clip_name2", vae)
+    expect(editor.panel.locator(".ql-error")).to_contain_text(f"{vae}: It is not a text encoder.Pick")
+
+
 def test_each_value_of_quantize_and_activations_is_explained(editor):
     loader = editor.add("QuantLoaderModel", unet_name=FLOAT)
     inputs = editor.js("return node(id).constructor.nodeData.input.optional", id=loader)
@@ -192,11 +200,11 @@ def test_a_bad_file_shows_its_remedy(editor, name, cause, remedy):
 
 
 def test_warnings_and_fallbacks_show_with_their_remedies(editor):
-    def on_a_gpu_without_triton(route):
-        answer = route.fetch().json()
+    def on_a_gpu_without_triton(request):
+        answer = request.fetch().json()
         answer["report"]["groups"][0] |= {"fallback": True, "reason": "Triton is missing", "remedy": "Install it."}
         answer["report"]["warnings"] = [{"message": f"Fault {n}.", "remedy": f"Remedy {n}."} for n in range(5)]
-        route.fulfill(json=answer)
+        request.fulfill(json=answer)
 
     editor.page.route("**/quantloader/report", on_a_gpu_without_triton, times=1)
     editor.add("QuantLoaderModel", unet_name=MIXED)
@@ -227,10 +235,7 @@ def test_the_panel_adds_nothing_to_the_workflow_and_comes_back_with_it(editor):
     ]
 
     name = f"panel-{'vue' if editor.vue else 'classic'}"
-    editor.js("app.extensionManager.command.execute('Comfy.SaveWorkflowAs')")
-    editor.page.get_by_role("dialog").locator("input").fill(name)
-    with editor.page.expect_response(lambda response: name in response.url and response.request.method == "POST"):
-        editor.page.keyboard.press("Enter")
+    editor.save_as(name)
     editor.load()
     editor.load(editor.server.request(f"/userdata/workflows%2F{name}.json"))
     expect(editor.panel).to_contain_text("nvfp4")
