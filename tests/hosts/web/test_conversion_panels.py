@@ -62,14 +62,18 @@ def click(editor, label):
 
 
 @pytest.fixture(params=["reopened", pytest.param("reloaded", marks=pytest.mark.release)])
-def reload(request, editor):
+def reload(request, editor, name):
     """Both give the workflow new nodes. A new page takes long."""
 
     def load_again():
-        workflow = editor.saved()
-        if request.param == "reloaded":
+        if request.param == "reopened":
+            editor.notice_changes()
+            editor.save_as(name)
+            editor.reopen(name)
+        else:
+            workflow = editor.saved()
             editor.open()
-        editor.load(workflow)
+            editor.load(workflow)
 
     return load_again
 
@@ -272,6 +276,19 @@ def test_convert_shows_its_present_state_even_after_a_reload(editor, name, reloa
     written(editor, f"{name}-small").unlink()
     editor.refresh_lists()
     expect(editor.panel).to_contain_text("is no longer there")
+
+
+def test_a_copy_of_a_workflow_has_no_result_of_its_own_and_leaves_the_originals(editor, name):
+    add_convert(editor, add_model(editor, name))
+    editor.notice_changes()
+    editor.queue()
+    expect(editor.panel).to_contain_text("Wrote")
+    editor.command("Comfy.DuplicateWorkflow")
+    expect(editor.panel).to_contain_text(f"{name}_nvfp4.safetensors is already in the output folder")
+    editor.queue()
+    expect(editor.panel).to_contain_text("already made from the same inputs")
+    editor.command("Workspace.PreviousOpenedWorkflow")
+    expect(editor.panel).to_contain_text("Wrote")
 
 
 def test_a_cancelled_conversion_leaves_no_progress_behind(editor, name):
