@@ -10,14 +10,14 @@ from comfy_api.latest import io
 
 from ..hosts.comfyui.devices import model_device
 from ..loaders.options import CHOICES, Options
-from ..loaders.quantize_formats import FORMAT_NOTES
+from ..loaders.quantize_formats import FORMAT_NOTES, W6A8
 
 CATEGORY = "quantloader"
 FORMAT_ALIASES = ("INT8", "W4A8", "MXFP8")  # For the node search: formats that the nodes' names leave out.
 
 _ACTIVATION_NOTES = {
     "auto": "The right choice on every GPU: fast, and as close as the kernel allows. No value changes the size.",
-    "per-token": "A scale for each token. The closest picture, and what auto picks where it can.",
+    "per-token": "A scale for each token, as auto has. Only NVFP4 on an RTX 50 differs, and is a little slower.",
     "per-tensor": "One scale for a whole input. Coarser, and it rules out the INT8 kernel, so it is often slower.",
     "static": "The file's fixed scale, as in ComfyUI's own loader. It can clip strong signals, and rules out INT8.",
 }
@@ -28,17 +28,24 @@ def format_tooltip(formats: Iterable[str]) -> str:
 
 
 def format_advice() -> str:
-    """Which format to pick on the GPU that ComfyUI uses."""
+    """Which format to pick on the GPU that ComfyUI uses, of those that run fast with what is installed."""
+    from ..loaders.quantize.integer import kitchen_runs
     from ..ops.devices import identify, indexed
 
     gpu = identify(indexed(model_device()))
+    has_fast_int8 = gpu.capability[0] in (8, 12) and gpu.kitchen_cuda  # As for the table's `int8` kernel.
+    if not (has_fast_int8 or gpu.family):
+        return f"On {gpu.name}, quantizing mainly saves memory: pick fp8-tensor, or nvfp4 if memory is short."
+    closest = "int8-convrot" if has_fast_int8 else "fp8-tensor"
     if gpu.family.startswith("blackwell"):
-        return f"On this {gpu.name}, pick int8-convrot if it fits, or nvfp4 for the most speed."
-    if gpu.family in ("hopper", "amd"):
-        return f"On this {gpu.name}, pick fp8-tensor, or nvfp4 if memory is short."
-    if gpu.capability >= (8, 0):
-        return f"On this {gpu.name}, pick int8-convrot if it fits, or else w6a8 or w4a8."
-    return f"On {gpu.name}, quantizing mainly saves memory: pick fp8-tensor, or nvfp4 if memory is short."
+        smaller = "nvfp4 for the most speed"
+    elif not has_fast_int8:
+        smaller = "else nvfp4, which is slower"
+    elif kitchen_runs(W6A8):
+        smaller = "else w6a8 or w4a8"
+    else:
+        smaller = "else w4a8"
+    return f"On this {gpu.name}, pick {closest} if it fits, or {smaller}."
 
 
 def option_notes(options: Options) -> list[str]:
