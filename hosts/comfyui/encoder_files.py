@@ -10,6 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
+import comfy.sd
 import folder_paths
 import safetensors
 import torch
@@ -39,6 +40,7 @@ _UMT5_NAMES = {
 _WAN_UMT5_KEY = "blocks.1.pos_embedding.embedding.weight"
 _UMT5_KEY = "encoder.block.1.layer.0.SelfAttention.relative_attention_bias.weight"  # T5 has it in block 0 alone.
 _TOKENIZER_KEY, _TOKENIZER_FILE = "spiece_model", "spiece.model"
+_KEYS_AND_VALUES = ("k_proj", "k_norm", "v_proj")
 _SAMPLE_VALUES = 16
 
 
@@ -106,11 +108,23 @@ def as_comfyui_names(path: str, state: dict[str, Any]) -> dict[str, Any]:
         state = {_umt5_key(key): value for key, value in state.items()}
     if _UMT5_KEY not in state or _TOKENIZER_KEY in state:
         return state
+    if comfy.sd.detect_te_model(state) is comfy.sd.TEModel.T5_XL:  # AuraFlow's, whose tokenizer ComfyUI has.
+        return state
     tokenizer = next(filter(_is_tokenizer, _umt5_tokenizers(Path(os.path.abspath(path)))), None)
     if tokenizer is None:
         remedy = f"Put {_TOKENIZER_FILE} from google/umt5-xxl beside it, or use ComfyUI's repackaged umt5_xxl file."
         raise CheckpointError(path, "It is a umT5 without its tokenizer, and none was found.", remedy)
     return state | {_TOKENIZER_KEY: tokenizer}
+
+
+def idle_keys(model: torch.nn.Module) -> set[str]:
+    """Weights that a file may lack. Gemma 4's last blocks use earlier blocks' keys and values, but are built whole."""
+    keys = set()
+    for name, module in model.named_modules():
+        if shared := getattr(getattr(module, "config", None), "num_kv_shared_layers", 0):
+            blocks = range(len(getattr(module, "layers", ())))[-shared:]
+            keys |= {f"{name}.layers.{index}.self_attn.{part}.weight" for index in blocks for part in _KEYS_AND_VALUES}
+    return keys
 
 
 def _stored_matrix(tensor: Any) -> torch.Tensor | None:
