@@ -39,6 +39,7 @@ _UMT5_NAMES = {
 }
 _WAN_UMT5_KEY = "blocks.1.pos_embedding.embedding.weight"
 _UMT5_KEY = "encoder.block.1.layer.0.SelfAttention.relative_attention_bias.weight"  # T5 has it in block 0 alone.
+_T5_TABLE, _T5_TIED_TABLE = "shared.weight", "encoder.embed_tokens.weight"
 _TOKENIZER_KEY, _TOKENIZER_FILE = "spiece_model", "spiece.model"
 _KEYS_AND_VALUES = ("k_proj", "k_norm", "v_proj")
 _SAMPLE_VALUES = 16
@@ -103,7 +104,9 @@ def _is_tokenizer(data: torch.Tensor) -> bool:
 
 
 def as_comfyui_names(path: str, state: dict[str, Any]) -> dict[str, Any]:
-    """Wan's original umT5 as ComfyUI's repackaged one. Any other state dict is returned as it is."""
+    """A T5 as ComfyUI's repackaged ones are. Any other state dict is returned as it is."""
+    if _T5_TABLE not in state and _T5_TIED_TABLE in state:  # A writer keeps just one of two tied tensors.
+        state = {_T5_TABLE if key == _T5_TIED_TABLE else key: value for key, value in state.items()}
     if is_wans_umt5(state):
         state = {_umt5_key(key): value for key, value in state.items()}
     if _UMT5_KEY not in state or _TOKENIZER_KEY in state:

@@ -181,8 +181,10 @@ def _decodes_rows(weight: LazyWeight) -> bool:
 def _embedding_class(stock: type, options: Options, disabled: frozenset[str]) -> type:
     class Embedding(stock):  # type: ignore[valid-type,misc]
         weight: Any
+        is_missing: bool
 
         def _load_from_state_dict(self, state_dict: StateDict, prefix: str, *args: Any) -> None:
+            self.is_missing = getattr(self, "is_missing", True) and f"{prefix}weight" not in state_dict
             self.built_shape, self.options = (self.num_embeddings, self.embedding_dim), options
             weight = _find_packed(state_dict, prefix)
             if weight is not None and _decodes_rows(weight) and self.max_norm is None:
