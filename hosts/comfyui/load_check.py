@@ -6,23 +6,23 @@ ComfyUI only logs a tensor that it has no place for, and runs on empty memory wh
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from functools import partial
+from typing import Any
 
 import torch
 
 from ...loaders.checkpoint import Notice
 from ...loaders.errors import CheckpointError, list_briefly
-from ...ops.packed import PackedWeight
+from ..leftovers import Leftover, check_leftovers, is_never_run, left_out_notices, no_place_error
 from .lazy_weights import LazyWeight
+from .pruned_blocks import PLACEHOLDER
 
 _BLOCK_NUMBER = re.compile(r"\.(\d+)\.")
 _ENCODER_BLOCK = re.compile(r"(block|layer)s?\.\d+\.")
 _VISION_TOWER = re.compile(r"(^|\.)(vision_model|visual)\.")
 _MODEL_PREFIX = "model.diffusion_model."
-# Published files hold these, and ComfyUI's own loader runs those files without them.
-_NEVER_RUN = re.compile(r"(^|\.)(fps_embedding|fps_projection|norm_final|(video|audio)_embeddings_connector)\.")
-_NO_PLACE = "Update ComfyUI, or use a version of the model that was made for it."
+_HOST = "ComfyUI"
 
 
 def _endings(key: str) -> list[str]:
@@ -72,18 +72,59 @@ def _layers_without_weights(model: torch.nn.Module) -> dict[str, torch.nn.Module
     return {name: layer for name, layer in model.named_modules() if getattr(layer, "is_missing", False)}
 
 
-def _has_scales(weight: LazyWeight) -> bool:
-    """A weight that was simply cast to FP8 declares nothing, and is treated like any float tensor."""
-    stored = weight.stored
-    if not isinstance(stored, PackedWeight) or stored.block_scale is not None or stored.scheme.format.gguf:
-        return True
-    return not bool((stored.scale == 1).all())
+def _stored_weights(weights: Iterable[LazyWeight]) -> list[Leftover]:
+    return [Leftover(each.path, f"{each.layer}.weight") for each in weights]
 
 
-def _lost_layer(lost: list[LazyWeight]) -> CheckpointError:
-    others = f" The same holds for {len(lost) - 1} more." if len(lost) > 1 else ""
-    cause = f"It is quantized in the file, but the model that ComfyUI built has no place for it.{others}"
-    return CheckpointError(lost[0].path, cause, _NO_PLACE, lost[0].layer)
+def _refuse_call(path: str, name: str, lacks: str, *_: object) -> None:
+    cause = f"The model runs this layer, but the file has no {lacks} for it."
+    raise CheckpointError(path, cause, "Check that the file is a whole model.", name or None)
+
+
+def _guard_missing(path: str, model: torch.nn.Module, missing: Iterable[str]) -> list[Notice]:
+    """Some models build parts that they never run, so a part that the file lacks fails only once it is called."""
+    parameters = dict(model.named_parameters())
+    keys = [key for key in missing if key in parameters] + [f"{name}.weight" for name in _layers_without_weights(model)]
+    keys = sorted(set(keys), key=lambda key: (not key.endswith(".weight"), key))
+    for key in keys:
+        name, _, attribute = key.rpartition(".")
+        model.get_submodule(name).register_forward_pre_hook(partial(_refuse_call, path, name, attribute))
+    if not (needed := [key for key in keys if not is_never_run(key)]):
+        return []
+    message = f"{list_briefly(needed)}: in the model that ComfyUI built, but not in the file."
+    return [Notice(message, "A run that needs it will stop. Check that the file is a whole model.")]
+
+
+def check_diffusion_model(
+    path: str, model: torch.nn.Module, weights: list[LazyWeight], left_behind: Collection[str], prefix: str
+) -> list[Notice]:
+    """Raises for a layer that is lost or not whole.
+
+    weights: the file's quantized layers.
+    left_behind: the keys that ComfyUI gave to no model.
+    prefix: what the file has before this model's keys. Beside those, merging tools leave all sorts of things.
+    """
+    missing, unexpected = _take_key_lists(model)
+    unused = _stored_weights(each for each in weights if not each.uses)
+    keys = [*unexpected, *(key for key in left_behind if key.startswith(prefix))]
+    own = {each.key.removeprefix(prefix): each for each in unused if each.key.startswith(prefix)}
+    for key in keys:
+        if not key.endswith((".comfy_quant", PLACEHOLDER)):
+            own.setdefault(key.removeprefix(prefix), Leftover(path, key))
+    notices = check_leftovers(own, model, _HOST)
+    beside = [key for key in left_behind if key.endswith(".weight") and not key.startswith(prefix)]
+    return notices + left_out_notices(beside, _HOST) + _guard_missing(path, model, missing)
+
+
+def report_float_model(model: Any, shapes: Mapping[str, torch.Size], prefix: str) -> list[Notice]:
+    """ComfyUI's own layers keep no lists of keys, so a file with nothing quantized is compared by its names."""
+    own = {key.removeprefix(prefix): shape for key, shape in shapes.items() if key.startswith(prefix)}
+    renamed = model.model_config.process_unet_state_dict({key: torch.empty(own[key], device="meta") for key in own})
+    known = {key for key, _ in model.diffusion_model.named_buffers()}.union(model.diffusion_model.state_dict())
+    unknown = [key for key in renamed if key not in known and key.endswith(".weight")]
+    if len(unknown) > len(known.intersection(renamed)):  # ComfyUI has translated another library's names.
+        return []
+    return left_out_notices(unknown, _HOST)
 
 
 def _check_beside_codes(weights: Iterable[LazyWeight], unused: Iterable[str]) -> None:
@@ -92,47 +133,15 @@ def _check_beside_codes(weights: Iterable[LazyWeight], unused: Iterable[str]) ->
     for key in unused:
         layer, _, suffix = key.rpartition(".")
         if layer in by_layer and suffix not in ("weight", "bias", "comfy_quant"):
-            cause = f"Its tensor {suffix} has no place in the model that ComfyUI built, and cannot be left out."
-            raise CheckpointError(by_layer[layer].path, cause, _NO_PLACE, by_layer[layer].layer)
+            raise no_place_error([Leftover(by_layer[layer].path, f"{by_layer[layer].layer}.{suffix}")], _HOST)
 
 
-def _refuse_call(path: str, name: str, *_: object) -> None:
-    cause = "The model runs this layer, but the file has no weight for it."
-    raise CheckpointError(path, cause, "Check that the file is a whole model.", name)
-
-
-def check_diffusion_model(
-    path: str, model: torch.nn.Module, weights: list[LazyWeight], left_behind: Iterable[str], is_declared: bool
-) -> list[Notice]:
-    """Raises for a layer that is lost or not whole. Gives notices of float tensors that ComfyUI has no use for.
-
-    weights: the file's quantized layers for this model.
-    left_behind: keys that ComfyUI dropped as it renamed the rest.
-    is_declared: the file has these layers quantized. False if they were quantized while loading.
-    """
-    missing, unexpected = _take_key_lists(model)
-    lost = [each for each in weights if not each.uses and not _NEVER_RUN.search(f"{each.layer}.")]
-    if is_declared and (declared := list(filter(_has_scales, lost))):
-        raise _lost_layer(declared)
-    unused = [key for key in (*unexpected, *left_behind) if "." in key and not key.endswith(".comfy_quant")]
-    _check_beside_codes(weights, unused)
-    parameters = dict(model.named_parameters())
-    empty = [key for key in missing if key in parameters and not _NEVER_RUN.search(key)]
-    idle = _layers_without_weights(model)
-    for name in (key.removesuffix(".weight") for key in empty if key.endswith(".weight")):
-        if hasattr(module := model.get_submodule(name), "comfy_cast_weights"):  # ComfyUI gives those no first values.
-            idle[name] = module
-    for name, layer in idle.items():  # Some models build layers that they never run.
-        layer.register_forward_pre_hook(partial(_refuse_call, path, name))
-
-    notices = []
-    if unused := [key for key in unused if not _NEVER_RUN.search(key)] or [each.layer for each in lost]:
-        message = f"{list_briefly(unused)}: not loaded, since the model that ComfyUI built has no such part."
-        notices.append(Notice(message, "ComfyUI's own loader leaves them out too. An update of it may use them."))
-    if empty := [key for key in empty if key.rpartition(".")[0] not in idle]:
-        message = f"{list_briefly(empty)}: in the model that ComfyUI built, but not in the file."
-        notices.append(Notice(message, "If the result is poor, check that the file is a whole model."))
-    return notices
+def _lost_block_tensors(model: torch.nn.Module, unexpected: Iterable[str]) -> list[str]:
+    """Weights and biases of blocks that the model has. Each encoder's keys come without ComfyUI's prefix for it."""
+    known = {ending for key, _ in model.named_parameters(remove_duplicate=False) for ending in _endings(key)}
+    blocks = set(map(_block_of, known)) - {None}
+    layers = (key for key in unexpected if key.endswith((".weight", ".bias")))
+    return [key for key in layers if key not in known and _block_of(key) in blocks]
 
 
 def check_text_encoder(path: str, model: torch.nn.Module, weights: list[LazyWeight]) -> list[str]:
@@ -147,16 +156,16 @@ def check_text_encoder(path: str, model: torch.nn.Module, weights: list[LazyWeig
     idle = _layers_without_weights(model)
     # Text needs no vision tower, so a file may lack it, or hold it under a name that ComfyUI does not read.
     for name in [name for name in idle if _VISION_TOWER.search(name)]:
-        idle.pop(name).register_forward_pre_hook(partial(_refuse_call, path, name))
+        idle.pop(name).register_forward_pre_hook(partial(_refuse_call, path, name, "weight"))
     empty = {(name.rpartition(".")[2], layer.weight.shape) for name, layer in idle.items()}
     empty = {each for each in empty if each[0] != "text_projection"}  # ComfyUI drops that of SDXL's CLIP-L.
-    lost = [
+    lost = _stored_weights(
         each
         for each in unused
         if _block_of(f"{each.layer}.") in blocks or (each.layer.rpartition(".")[2], each.shape) in empty
-    ]
-    if lost:
-        raise _lost_layer(lost)
+    )
+    if lost := lost or [Leftover(path, key) for key in _lost_block_tensors(model, unexpected)]:
+        raise no_place_error(lost, _HOST)
     return [each.layer for each in unused]
 
 

@@ -15,6 +15,7 @@ import torch
 
 from ...loaders.checkpoint import Notice
 from ...loaders.errors import CheckpointError, list_briefly
+from ...loaders.evidence.blocks import pruned_blocks
 from ...loaders.options import Options
 from ...loaders.report import Report, describe
 from .. import model_reports
@@ -26,6 +27,7 @@ from .lazy_weights import EXPANDED, LazyWeight, expand_leftovers
 from .operations import marker, operations
 from .patcher import adopt
 from .precise_steps import spare_first_steps
+from .pruned_blocks import placeholders, skip_blocks
 from .stand_ins import watch
 
 _ENCODER_PREFIXES = ("text_encoders.", "cond_stage_model.", "conditioner.")  # In an all-in-one checkpoint.
@@ -50,9 +52,13 @@ class _File:
         if is_encoder:
             self.state = encoder_files.as_comfyui_names(path, self.state)
         self.keys = set(self.state)  # ComfyUI takes tensors out of the state dict.
+        self.shapes = {key: tensor.shape for key, tensor in self.state.items()}
         self.model_prefix = comfy.model_detection.unet_prefix_from_state_dict(self.state)
         if not any(key.startswith(self.model_prefix) for key in self.keys):
             self.model_prefix = ""
+        own = (key.removeprefix(self.model_prefix) for key in self.keys if key.startswith(self.model_prefix))
+        self.pruned = [] if is_encoder else pruned_blocks(own)
+        self.state |= placeholders([self.model_prefix + name for name in self.pruned])
 
     @property
     def has_4_bit_layers(self) -> bool:
@@ -80,6 +86,8 @@ def _check_load(files: Sequence[_File], model: Any, is_all_in_one: bool) -> list
     first, path = files[0], " and ".join(file.path for file in files)
     weights = [weight for file in files for weight in file.weights]
     is_encoder = not hasattr(model, "diffusion_model")
+    if not is_encoder:
+        skip_blocks(path, model.diffusion_model, first.pruned)
     load_check.check_blocks(path, model, {key for file in files for key in file.keys}, is_encoder)
     if is_encoder:
         if is_all_in_one:
@@ -87,10 +95,9 @@ def _check_load(files: Sequence[_File], model: Any, is_all_in_one: bool) -> list
         if unused := load_check.check_text_encoder(path, model, weights):
             first.checkpoint.evidence.append(f"{list_briefly(unused)}: no part of the text encoder, so not loaded.")
         return []
-    weights = [each for each in weights if each.layer.startswith(first.model_prefix)]
-    left_behind = [key for key in first.state if key.startswith(first.model_prefix)]
-    is_declared = first.options.quantize == "none"
-    return load_check.check_diffusion_model(path, model.diffusion_model, weights, left_behind, is_declared)
+    if not weights:
+        return load_check.report_float_model(model, first.shapes, first.model_prefix)
+    return load_check.check_diffusion_model(path, model.diffusion_model, weights, first.state, first.model_prefix)
 
 
 def _take_over(patcher: Any, files: Sequence[_File]) -> None:

@@ -18,6 +18,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from ...loaders.checkpoint import Checkpoint, LayerSpec, Notice
 from ...loaders.errors import CheckpointError, list_briefly, shortened
+from ...loaders.evidence.blocks import pruned_blocks
 from ...loaders.files.gguf_header import GGUF_SUFFIX
 from ...loaders.files.shards import MODEL_SUFFIXES
 from ...loaders.files.stamps import check_unchanged
@@ -29,6 +30,7 @@ from ...ops.tensor.layout import wrap
 from ..comfyui.file_kinds import check_diffusion_model
 from ..comfyui.files import read_file
 from ..comfyui.progress import progress_bar
+from ..leftovers import Leftover, check_leftovers
 from ..model_reports import model_report, remember
 from .internals import model as internals
 from .internals.loader import StockLoader
@@ -68,6 +70,11 @@ def check_wan_model(checkpoint: Checkpoint) -> None:
     """Refuses, from its header, a file that the wrapper cannot build a model from."""
     keys = [*checkpoint.tensors, *(f"{name}.weight" for name in (*checkpoint.layers, *checkpoint.foreign))]
     if internals.is_whole_model(keys):
+        prefix = internals.file_prefix(keys)
+        if pruned := pruned_blocks(key.removeprefix(prefix) for key in keys):
+            cause = f"It lacks {list_briefly(pruned)}, and WanVideoWrapper runs only models that have all their blocks."
+            remedy = "If it was pruned on purpose, use Load FP8/NVFP4 Model. If not, get a whole copy."
+            raise CheckpointError(checkpoint.path, cause, remedy)
         return
     if internals.is_add_on(keys):
         remedy = "Pick the Wan model that it is for here, and connect this file to extra_model or multitalk_model."
@@ -145,25 +152,11 @@ class _Files:
         packed = _crop(spec.load(), shape, () if bias is None else (*bias.shape, spec.scheme.shape[1]))
         return wrap(packed.with_policy(self.options.matmul, self.options.activations), self.dtype)
 
-    def check_leftovers(self, shown: StateDict, transformer: torch.nn.Module) -> list[Notice]:
-        """The wrapper asks only for what its model has, and would sample without the rest.
-
-        A weight that the file has quantized, or a part of a linear layer, is an error. The wrapper does without some
-        other tensors of published models, such as FLF2V's `img_emb.emb_pos`, so those are a warning.
-        """
-        linear = {name for name, module in transformer.named_modules() if isinstance(module, torch.nn.Linear)}
-        keys = [key for key in internals.keys_without_a_place(transformer, shown) if shown[key] in self.origins]
-        for key in keys:
-            is_declared = shown[key].is_meta and self.options.quantize == "none"
-            if is_declared or key.rpartition(".")[0] in linear:
-                checkpoint, stored = self.origins[shown[key]]
-                cause = f"The model that WanVideoWrapper builds from this file has no place for {shortened(stored)}."
-                remedy = "Update the wrapper, or use Load FP8/NVFP4 Model with ComfyUI's own samplers."
-                raise CheckpointError(checkpoint.path, cause, remedy, stored.rpartition(".")[0])
-        if not keys:
-            return []
-        message = f"WanVideoWrapper's model has no place for {list_briefly(keys)}, which is left out."
-        return [Notice(message, "The wrapper's own loader does the same. If the model needs it, update the wrapper.")]
+    def leftovers(self, shown: StateDict, transformer: torch.nn.Module) -> dict[str, Leftover]:
+        """The wrapper asks only for what its model has."""
+        known = dict(transformer.named_parameters(remove_duplicate=False))
+        unasked = {key: self.origins.get(tensor) for key, tensor in shown.items() if key not in known}
+        return {key: Leftover(origin[0].path, origin[1]) for key, origin in unasked.items() if origin is not None}
 
     def describe(self, device: torch.device) -> Report:
         return reduce(Report.joined, (describe(checkpoint, self.options, device) for checkpoint in self.checkpoints))
@@ -172,7 +165,7 @@ class _Files:
 def _take_over(patcher: Any, files: _Files, resting_device: torch.device) -> Report:
     """Puts our layers and weights into the wrapper's model, and returns the report of the result."""
     transformer, shown = internals.transformer_of(patcher), internals.state_dict_of(patcher)
-    warnings = files.check_leftovers(shown, transformer)
+    warnings = check_leftovers(files.leftovers(shown, transformer), transformer, "WanVideoWrapper")
     internals.correct_widths(transformer)
     loras = Loras(patcher.load_device, files.dtype, merge=files.options.lora_mode == "merge")
     keys = [key for key, _ in transformer.named_parameters() if key in shown]

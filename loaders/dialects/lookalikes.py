@@ -18,7 +18,7 @@ from ...ops.swizzle import swizzled_shape
 from ..checkpoint import Notice
 from ..evidence.nibble_order import is_low_nibble_first
 from ..evidence.scale_order import LIKELY_LEAD, contradiction, find_order, order_of
-from ..files.config import MODELOPT
+from ..files.config import LAYER_TABLE_KEY, MODELOPT
 from ..files.shards import has_export_name
 from ..stored.grouped import Grouped, codes_per_byte, usual_format, usual_grouped
 from ..stored.layer import Dialect, Specs, StoredFile, StoredLayer
@@ -84,6 +84,17 @@ def _modelopt_trace(source: StoredFile, first: Grouped) -> str:
     return config.place if own else ""
 
 
+def _sign_of_export(source: StoredFile, first: Grouped) -> str:
+    """What suggests that ModelOpt wrote a file whose header has lost its name. Users rename their downloads."""
+    metadata, config = source.files.metadata, source.sidecar.config
+    is_named = has_export_name(source.files.files[0])
+    if is_named and config and config.producer == MODELOPT and config.covers({CODE_TYPES[first.format.codes].bits}):
+        return f"{config.place} names ModelOpt"
+    if metadata.get("format") == "pt" and (is_named or metadata.keys() == {"format", LAYER_TABLE_KEY}):
+        return "it is marked as ModelOpt marks its exports"
+    return ""
+
+
 def _declared(items: list[Grouped], source: StoredFile, order: bool | None, why: str) -> _ByteOrder:
     """For layers that ComfyUI's markers declare, with no trace of ModelOpt, and whose grids could be swizzled."""
     reason = "ComfyUI's markers declare them, and nothing of this file's names ModelOpt"
@@ -91,15 +102,10 @@ def _declared(items: list[Grouped], source: StoredFile, order: bool | None, why:
         if order is False:
             return _ByteOrder(_COMFYUI, True, f"{reason}, but {why}", undecided=True)
     elif order is False:  # ModelOpt can write the header's table too.
-        return _ByteOrder(MODELOPT, False, f"the header declares them as ComfyUI does, but {why}", '"comfyui"')
-    elif items[0].has_nibbles and has_export_name(source.files.files[0]):
-        config = source.sidecar.config
-        if config and config.producer == MODELOPT and config.covers({CODE_TYPES[items[0].format.codes].bits}):
-            reason = f"the header declares them as ComfyUI does, but {config.place} names ModelOpt"
-            return _ByteOrder(_COMFYUI, True, reason, '"modelopt-swizzled"')
-        if source.files.metadata.get("format") == "pt":
-            reason = "the header declares them as both ComfyUI and ModelOpt do, in a file named and marked as an export"
-            return _ByteOrder(_COMFYUI, True, reason, undecided=True)
+        return _ByteOrder(MODELOPT, False, f"the header declares them as ComfyUI does, but {why}")
+    elif items[0].has_nibbles and (sign := _sign_of_export(source, items[0])):
+        reason = f"the header declares them as both ComfyUI and ModelOpt do, and {sign}"
+        return _ByteOrder(_COMFYUI, True, reason, undecided=True)
     return _ByteOrder(_COMFYUI, True, reason)
 
 
@@ -118,8 +124,11 @@ def _from_modelopt(items: list[Grouped], source: StoredFile, place: str, order: 
     if has_nibbles and order is None and place == "the header":
         # Only the post-processing that can swizzle puts the config there, so a weak sample is the best guide left.
         order = find_order(items, LIKELY_LEAD)[0]
-        doubt = '"modelopt"' if order else '"modelopt-swizzled"'
-    if has_nibbles and order is not False and (declared_by == "comfy_quant" or (order and place != "the header")):
+        if order is None:
+            return _ByteOrder(MODELOPT, False, f"{place} names ModelOpt, but {why}", undecided=True)
+    if has_nibbles and order is not False and declared_by == "comfy_quant":
+        return _ByteOrder(_COMFYUI, True, f"comfy_quant declares them, but {place} names ModelOpt", undecided=True)
+    if has_nibbles and order and place != "the header":
         doubt = '"comfyui"'
     swizzled = declared_by == "comfy_quant" if order is None else order
     if has_nibbles and source.sidecar.heed(_SWAP):
@@ -146,7 +155,7 @@ def _decide(items: list[Grouped], source: StoredFile) -> _ByteOrder:
     order, why = find_order(items)
     layout = _from_metadata(items, source, order, why)
     # Only comfy_quant tensors are past doubt, since ModelOpt writes none.
-    is_certain = items[0].layer.declared_by == "comfy_quant" and not layout.doubt
+    is_certain = items[0].layer.declared_by == "comfy_quant" and not layout.undecided
     if not order or not items[0].has_nibbles or is_certain or (low_first := is_low_nibble_first(items)) is None:
         return layout
     reason = f"{why}, and the sizes of its feed-forward layers' rows and columns show the order of the nibbles"

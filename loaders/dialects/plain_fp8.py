@@ -76,10 +76,10 @@ def _check_large_embedding(layer: StoredLayer) -> None:
 
 
 def _check_unscaled(samples: list[StoredLayer], source: StoredFile) -> None:
-    """For a model with no scale at all. If layer after layer peaks at the top code, a scale put it there."""
+    """For a model with no scale at all. If layer after layer fills FP8's range, a scale made it so."""
     if not samples or not all(map(_is_stretched, samples)):
         return
-    if len(samples) >= _SAMPLES_FOR_PROOF and all(_reaches(layer, layer.parts["weight"], 1.0) for layer in samples):
+    if len(samples) >= _SAMPLES_FOR_PROOF:
         raise samples[0].error(_MISSING, "Get the original file: this one has lost all its scales.")
     source.warnings.append(Notice("Its FP8 weights have no scales, yet are far larger than a trained model's.", _LOST))
 

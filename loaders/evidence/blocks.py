@@ -1,12 +1,13 @@
 """Whether a file holds all of a transformer's blocks. A part that has lost its name still shows it in its keys.
 
-Hosts count blocks up to the first that is missing, and would run the shorter model.
+A shard is cut off at the start or the end of its list of blocks. What is missing between those was pruned.
 """
 
 from __future__ import annotations
 
 import re
-from collections import Counter
+from collections import Counter, defaultdict
+from collections.abc import Iterable
 from itertools import pairwise
 
 from ..checkpoint import PartialNotice
@@ -14,6 +15,7 @@ from ..errors import CheckpointError, list_briefly, shortened
 from ..stored.layer import StoredFile, StoredLayer
 
 _BLOCK = re.compile(r"((?:.*?\.)??(?:\w*blocks?|\w*layers?|h))\.([0-9]{1,4})(?:\.|$)(.*)")
+_OUTER_BLOCK = re.compile(r"(\w*(?:blocks|layers))\.([0-9]{1,4})\.")
 _ATTENTION = re.compile(r"attn|attention|linear1", re.IGNORECASE)  # Flux's single blocks fuse both in `linear1`.
 _FEED_FORWARD = re.compile(
     r"ffn|mlp|(^|\.)ff[._]|feed_forward|DenseRelu|linear2|fc1|intermediate|up_proj", re.IGNORECASE
@@ -76,19 +78,30 @@ def _is_add_on(stack: str, stacks: dict[str, _Blocks]) -> bool:
     )
 
 
-def _fault(stack: str, blocks: _Blocks, source: StoredFile) -> str:
-    absent = sorted(set(range(max(blocks))) - blocks.keys())
-    if absent and not _is_evenly_spaced(blocks):
-        return f"it has {stack}.{max(blocks)}, but lacks {list_briefly([f'{stack}.{index}' for index in absent])}"
-    if _UNET.search(stack) or not (lack := _lacks(blocks)):
-        return ""
-    index, missing = lack
-    fault = f"{stack}.{index} lacks {list_briefly(missing)}, unlike the other blocks"
-    if not _is_full(blocks[index]):
-        return fault
-    if len(blocks) > 2:  # Of two blocks, either may be the unusual one.
+def _names(stack: str, numbers: Iterable[int]) -> str:
+    return list_briefly([f"{stack}.{number}" for number in sorted(numbers)])
+
+
+def _check_stack(stack: str, blocks: _Blocks, source: StoredFile, refuse: bool) -> None:
+    absent = set(range(max(blocks))) - blocks.keys()
+    lack = None if _UNET.search(stack) else _lacks(blocks)
+    if 0 in absent and not _is_evenly_spaced(blocks):
+        fault, is_cut = f"it has {stack}.{max(blocks)}, but lacks {_names(stack, absent)}", True
+    elif lack is not None:
+        index, missing = lack
+        fault = f"{stack}.{index} lacks {list_briefly(missing)}, unlike the other blocks"
+        is_cut = not _is_full(blocks[index]) and index in (min(blocks), max(blocks))
+        if not is_cut and len(blocks) <= 2:  # Of two blocks, either may be the unusual one.
+            fault = ""
+    else:
+        fault, is_cut = "", False
+    if is_cut and refuse:
+        raise CheckpointError(source.files.path, f"It is only a part of a model: {fault}.", GET_WHOLE)
+    if fault:
         source.warnings.append(PartialNotice(f"It may be only a part of a model: {fault}.", GET_WHOLE))
-    return ""
+    if absent and 0 not in absent:
+        message = f"It lacks {_names(stack, absent)}, and is taken for a model that was pruned in depth."
+        source.warnings.append(PartialNotice(message, "If it should have all its blocks, get a whole copy."))
 
 
 def _compare_with_config(source: StoredFile, stacks: dict[str, _Blocks]) -> None:
@@ -104,10 +117,14 @@ def _compare_with_config(source: StoredFile, stacks: dict[str, _Blocks]) -> None
 def check_blocks(source: StoredFile, layers: dict[str, StoredLayer], refuse: bool) -> None:
     stacks = _stacks(layers)
     for stack, blocks in stacks.items():
-        fault = _fault(shortened(stack), blocks, source)
-        if fault and refuse and not _is_add_on(stack, stacks):
-            remedy = f"{GET_WHOLE} If it was pruned on purpose, load it with load_model, or number its blocks anew."
-            raise CheckpointError(source.files.path, f"It is only a part of a model: {fault}.", remedy)
-        if fault:
-            source.warnings.append(PartialNotice(f"It may be only a part of a model: {fault}.", GET_WHOLE))
+        _check_stack(shortened(stack), blocks, source, refuse and not _is_add_on(stack, stacks))
     _compare_with_config(source, stacks)
+
+
+def pruned_blocks(keys: Iterable[str]) -> list[str]:
+    """The names of the gaps in a model's own lists of blocks. `keys` have no prefix."""
+    numbers = defaultdict(set)
+    for match in filter(None, map(_OUTER_BLOCK.match, keys)):
+        numbers[match[1]].add(int(match[2]))
+    whole = {stack: held for stack, held in numbers.items() if 0 in held}
+    return [f"{stack}.{number}" for stack, held in whole.items() for number in range(max(held)) if number not in held]

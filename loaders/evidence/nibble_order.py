@@ -25,14 +25,17 @@ _LEAD = 6.0  # In standard errors.
 
 
 def _feed_forwards(items: list[Grouped]) -> Iterator[tuple[Grouped, Grouped]]:
-    """Layers of one block with shapes [F, D] and [D, F], where F > D."""
+    """Layers of one block with shapes [F, D] and [D, F], where F > D. A fused gate makes the first [2F, D]."""
     widening = {}
     for item in items:
         if (block := _BLOCK.match(item.layer.name)) and item.stored_shape[0] > item.stored_shape[1]:
             widening[block[1], item.stored_shape] = item
     for item in items:
-        if (block := _BLOCK.match(item.layer.name)) and (first := widening.get((block[1], item.stored_shape[::-1]))):
-            yield first, item
+        if block := _BLOCK.match(item.layer.name):
+            width, hidden = item.stored_shape
+            first = widening.get((block[1], (hidden, width))) or widening.get((block[1], (2 * hidden, width)))
+            if first and hidden > width:
+                yield first, item
 
 
 def _log_energies(item: Grouped, rows: int, columns: int, axis: int) -> torch.Tensor:

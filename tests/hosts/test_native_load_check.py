@@ -43,21 +43,21 @@ def warnings(path):
 def test_a_quantized_layer_that_the_model_has_no_place_for(saved, writer, prefix, name):
     state = models.wan(blocks=1)
     stored, _ = quantize_state(state | {f"{name}.weight": torch.randn(16, 16)}, [writer], [*block_layers(state), name])
-    with pytest.raises(CheckpointError, match=rf"q\.safetensors, layer {prefix}{name}: .*no place for it"):
+    with pytest.raises(CheckpointError, match=rf"q\.safetensors, layer {prefix}{name}: .*no place for"):
         load(saved({prefix + key: value for key, value in stored.items()}))
 
 
 def test_a_gguf_layer_that_the_model_has_no_place_for(tmp_path):
     state = models.wan(blocks=1) | {"blocks.0.cam_encoder.weight": torch.randn(32, 32)}
     write_gguf(tmp_path / "q.gguf", state, ["Q8_0"], keys=["blocks.0.ffn.0.weight", "blocks.0.cam_encoder.weight"])
-    with pytest.raises(CheckpointError, match=r"layer blocks\.0\.cam_encoder: .*no place for it"):
+    with pytest.raises(CheckpointError, match=r"layer blocks\.0\.cam_encoder: .*no place for"):
         load(tmp_path / "q.gguf")
 
 
 @each_kind
 def test_a_tensor_beside_codes_that_the_model_has_no_place_for(saved, writer):
     stored, _ = quantize_state(models.wan(blocks=1), [writer])
-    with pytest.raises(CheckpointError, match=r"layer blocks\.0\.ffn\.0: Its tensor gain has no place"):
+    with pytest.raises(CheckpointError, match=r"layer blocks\.0\.ffn\.0: .*no place for blocks\.0\.ffn\.0\.gain"):
         load(saved(stored | {"blocks.0.ffn.0.gain": torch.ones(256)}))
 
 
@@ -69,16 +69,37 @@ def test_a_layer_of_the_wrong_shape(saved, writer):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float8_e4m3fn])
-def test_a_part_without_scales_that_comfyui_does_not_build_is_reported(saved, dtype):
-    path = saved(quantize_state(models.wan(blocks=1))[0] | {"adapter.proj.weight": (torch.randn(16, 16) / 9).to(dtype)})
+@pytest.mark.parametrize("prefix", ["", "model.diffusion_model."])
+@pytest.mark.parametrize("key", ["adapter.proj.weight", "blocks.0.gate", "vace_blocks.0.ffn.weight", "head.head.gain"])
+def test_a_float_layer_that_the_model_has_no_place_for(saved, key, prefix, dtype):
+    state = quantize_state(models.wan(blocks=1))[0] | {key: (torch.randn(16, 16) / 9).to(dtype)}
+    with pytest.raises(CheckpointError, match=f"layer .*{key.rpartition('.')[0]}: .*no place for"):
+        load(saved({prefix + key: value for key, value in state.items()}))
+
+
+def test_a_layer_without_a_place_also_fails_a_file_that_is_quantized_on_load(saved):
+    path = saved(models.wan(blocks=1) | {"blocks.0.cam_encoder.weight": torch.randn(32, 32)})
+    with pytest.raises(CheckpointError, match=r"layer blocks\.0\.cam_encoder: .*no place for"):
+        load(path, quantize="fp8-tensor")
+    model = load(path)  # As the stock loader does.
+    (warning,) = warnings(path)
+    assert "no place for blocks.0.cam_encoder.weight, which is left out" in warning and sample(model).isfinite().all()
+
+
+@pytest.mark.parametrize("key", ["model.diffusion_model.table", "merge_leftover.lora_up.weight"])
+def test_a_lone_tensor_and_what_lies_beside_the_model_are_reported(saved, key):
+    stored, twin = quantize_state(models.wan(blocks=1))
+    path = saved({f"model.diffusion_model.{key}": value for key, value in stored.items()} | {key: torch.ones(4, 4)})
     model = load(path)
     (warning,) = warnings(path)
-    assert warning.startswith("adapter.proj.weight: not loaded") and sample(model).isfinite().all()
+    assert f"no place for {key.removeprefix('model.diffusion_model.')}, which is left out" in warning
+    assert reference.relative_error(sample(model), sample(comfy.sd.load_diffusion_model_state_dict(twin))) < 1e-5
 
 
-def test_the_other_parts_of_a_checkpoint_and_parts_that_never_run_are_no_fault(saved):
-    state = models.wan(blocks=1) | {"fps_projection.0.weight": torch.randn(16, 16)}
-    state = {f"model.diffusion_model.{key}": value for key, value in state.items()} | {"vae.a.weight": torch.ones(8, 8)}
+@pytest.mark.parametrize("prefix", ["", "model.diffusion_model."])
+def test_the_other_parts_of_a_checkpoint_and_parts_that_never_run_are_no_fault(saved, prefix):
+    state = models.wan(blocks=1) | {"fps_projection.0.weight": torch.randn(16, 16), "pos_embedder.seq": torch.ones(8)}
+    state = {prefix + key: value for key, value in state.items()} | {"vae.a.weight": torch.ones(8, 8)}
     layers = [key.removesuffix(".weight") for key, value in state.items() if value.dim() == 2]
     path = saved(quantize_state(state, [reference.comfy_fp8], layers)[0])
     model = load(path)
@@ -91,11 +112,15 @@ def test_a_block_that_lacks_a_layer_is_refused(saved):
         load(saved(quantize_state(state)[0]))
 
 
-@pytest.mark.parametrize("name", ["time_embedding.2", "blocks.0.norm3"])
-def test_any_other_layer_that_the_file_lacks_stops_the_run(saved, name):
-    state = {key: value for key, value in models.wan(blocks=1).items() if key != f"{name}.weight"}
-    model = load(saved(quantize_state(state)[0]))
-    with pytest.raises(CheckpointError, match=f"layer {name}: The model runs this layer"):
+@pytest.mark.parametrize(
+    "key", ["time_embedding.2.weight", "blocks.0.norm3.weight", "blocks.0.modulation", "head.head.bias"]
+)
+def test_anything_else_that_the_file_lacks_is_reported_and_stops_the_run(saved, key):
+    path = saved(quantize_state({name: value for name, value in models.wan(blocks=1).items() if name != key})[0])
+    model = load(path)
+    assert warnings(path) == [f"{key}: in the model that ComfyUI built, but not in the file."]
+    name, _, attribute = key.rpartition(".")
+    with pytest.raises(CheckpointError, match=f"layer {name}: The model runs this layer.* no {attribute}"):
         sample(model)
 
 
@@ -108,10 +133,18 @@ def test_a_text_encoders_stray_layer_fails_and_its_unused_parts_do_not(saved, mo
         return load_text_encoder([path], "stable_diffusion", False, Options()), latest_report(path, Options())
 
     monkeypatch.setattr(comfy.sd.CLIP, "__init__", build_tiny)
-    with pytest.raises(CheckpointError, match=r"layer text_model\.encoder\.layers\.0\.mlp\.fc3: .*no place for it"):
+    with pytest.raises(CheckpointError, match=r"layer text_model\.encoder\.layers\.0\.mlp\.fc3: .*no place for"):
         load_with("text_model.encoder.layers.0.mlp.fc3")
     _, report = load_with("vision_model.encoder.layers.0.mlp.fc1")
     assert any(line.startswith("vision_model.encoder.layers.0.mlp.fc1: no part of") for line in report.evidence)
+
+
+def test_a_float_tensor_of_a_text_encoders_block_that_has_no_place(saved, monkeypatch):
+    monkeypatch.setattr(comfy.sd.CLIP, "__init__", build_tiny)
+    state = models.clip_l() | {"text_model.encoder.layers.1.self_attn.q_norm.weight": torch.ones(64)}
+    path = saved(quantize_state(state, [reference.comfy_fp8], ["text_model.encoder.layers.0.mlp.fc1"])[0])
+    with pytest.raises(CheckpointError, match=r"layer text_model\.encoder\.layers\.1\.self_attn\.q_norm: .*no place"):
+        load_text_encoder([str(path)], "stable_diffusion", False, Options())
 
 
 def test_the_header_alone_tells_a_diffusion_model_from_any_other_file(saved):

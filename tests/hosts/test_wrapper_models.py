@@ -282,6 +282,8 @@ def test_what_finds_no_place_in_the_model_fails_the_load_or_is_named(wrapper_ser
     for name in ("second_head.proj", "blocks.0.self_attn.gate"):
         with pytest.raises(PromptFailed, match=f"layer {name}: .* no place for {name}.weight"):
             sample(name, {f"{name}.weight": square}, [name])
+    with pytest.raises(PromptFailed, match=r"layer adapter: .* no place for adapter\.weight"):
+        sample("float-layer", {"adapter.weight": square})
     with pytest.raises(PromptFailed, match=r"layer head\.head: .* no place for head\.head\.rotation"):
         sample("beside-a-layer", {"head.head.rotation": square})
 
@@ -301,12 +303,16 @@ def test_an_extra_model_replaces_a_layer_with_all_its_corrections(wrapper_server
     check_against_twin(wrapper_server, files, 2 * 32, ours, theirs, embeds=VACE_EMBEDS, nodes=nodes)
 
 
+PRUNED = {key: value for key, value in wan_variants.t2v(3).items() if not key.startswith("blocks.1.")}
+
+
 @pytest.mark.parametrize(
     ("kind", "tensors", "message"),
     [
         ("lora", models.lora(wan_variants.t2v(1)), "It is a LoRA.* Move it to the loras folder"),
         ("vae", {"decoder.conv_in.weight": torch.ones(4, 4, 3, 3)}, "Pick a diffusion model, not a LoRA, VAE"),
         ("encoder", models.clip_l(), "It is a text encoder.* goes in text_encoders"),
+        ("pruned", PRUNED, "lacks blocks.1, .* use Load FP8/NVFP4 Model"),
         ("flux", models.flux(), "not a Wan model.* use Load FP8/NVFP4 Model"),
         ("vace", wan_variants.vace(), "an add-on such as VACE.* connect this file to extra_model"),
     ],

@@ -67,19 +67,12 @@ def test_a_modelopt_sidecar_beside_swizzled_scales_decides_with_a_warning(tmp_pa
     assert "comfyui" in checkpoint.warnings[0].remedy
 
 
-@pytest.mark.parametrize(
-    ("writer", "header", "config", "other"),
-    [
-        (undeclared(reference.comfy_nvfp4), NVFP4_LABEL, modelopt_config("NVFP4"), '"modelopt-swizzled"'),
-        (writers.modelopt_nvfp4, NVFP4_LABEL, None, '"comfyui"'),
-    ],
-)
-def test_evidence_against_a_header_label_is_reported(tmp_path, writer, header, config, other):
-    assert other in assert_reads(*one_layer(tmp_path, writer, header, config)).warnings[0].remedy
+def test_scales_in_row_order_outrank_a_header_label(tmp_path):
+    assert not assert_reads(*one_layer(tmp_path, writers.modelopt_nvfp4, NVFP4_LABEL)).warnings
 
 
 def test_a_stray_modelopt_config_does_not_claim_the_only_download_in_its_folder(tmp_path):
-    header = NVFP4_LABEL | {"format": "pt"}
+    header = NVFP4_LABEL | {"format": "pt", "converted_by": "a tool for ComfyUI"}
     path, twin = one_layer(tmp_path, undeclared(reference.comfy_nvfp4), header, modelopt_config("NVFP4"))
     assert not assert_reads(path.rename(tmp_path / "wan_nvfp4.safetensors"), twin).warnings
 
@@ -120,19 +113,26 @@ def test_a_layer_that_is_the_same_in_every_order_needs_no_dialect(tmp_path, writ
     assert_reads(saved(tmp_path, a=stored), {"a.weight": value})
 
 
-def test_a_modelopt_header_outranks_comfy_quant_with_a_warning(tmp_path):
-    def relabelled(weight):
-        stored, value = swizzled_modelopt(weight)
-        return stored | {"comfy_quant": comfy_quant(format="nvfp4")}, value
-
-    assert "comfyui" in assert_reads(*one_layer(tmp_path, relabelled, MODELOPT_HEADER)).warnings[0].remedy
+def relabelled(weight):
+    stored, value = swizzled_modelopt(weight)
+    return stored | {"comfy_quant": comfy_quant(format="nvfp4")}, value
 
 
 @pytest.mark.parametrize(
-    ("writer", "dialect"), [(undeclared(reference.comfy_nvfp4), "comfyui"), (swizzled_modelopt, "modelopt-swizzled")]
+    ("writer", "header", "config", "dialect"),
+    [
+        (undeclared(reference.comfy_nvfp4), None, None, "comfyui"),
+        (swizzled_modelopt, None, None, "modelopt-swizzled"),
+        (undeclared(reference.comfy_nvfp4), NVFP4_LABEL, modelopt_config("NVFP4"), "comfyui"),
+        (swizzled_modelopt, NVFP4_LABEL, modelopt_config("NVFP4"), "modelopt-swizzled"),
+        (reference.comfy_nvfp4, MODELOPT_HEADER, None, "comfyui"),
+        (relabelled, MODELOPT_HEADER, None, "modelopt-swizzled"),
+    ],
 )
-def test_where_nothing_decides_the_report_says_so_and_loading_needs_a_dialect(tmp_path, writer, dialect):
-    path, twin = one_layer(tmp_path, writer)
+def test_where_nothing_decides_the_report_says_so_and_loading_needs_a_dialect(
+    tmp_path, writer, header, config, dialect
+):
+    path, twin = one_layer(tmp_path, writer, header, config)
     assert "ambiguous" in quantloader.inspect(path, device="cpu").warnings[0].message
     with pytest.raises(CheckpointError, match=f"ambiguous.*dialect.*{dialect}"):
         quantloader.load_state_dict(path)

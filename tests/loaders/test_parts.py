@@ -112,12 +112,10 @@ LLAMA = _encoder("model.layers", ["self_attn.q_proj", "self_attn.o_proj", "mlp.u
 @pytest.mark.parametrize(
     ("state", "lacks"),
     [
-        (without(WAN, "blocks.1."), "lacks blocks.1"),
         (without(WAN, "blocks.0.", "blocks.1."), "lacks blocks.0 and 1 more"),
         (without(WAN, "blocks.3.ffn"), "blocks.3 lacks ffn.0"),
         (without(T5, "encoder.block.2.layer.1"), "encoder.block.2 lacks layer.1.DenseReluDense.wo"),
         (without(LLAMA, "model.layers.2.self_attn"), "model.layers.2 lacks self_attn"),
-        (without(LLAMA, "model.layers.1."), "lacks model.layers.1"),
     ],
 )
 def test_missing_blocks_stop_a_model_and_are_a_warning_where_none_is_built(tmp_path, caplog, state, lacks):
@@ -126,6 +124,23 @@ def test_missing_blocks_stop_a_model_and_are_a_warning_where_none_is_built(tmp_p
         read_checkpoint(path)
     assert lacks in quantloader.inspect(path, device="cpu").warnings[0].message
     assert quantloader.load_state_dict(path).keys() == state.keys() and lacks in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("state", "lacks"),
+    [
+        (without(WAN, "blocks.1."), "lacks blocks.1, and is taken for a model that was pruned"),
+        (without(WAN, "blocks.1.", "blocks.3."), "lacks blocks.1, and is taken for a model that was pruned"),
+        (without(WAN, "blocks.2.ffn"), "blocks.2 lacks ffn.0"),
+        (without(LLAMA, "model.layers.1."), "lacks model.layers.1"),
+    ],
+)
+def test_a_model_that_was_pruned_between_its_ends_opens_and_converts_with_a_warning(tmp_path, state, lacks):
+    save_file(state, path := tmp_path / "pruned.safetensors")
+    (warning,) = assert_reads(path, state).warnings
+    result = convert(path, tmp_path / "converted.safetensors", "bf16")
+    assert lacks in warning.message and warning in result.warnings
+    assert load_file(result.path).keys() == state.keys()
 
 
 def test_weaker_signs_of_a_part_are_warnings(tmp_path):

@@ -99,12 +99,14 @@ def test_sdnq_without_its_config_loads_only_if_its_values_are_not_rotated(tmp_pa
         read_checkpoint(saved(tmp_path, a=sdnq(randn(128, 512))[0]))
 
 
-def feed_forwards(folder, low_first, tie, header):
+def feed_forwards(folder, low_first, tie, header, is_gated=False):
     """Swizzled NVFP4 with no comfy_quant. A hidden channel's column is as large as its row to the power `tie`."""
     layers, twin = {}, {}
     for block in range(2):
         sizes = (randn(512, seed=block) / 3).exp()
         up, down = randn(512, 128, seed=block + 10) * sizes[:, None], randn(128, 512, seed=block + 20) * sizes**tie
+        if is_gated:
+            up = torch.cat([up, randn(512, 128, seed=block + 30) * sizes[:, None]])
         for name, weight in ((f"blocks.{block}.ffn.0", up), (f"blocks.{block}.ffn.2", down)):
             stored, value = writers.modelopt_nvfp4(weight, swizzle=True) if low_first else reference.comfy_nvfp4(weight)
             layers[name] = {key: tensor for key, tensor in stored.items() if key != "comfy_quant"}
@@ -122,9 +124,16 @@ def test_a_feed_forward_shows_the_order_of_the_nibbles(tmp_path, low_first, tie,
     assert "show the order of the nibbles" in " ".join(checkpoint.evidence) and not checkpoint.warnings
 
 
+@pytest.mark.parametrize("low_first", [False, True])
+def test_so_does_one_with_a_fused_gate(tmp_path, low_first):
+    assert not assert_reads(*feed_forwards(tmp_path, low_first, 1, {"format": "pt"}, is_gated=True)).warnings
+
+
+@pytest.mark.parametrize("name", ["model", "my download"])
 @pytest.mark.parametrize(("low_first", "dialect"), [(False, "comfyui"), (True, "modelopt-swizzled")])
-def test_an_export_with_only_a_label_needs_a_dialect_if_its_values_show_nothing(tmp_path, low_first, dialect):
+def test_an_export_with_only_a_label_needs_a_dialect_if_its_values_show_nothing(tmp_path, low_first, dialect, name):
     path, twin = feed_forwards(tmp_path, low_first, 0, {"format": "pt"})
+    path = path.rename(path.with_stem(name))
     with pytest.raises(CheckpointError, match=f"ambiguous.*dialect.*{dialect}"):
         quantloader.load_state_dict(path)
     assert_reads(path, twin, dialect)

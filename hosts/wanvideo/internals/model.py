@@ -29,7 +29,6 @@ SIZING_WEIGHTS = {
 _NEEDED_KEYS = (r"(^|\.)patch_embedding(\.0)?\.weight$", r"(^|\.)blocks\.0\.self_attn\.k\.weight$")
 _ADD_ON_KEYS = r"(^|\.)(vace_blocks\.0\.after_proj|audio_proj\.proj1|ip_adapter\.to_v_ip|motion_attn\.k)\.weight$"
 _FILE_PREFIXES = ("model.diffusion_model.", "diffusion_model.")
-_NOT_THE_TRANSFORMER = ("model_type.", "model_sampling.", "vae.", "text_encoders.", "clip_vision.")
 _PATCH_PREFIX = "diffusion_model."
 _COMPILED_MARK = "_orig_mod."
 _CONTROL_INPUT, _CONTROL_CHANNELS = "expanded_patch_embedding", 32
@@ -183,12 +182,6 @@ def weight_shape(module: Any) -> tuple[int, ...]:
 def loading_order(transformer: torch.nn.Module) -> list[str]:
     """The keys that `load_weights` asks for. Stand-In's and Uni3C's parameters arrive another way."""
     return [name for name, _ in transformer.named_parameters() if "loras" not in name and "uni3c" not in name]
-
-
-def keys_without_a_place(transformer: torch.nn.Module, tensors: StateDict) -> list[str]:
-    """Not counting buffers, which the model builds itself, markers, and the other models of an all-in-one file."""
-    known = {key for key, _ in (*transformer.named_parameters(remove_duplicate=False), *transformer.named_buffers())}
-    return [key for key in tensors if key not in known and not key.startswith(_NOT_THE_TRANSFORMER)]
 
 
 def follows_file_dtype(key: str) -> bool:
