@@ -12,10 +12,11 @@ from dataclasses import replace
 import torch
 
 from ..loaders.checkpoint import Checkpoint, LayerSpec, Notice, TensorSpec
+from ..loaders.corrections import SMOOTHING
 from ..loaders.dialects.diffusers_bfl import declare
 from ..loaders.errors import CheckpointError
 from ..loaders.families.naming import DiffusersModel
-from ..loaders.families.renaming import SMOOTHING, diffusers_names, find_diffusers_model, find_original_model, specs_of
+from ..loaders.families.renaming import diffusers_names, find_diffusers_model, find_original_model, specs_of
 from ..loaders.save import DIFFUSERS_GUARD_KEY
 from ..ops.formats import FP8, NVFP4, WHOLE
 from ..ops.packed import PackedWeight

@@ -13,6 +13,7 @@ import torch
 from comfy_kitchen.float_utils import roundup
 
 from ..loaders.checkpoint import Checkpoint, KitchenLayerSpec
+from ..loaders.corrections import LOW_RANK_KEYS, Corrections
 from ..loaders.errors import CheckpointError
 from ..loaders.files.config import LAYER_TABLE_KEY
 from ..loaders.files.header import MAX_JSON_BYTES, MAX_TENSORS
@@ -20,7 +21,7 @@ from ..loaders.kitchen_formats import AWQ_LABEL
 from ..loaders.quantize.integer import ComputedLayer, format_name
 from ..loaders.quantize.values import StreamedTensor, not_finite
 from ..loaders.report import size_text
-from ..loaders.save import LOW_RANK_KEYS, declaration_tensor, layer_tensors, own_declaration, stock_reads
+from ..loaders.save import declaration_tensor, layer_tensors, own_declaration, stock_reads
 from ..ops.formats import FP8_DTYPES, PER_CHANNEL
 from ..ops.packed import PackedWeight
 from ..ops.scheme import Scheme
@@ -159,9 +160,8 @@ class Output:
         if name in self._musubi:
             return _musubi_tensors(name, weight)
         smoothing, term = self.checkpoint.tensors.get(f"{name}.pre_quant_scale"), self.checkpoint.low_rank.get(name)
-        tensors = layer_tensors(
-            f"{name}.", weight, smoothing.load() if smoothing else None, term.load() if term else None
-        )
+        corrections = Corrections(smoothing.load() if smoothing else None, term.load() if term else None)
+        tensors = layer_tensors(f"{name}.", weight, corrections)
         tensors.pop(f"{name}.pre_quant_scale", None)  # It is written with the other plain tensors.
         return tensors
 

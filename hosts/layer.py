@@ -7,7 +7,9 @@ from typing import Protocol
 
 import torch
 import torch.nn.functional as F
+from comfy_kitchen.tensor import QuantizedTensor
 
+from ..loaders.corrections import Corrections
 from ..loaders.errors import CheckpointError
 from ..ops.kernels.call import activate, smooth
 from ..ops.linear import linear
@@ -16,10 +18,7 @@ from ..ops.lora.forms import LowRank
 from ..ops.lora.side_branch import SideBranch
 from ..ops.lora.stack import Stack
 from ..ops.packed import PackedWeight, crop_padding
-from ..ops.tensor.custom_ops import dequantize
-
-# SVDQuant's low-rank term: `down` [rank, K] and `up` [N, rank]. Like a LoRA, it acts on the input before smoothing.
-Factors = tuple[torch.Tensor, torch.Tensor]
+from ..ops.tensor.layout import merge_into_tensor
 
 
 class Rewrite(Protocol):
@@ -29,25 +28,6 @@ class Rewrite(Protocol):
     step: int  # For scheduled strengths.
 
     def __call__(self, weight: torch.Tensor) -> torch.Tensor: ...
-
-
-def _product(low_rank: Factors, like: torch.Tensor) -> torch.Tensor:
-    """`up @ down` in the shape of `like`, whose codes may be padded."""
-    down, up = (factor.to(like.device, like.dtype) for factor in low_rank)
-    return F.pad(up @ down, (0, like.shape[1] - down.shape[1], 0, like.shape[0] - up.shape[0]))
-
-
-def float_weight(
-    weight: torch.Tensor, smoothing: torch.Tensor | None, dtype: torch.dtype, low_rank: Factors | None = None
-) -> torch.Tensor:
-    """weight * smoothing + up @ down: the layer's whole weight, which is the one that LoRAs were trained against.
-
-    weight: [N, K], quantized or not. smoothing: the file's `pre_quant_scale`, [K].
-    """
-    values = dequantize(weight.to(dtype))
-    if smoothing is not None:
-        values = values * F.pad(smoothing.to(values.device, dtype), (0, values.shape[-1] - len(smoothing)))
-    return values if low_rank is None else _product(low_rank, values).add_(values)
 
 
 def shape_error(held: Sequence[int], wanted: Sequence[int], path: str, layer: str) -> CheckpointError:
@@ -75,6 +55,7 @@ class PackedLayer:
     rewrite: Rewrite | None = None
     lora_note: str = ""  # For the report. It outlives the LoRA's tensors, which an unload frees.
     left_kernel: bool = False  # Likewise: the last run patched a dequantized weight.
+    multiplied_by_hand = False  # Likewise: other code computed with `whole_weight`, and so with no fast kernel.
     _resting_branch: SideBranch | None = None  # `low_rank` alone, for as long as no stack holds it.
     layer_key: torch.Tensor | None = None  # See `ops.linear.linear`.
     multiply = staticmethod(linear)
@@ -87,28 +68,40 @@ class PackedLayer:
         """For when the weight gets other values, and not merely moves: kernels drop what they know of it."""
         self.layer_key = torch.empty(0, device="cpu")
 
-    def keep_low_rank(self, down: torch.Tensor, up: torch.Tensor) -> None:
+    def keep_low_rank(self, term: LowRank) -> None:
         """Adds `up @ down` to the weight for good."""
-        branch = SideBranch.of([Adapter(LowRank(up, down))], (len(up), down.shape[1]), down.device, down.dtype)
-        rank = len(down)
+        branch, rank = SideBranch.of([Adapter(term)], term.shape, term.down.device, term.down.dtype), term.stacked_rank
         factors = LowRank(branch.up[:rank].t(), branch.down.t()[:rank])  # One copy in memory serves both.
         self.low_rank, self._resting_branch = Adapter(factors), branch
 
     @property
-    def factors(self) -> Factors | None:
-        """Those that `keep_low_rank` was given."""
-        if self.low_rank is None:
-            return None
-        up, down = self.low_rank.form.tensors
-        return down, up
+    def corrections(self) -> Corrections:
+        return Corrections(self.pre_quant_scale, None if self.low_rank is None else self.low_rank.form.as_low_rank()[0])
 
     def values(self, weight: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-        """The whole float weight that `weight` stands for in this layer, before any patch."""
-        return float_weight(weight, self.pre_quant_scale, dtype, self.factors)
+        """The float weight that `weight` stands for in this layer, before any patch."""
+        return self.corrections.whole_weight(weight, dtype)
 
-    def without_low_rank(self, values: torch.Tensor) -> torch.Tensor:
-        """The part of a whole weight that the codes have to hold."""
-        return values if self.factors is None else values - _product(self.factors, values)
+    def whole_weight(self, weight: torch.Tensor, dtype: torch.dtype, step: torch.Tensor | None = None) -> torch.Tensor:
+        """The same with the layer's patches, for code that multiplies by it. A stack makes it of the identity."""
+        if self.rewrite is not None:
+            return self.rewrite(self.values(weight, torch.float32)).to(dtype)
+        if self.stack is None:
+            return self.values(weight, dtype)
+        smoothed = Corrections(self.pre_quant_scale).whole_weight(weight, dtype)  # The stack has the low-rank term.
+
+        def multiply(
+            identity: torch.Tensor, _: torch.Tensor | None, gain: torch.Tensor | None, branch: SideBranch | None
+        ) -> torch.Tensor:
+            y = smooth(smoothed, gain).t().clone(memory_format=torch.contiguous_format)
+            return y if branch is None else branch.at(step).add_to(y, identity)
+
+        identity = torch.eye(smoothed.shape[1], dtype=dtype, device=smoothed.device)
+        return self.stack.run(multiply, identity, None, step).t().contiguous()
+
+    def requantize(self, values: torch.Tensor, like: QuantizedTensor) -> QuantizedTensor:
+        """A whole weight as codes in the format of `like`."""
+        return merge_into_tensor(self.corrections.without_low_rank(values), like, self.pre_quant_scale)
 
     def run(
         self,

@@ -13,7 +13,16 @@ from comfy_kitchen.tensor import QuantizedTensor
 from ..loaders.checkpoint import Notice
 from ..loaders.errors import printable
 from ..loaders.options import Options
-from ..loaders.report import LayerReport, Report, float_layer, foreign_format, foreign_layer, held_bytes, packed_layer
+from ..loaders.report import (
+    LayerReport,
+    Report,
+    float_layer,
+    foreign_format,
+    foreign_layer,
+    held_bytes,
+    kitchen_choice,
+    packed_layer,
+)
 from ..ops.select import selector
 from ..ops.select.table import TABLE
 from ..ops.tensor.kitchen import is_exact
@@ -46,11 +55,9 @@ def _layer_report(name: str, module: torch.nn.Module, weight: torch.Tensor, devi
         # A native model's layer knows both. Elsewhere, the weight does.
         format = getattr(module, "quant_format", None) or foreign_format(weight)
         reason = getattr(module, "exact_because", "")
-        exact = bool(reason) or is_exact(weight)
+        choice = kitchen_choice(device, bool(reason) or is_exact(weight), reason)
         is_rotated = getattr(weight._params, "convrot", False)
-        layer = foreign_layer(
-            name, format, tuple(weight.shape), held_bytes(weight), exact, reason, is_rotated=is_rotated
-        )
+        layer = foreign_layer(name, format, tuple(weight.shape), held_bytes(weight), choice, is_rotated)
     if getattr(module, "left_kernel", False):
         return _off_kernel(layer, _PATCH_REASON, _PATCH_REMEDY)
     if getattr(module, "multiplied_by_hand", False):

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from ..ops.decode import decode
+from ..ops.lora.forms import LowRank
 from ..ops.packed import PackedWeight
 from ..ops.scheme import Scheme
 from .files.stamps import FileStamp
@@ -72,13 +73,12 @@ class TensorSpec:
 class LowRankSpec:
     """The part of a layer's weight that SVDQuant keeps out of the codes. It is no option: without it, all is noise.
 
-    `load` gives float32 `down` [rank, inputs] and `up` [outputs, rank]. They act on the layer's own input, as a LoRA
-    does, so the whole weight is `codes * pre_quant_scale + up @ down`.
+    `load` gives the float32 factors, as `Corrections` has them.
     """
 
     rank: int
     nbytes: int
-    load: Callable[[], tuple[torch.Tensor, torch.Tensor]]
+    load: Callable[[], LowRank]
     stored: dict[str, TensorSpec] = field(default_factory=dict)  # The file's own factors, by suffix.
 
 

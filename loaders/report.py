@@ -11,8 +11,10 @@ from typing import Any
 import torch
 from comfy_kitchen.tensor import QuantizedTensor
 
+from ..ops import devices
 from ..ops.scheme import Scheme
 from ..ops.select import Choice, selector
+from ..ops.select.reasons import NO_KITCHEN_CUDA
 from ..ops.tensor.kitchen import kitchen_layout
 from .checkpoint import Checkpoint, Notice, TensorSpec
 from .errors import printable
@@ -150,26 +152,30 @@ def default_device() -> torch.device:
     return torch.device("mps" if torch.backends.mps.is_available() else "cpu")
 
 
+def _kernel_fields(choice: Choice) -> tuple[str, str, str, bool, str]:
+    return choice.id, choice.title, choice.reason, choice.fallback, choice.remedy
+
+
 def packed_layer(name: str, scheme: Scheme, nbytes: int, choice: Choice) -> LayerReport:
-    kernel = (choice.id, choice.title, choice.reason, choice.fallback, choice.remedy)
-    return LayerReport(name, scheme.variant, scheme.shape, nbytes, *kernel, dtype=scheme.codes)
+    return LayerReport(name, scheme.variant, scheme.shape, nbytes, *_kernel_fields(choice), dtype=scheme.codes)
+
+
+def kitchen_choice(device: torch.device, is_exact: bool, exact_because: str = "") -> Choice:
+    """How a layer in one of comfy-kitchen's layouts runs."""
+    if is_exact:
+        reason = exact_because or "its activations are to stay unquantized"
+        return Choice("exact", "comfy-kitchen's decoder, then matmul", reason)
+    gpu = devices.identify(device)
+    if gpu.kind == "nvidia" and not gpu.kitchen_cuda:
+        return Choice("host", "comfy-kitchen's own", NO_KITCHEN_CUDA.text, True, NO_KITCHEN_CUDA.remedy)
+    return Choice("host", "comfy-kitchen's own", "it is ComfyUI's format")
 
 
 def foreign_layer(
-    name: str,
-    format: str,
-    shape: tuple[int, ...],
-    nbytes: int,
-    exact: bool = False,
-    reason: str = "",
-    is_rotated: bool = False,
+    name: str, format: str, shape: tuple[int, ...], nbytes: int, choice: Choice, is_rotated: bool
 ) -> LayerReport:
-    if exact:
-        kernel = "exact", "comfy-kitchen's decoder, then matmul", reason or "its activations are to stay unquantized"
-    else:
-        kernel = "host", "comfy-kitchen's own", reason or "it is ComfyUI's format"
     title = format_title(format, is_rotated)
-    return LayerReport(name, format, shape, nbytes, *kernel, title="" if title == format else title)
+    return LayerReport(name, format, shape, nbytes, *_kernel_fields(choice), title="" if title == format else title)
 
 
 def held_bytes(weight: QuantizedTensor) -> int:
@@ -203,16 +209,9 @@ def describe(checkpoint: Checkpoint, options: Options, device: torch.device) -> 
             )
         layers.append(packed_layer(name, spec.scheme, spec.nbytes, choices[spec.scheme]))
     for name, other in checkpoint.foreign.items():
-        layers.append(
-            foreign_layer(
-                name,
-                other.format,
-                other.shape,
-                other.nbytes,
-                other.is_exact(options.matmul),
-                is_rotated=bool(flat_fields(other.declaration).get("convrot")),
-            )
-        )
+        choice = kitchen_choice(device, other.is_exact(options.matmul))
+        is_rotated = bool(flat_fields(other.declaration).get("convrot"))
+        layers.append(foreign_layer(name, other.format, other.shape, other.nbytes, choice, is_rotated))
     loaded_bytes = sum(layer.nbytes for layer in layers) + sum(map(_loaded_bytes, checkpoint.tensors.values()))
     loaded_bytes += sum(term.nbytes for term in checkpoint.low_rank.values())
     shapes = [layer.shape for layer in layers] + [spec.shape for spec in checkpoint.tensors.values()]

@@ -9,12 +9,12 @@ from ..ops.formats import PER_TENSOR
 from ..ops.packed import PackedWeight
 from ..ops.scheme import Scheme
 from ..ops.tensor.layout import wrap
+from .corrections import DOWN, SMOOTHING, Corrections
 
 OWN_FORMAT = "quantloader"
 OWN_FORMAT_VERSION = 1
 # A tensor of text that makes diffusers' `from_single_file` fail, where it would take codes for weights.
 DIFFUSERS_GUARD_KEY = "state_dict"
-LOW_RANK_KEYS = ("svdquant_lora_a", "svdquant_lora_b")
 
 
 def declaration_tensor(declaration: dict[str, Any]) -> torch.Tensor:
@@ -52,29 +52,11 @@ def declare(weight: PackedWeight, smoothed: bool = False, has_low_rank: bool = F
     return declaration
 
 
-def _unsmoothed(down: torch.Tensor, pre_quant_scale: torch.Tensor | None) -> torch.Tensor:
-    """In a file, the low-rank term acts on the smoothed input."""
-    if pre_quant_scale is None:
-        return down
-    smoothing = pre_quant_scale.to(down.device, torch.float32)[: down.shape[1]]
-    return torch.where(smoothing == 0, 0, down / smoothing).to(down.dtype)
-
-
-def layer_tensors(
-    prefix: str,
-    weight: PackedWeight,
-    pre_quant_scale: torch.Tensor | None = None,
-    low_rank: tuple[torch.Tensor, torch.Tensor] | None = None,
-) -> dict[str, torch.Tensor]:
-    """`prefix` is the layer's name with its final dot. `low_rank` is what `LowRankSpec.load` gives."""
-    tensors: dict[str, torch.Tensor] = wrap(weight, torch.float32).state_dict(f"{prefix}weight")
-    declaration = declare(weight, pre_quant_scale is not None, low_rank is not None)
-    tensors[f"{prefix}comfy_quant"] = declaration_tensor(declaration)
+def layer_tensors(prefix: str, weight: PackedWeight, corrections: Corrections | None = None) -> dict[str, torch.Tensor]:
+    """`prefix` is the layer's name with its final dot."""
+    beside = {} if corrections is None else corrections.stored()
+    beside["comfy_quant"] = declaration_tensor(declare(weight, SMOOTHING in beside, DOWN in beside))
     if weight.input_scale is not None:
-        tensors[f"{prefix}input_scale"] = weight.input_scale
-    if pre_quant_scale is not None:
-        tensors[f"{prefix}pre_quant_scale"] = pre_quant_scale
-    if low_rank is not None:
-        factors = _unsmoothed(low_rank[0], pre_quant_scale), low_rank[1]
-        tensors |= {prefix + key: factor.contiguous() for key, factor in zip(LOW_RANK_KEYS, factors, strict=True)}
-    return tensors
+        beside["input_scale"] = weight.input_scale
+    tensors: dict[str, torch.Tensor] = wrap(weight, torch.float32).state_dict(f"{prefix}weight")
+    return tensors | {prefix + suffix: tensor for suffix, tensor in beside.items()}

@@ -12,6 +12,7 @@ import comfy.utils
 import torch
 
 from ...loaders.checkpoint import Checkpoint, KitchenLayerSpec
+from ...loaders.corrections import SMOOTHING, Corrections
 from ...loaders.files.gguf_header import GGUF_SUFFIX, is_gguf
 from ...loaders.open import open_checkpoint
 from ...loaders.options import Options
@@ -63,14 +64,14 @@ def _load_each(loaders: dict[str, Callable[[], Any]]) -> dict[str, Any]:
 
 
 def load_lazily(checkpoint: Checkpoint, options: Options) -> dict[str, torch.Tensor]:
-    """A state dict in which each quantized layer, with its smoothing and its low-rank term, is one `LazyWeight`."""
+    """A state dict in which each quantized layer, with its corrections, is one `LazyWeight`."""
     loaders: dict[str, Callable[[], Any]]
     loaders = {name: partial(_load_packed, checkpoint, name) for name in checkpoint.layers}
     loaders |= {name: partial(_load_kitchen, spec) for name, spec in checkpoint.foreign.items()}
     weights = _load_each(loaders)
     state = materialize(replace(checkpoint, layers={}, foreign={}), torch.float32, options, progress_bar())
     for name, weight in weights.items():
-        smoothing = state.pop(f"{name}.pre_quant_scale", None)
         low_rank = checkpoint.low_rank[name].load() if name in checkpoint.low_rank else None
-        state[f"{name}.weight"] = LazyWeight(str(checkpoint.path), name, weight, smoothing, low_rank)
+        corrections = Corrections(state.pop(f"{name}.{SMOOTHING}", None), low_rank)
+        state[f"{name}.weight"] = LazyWeight(str(checkpoint.path), name, weight, corrections)
     return state

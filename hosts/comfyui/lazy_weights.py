@@ -13,9 +13,9 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from ...loaders.checkpoint import KitchenLayerSpec
+from ...loaders.corrections import Corrections
 from ...ops.packed import PackedWeight
 from ...ops.tensor.layout import wrap
-from ..layer import Factors, float_weight
 
 PACKED, EXPANDED = "packed", "expanded"
 
@@ -59,8 +59,7 @@ class LazyWeight(LazyTensor):
     path: str
     layer: str
     stored: PackedWeight | KitchenLayerSpec
-    smoothing: torch.Tensor | None
-    low_rank: Factors | None
+    corrections: Corrections
     uses: set[str]  # PACKED, EXPANDED, or neither if ComfyUI dropped it. Detached copies share this.
 
     @staticmethod
@@ -69,19 +68,18 @@ class LazyWeight(LazyTensor):
         path: str,
         layer: str,
         stored: PackedWeight | KitchenLayerSpec,
-        smoothing: torch.Tensor | None = None,
-        low_rank: Factors | None = None,
+        corrections: Corrections,
     ) -> LazyWeight:
         uses: set[str] = set()
 
         def compute() -> torch.Tensor:
             uses.add(EXPANDED)
             weight = wrap(stored, torch.float32) if isinstance(stored, PackedWeight) else stored.load(torch.float32)
-            return float_weight(weight, smoothing, torch.float32, low_rank)
+            return corrections.whole_weight(weight, torch.float32)
 
         shape = stored.scheme.shape if isinstance(stored, PackedWeight) else stored.shape
         lazy = torch.Tensor._make_wrapper_subclass(cls, shape, dtype=torch.bfloat16)
-        lazy.path, lazy.layer, lazy.stored, lazy.smoothing, lazy.low_rank = path, layer, stored, smoothing, low_rank
+        lazy.path, lazy.layer, lazy.stored, lazy.corrections = path, layer, stored, corrections
         lazy.uses, lazy.compute = uses, compute
         return lazy
 

@@ -50,8 +50,7 @@ class QuantizedLinear(QuantizedModule):
 
     def _forward_with_whole_weight(self, input: torch.Tensor) -> torch.Tensor:
         """What other nodes' weight functions add must not be multiplied by the smoothing."""
-        self.stop_watching()
-        weight, bias, stream = internals.fetch_weights(self, input, input.dtype)
+        weight, bias, stream = self.fetch_unwatched(input, input.dtype)
         try:
             return F.linear(input, weight.to(input.dtype), bias)
         finally:
@@ -87,8 +86,8 @@ class KitchenLinear(QuantizedLinear):
     def needs_forward(self) -> bool:
         return bool(self.kept_exact_because) or self.is_more_than_its_weight or not self.host_runs_format
 
-    def guard_weight(self, *args: Any) -> None:
-        super().guard_weight(*args)
+    def guard_weight(self) -> None:
+        super().guard_weight()
         internals.force_forward(self, "wrapped", self.is_wrapped)
 
     def _for_input(self, weight: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
@@ -135,9 +134,7 @@ class QuantizedEmbedding(MovesParameters, QuantizedModule):
         dtype = out_dtype or self._parameters["weight"].dtype
         weight, bias, stream = self.fetch_stored(input, dtype)
         try:
-            if self.rewrite is not None:
-                return F.embedding(input, self.rewrite(self.values(weight, torch.float32))).to(dtype)
-            if self.stack is not None and not self.stack.is_branch_alone:
+            if self.rewrite is not None or (self.stack is not None and not self.stack.is_branch_alone):
                 return F.embedding(input, self.whole_weight(weight, torch.float32)).to(dtype)
             rows = _look_up(input, weight, dtype)
         finally:

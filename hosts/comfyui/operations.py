@@ -9,6 +9,7 @@ import comfy.ops
 import torch
 
 from ...loaders.checkpoint import KitchenLayerSpec
+from ...loaders.corrections import SMOOTHING
 from ...loaders.kitchen_formats import kitchen_format
 from ...loaders.options import Options
 from ...loaders.save import declaration_tensor
@@ -131,10 +132,10 @@ def _linear_class(stock: type, options: Options, disabled: frozenset[str]) -> ty
                 _mix_in(self, Linear, QuantizedLinear)
             else:
                 self._load_kitchen(weight, weight.stored, state_dict, prefix, *args)
-            smoothing = None if weight.smoothing is None else parameter(weight.smoothing[: self.in_features])
-            self.register_parameter("pre_quant_scale", smoothing)
-            if weight.low_rank is not None:
-                self.keep_low_rank(*weight.low_rank)
+            smoothing, low_rank = weight.corrections.smoothing, weight.corrections.low_rank
+            self.register_parameter(SMOOTHING, None if smoothing is None else parameter(smoothing[: self.in_features]))
+            if low_rank is not None:
+                self.keep_low_rank(low_rank)
             self.register_parameter("weight", self.weight)  # Now as a `QuantizedModule`.
             self.guard_weight()
             weight.uses.add(PACKED)
@@ -173,7 +174,7 @@ def _linear_class(stock: type, options: Options, disabled: frozenset[str]) -> ty
 
 def _decodes_rows(weight: LazyWeight) -> bool:
     """Whether single rows of this weight can be looked up without decoding the rest."""
-    if weight.smoothing is not None or weight.low_rank is not None:
+    if weight.corrections.stored():
         return False
     return isinstance(weight.stored, PackedWeight) or weight.stored.format == "int8_tensorwise"
 
@@ -221,7 +222,7 @@ def _experts_class(stock: type) -> type:
         def _load_from_state_dict(self, state_dict: StateDict, prefix: str, *args: Any) -> None:
             if (weight := _find_packed(state_dict, prefix)) is not None:
                 spec = weight.stored
-                is_plain = weight.smoothing is None
+                is_plain = not weight.corrections.stored()
                 if is_plain and isinstance(spec, KitchenLayerSpec) and spec.format in internals.host_formats():
                     _unfold_for_host(spec, state_dict, prefix)
                     weight.uses.add(PACKED)

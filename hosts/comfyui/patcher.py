@@ -26,7 +26,7 @@ from comfy.patcher_extension import CallbacksMP, WrappersMP
 from ...loaders.files.stamps import FileStamp, check_unchanged
 from .. import model_reports
 from . import internals
-from .adapters import Patch, has_effect
+from .adapters import Patch
 from .lazy_weights import LazyTensor
 from .linear import QuantizedLinear
 from .patches import attach, device_bytes
@@ -149,7 +149,7 @@ class SideBranchPatcher(_Host):
             had_left, patches = layer.left_kernel, self._patches_of(key, layer)
             layer.loaded_in, layer.activation_dtype = weakref.ref(self.model), self._compute_dtype(layer)
             attach(layer, key, patches, tuple(layer.weight.shape), self.load_device, layer.activation_dtype)
-            layer.guard_weight(key, list(filter(has_effect, patches)))
+            layer.guard_weight()
             is_merged = key in self.patches and not self._is_diverted(key, layer)
             if layer.merged_patches != (merged := self.patches_uuid if is_merged else None):
                 layer.merged_patches = merged
@@ -181,7 +181,7 @@ class SideBranchPatcher(_Host):
             return
         layers, patches = quantized_modules(self.model), self.patches
         for layer in layers.values():
-            layer.stop_watching()  # A model that loads another from within its own call may be offloaded meanwhile.
+            layer.sighting = None  # A model that loads another from within its own call may be offloaded meanwhile.
             layer.rewrap()
         self.patches = {k: v for k, v in patches.items() if k not in layers or not self._is_diverted(k, layers[k])}
         self._view = View.HOST

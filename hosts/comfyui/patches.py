@@ -9,9 +9,10 @@ from typing import Any
 import comfy.lora
 import torch
 
+from ...loaders.corrections import Corrections
 from ...ops.lora.adapter import Adapter
 from ...ops.lora.stack import Stack, can_stack, stack_bytes
-from ..layer import PackedLayer, float_weight
+from ..layer import PackedLayer
 from .adapters import Patch, as_adapter, fitting_adapter, has_effect, is_tagged, kind, schedule
 
 
@@ -127,7 +128,7 @@ def attach(
 
     def values() -> torch.Tensor:
         source = layer.get_parameter("weight") if weight is None else weight  # type: ignore[attr-defined]
-        return float_weight(source.to(device), layer.pre_quant_scale, torch.float32).clone()
+        return Corrections(layer.pre_quant_scale).whole_weight(source.to(device), torch.float32).clone()
 
     if layer.stack is None or not layer.stack.update_strengths(adapters, device, dtype):
         layer.free_lora()  # The old one goes first.

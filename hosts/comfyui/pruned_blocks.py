@@ -1,7 +1,7 @@
 """Models that were pruned in depth and keep their blocks' numbers.
 
-ComfyUI counts blocks up to the first gap. So it is shown a key for each pruned block, and the block that it builds there
-hands its input on. The others keep their numbers, which LoRAs, ControlNets and VACE go by.
+ComfyUI counts blocks up to the first gap. So it is shown a key for each pruned block, and the block that it builds
+there hands its input on. The others keep their numbers, which LoRAs, ControlNets and VACE go by.
 """
 
 from __future__ import annotations

@@ -12,6 +12,7 @@ import comfy.model_management
 import torch
 
 from ...loaders.checkpoint import Notice
+from ...ops.lora.forms import LowRank
 from ...ops.lora.stack import Stack
 from .. import model_reports
 from . import internals
@@ -35,7 +36,7 @@ def without_scales(state: dict[str, torch.Tensor], modules: dict[str, QuantizedM
     return {name: value for name, value in state.items() if name not in stored or name.endswith((".weight", ".bias"))}
 
 
-def _term_with_loras(module: QuantizedModule, patches: list[Patch]) -> tuple[torch.Tensor, torch.Tensor] | None:
+def _term_with_loras(module: QuantizedModule, patches: list[Patch]) -> LowRank | None:
     """A layer that has a low-rank term anyway takes LoRAs into it, with no rounding. None for other patches."""
     adapters = [module.low_rank, *map(as_adapter, patches)]
     plain = [each for each in adapters if each is not None and each.magnitude is None and each.form.stacked_rank]
@@ -44,7 +45,7 @@ def _term_with_loras(module: QuantizedModule, patches: list[Patch]) -> tuple[tor
     branch = Stack(plain, module.built_shape, torch.device("cpu"), torch.float32).branch
     assert branch is not None
     rank = sum(each.form.stacked_rank for each in plain)
-    return (branch.down * branch.gains).t()[:rank], branch.up[:rank].t()
+    return LowRank(branch.up[:rank].t(), (branch.down * branch.gains).t()[:rank])
 
 
 def _merged_tensors(patcher: Any, modules: dict[str, QuantizedModule]) -> dict[str, torch.Tensor]:

@@ -2,7 +2,7 @@
 
 While a model runs, `layer.weight` is a stand-in for the parameter. It moves as the parameter does, and whatever
 computes with it gets the layer's whole weight as floats. Only code that takes the raw codes out of it cannot be helped:
-that is noticed, and reported.
+that is noticed, and stops the run.
 """
 
 from __future__ import annotations
@@ -14,10 +14,9 @@ import torch
 from comfy_kitchen.tensor import QuantizedTensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from ...loaders.checkpoint import Notice
 from ...loaders.errors import list_briefly
 from ...ops.tensor.writes import GuardedTensor
-from .. import model_reports
+from ..layer import PackedLayer
 from . import internals
 
 aten = torch.ops.aten
@@ -105,22 +104,25 @@ def is_whole_weight(values: torch.Tensor) -> bool:
     return "is_whole_weight" in vars(values)
 
 
-class Watched:
-    """A mixin for a layer that reads its own weight from `_parameters`, or while its `sighting` is None."""
+class Watched(PackedLayer):
+    """A mixin for a layer that reads its own weight from `_parameters`, or through `fetch_unwatched`."""
 
     _parameters: dict[str, Any]
-    is_more_than_its_weight: bool
     sighting: Sighting | None = None
-    multiplied_by_hand = False  # For the report: such a use gets no fast kernel.
+    is_fetching = False
 
     @property
     def weight(self) -> Any:
         if "weight" not in self._parameters:
             raise AttributeError("weight")
         weight = self._parameters["weight"]
-        if torch.compiler.is_compiling() or self.sighting is None or not isinstance(weight, QuantizedTensor):
+        if self.is_fetching or not isinstance(weight, QuantizedTensor):
             return weight
-        return _StandIn.of(self, weight)
+        if not torch.compiler.is_compiling():
+            return weight if self.sighting is None else _StandIn.of(self, weight)
+        # A stand-in cannot be traced. The compiler drops these floats if only their shape or dtype is used.
+        is_whole = not self.is_more_than_its_weight or internals.is_streamed(self)
+        return weight if is_whole else self.whole_weight(weight, weight.dtype)
 
     def register_parameter(self, name: str, param: Any) -> None:
         """Offloading code may assign the stand-in that it has moved."""
@@ -128,22 +130,15 @@ class Watched:
             param = GuardedTensor(param.stored, requires_grad=False)
         super().register_parameter(name, param)  # type: ignore[misc]
 
-    def whole_weight(self, weight: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-        """The floats that the stored `weight` stands for in this layer."""
-        raise NotImplementedError
-
-    def stop_watching(self) -> Sighting | None:
-        """For the layer's own use of `weight`, or while the host moves it. Gives the record, to be set again after.
-
-        Compiled code does this too, since the host's fetch of the weight may break out of the graph.
-        """
-        if torch.compiler.is_compiling():
-            self.sighting = None
-            return None
-        sighting = vars(self).pop("sighting", None)
-        if sighting is not None:
-            sighting.has_run = True
-        return sighting
+    def fetch_unwatched(self, input: torch.Tensor, dtype: torch.dtype) -> tuple[Any, Any, Any]:
+        """`internals.fetch_weights`, with no stand-in. The host's fetch may break out of a compiled graph."""
+        if not torch.compiler.is_compiling() and self.sighting is not None:
+            self.sighting.has_run = True
+        self.is_fetching = True
+        try:
+            return internals.fetch_weights(self, input, dtype)
+        finally:
+            self.is_fetching = False
 
 
 class _Watch:
@@ -157,17 +152,19 @@ class _Watch:
             if layer.is_more_than_its_weight:
                 vars(layer)["sighting"] = Sighting(internals.is_streamed(layer))
 
-    def end(self, model: torch.nn.Module, *_: Any) -> None:
+    def end(self, _model: torch.nn.Module, _args: Any, output: Any) -> None:
+        """`output` is None if the call has raised."""
         if torch.compiler.is_compiling():
             return
         sightings = {name: vars(layer).pop("sighting", None) for name, layer in self.layers.items()}
+        if output is None:
+            return
         if bypassed := [name for name, each in sightings.items() if each and each.codes_used and not each.has_run]:
-            message = (
+            raise RuntimeError(
                 f"The model or another node used the stored weights of {list_briefly(bypassed)} directly, without "
-                "their LoRAs or the file's corrections. The result lacks them."
+                "their LoRAs or the file's corrections, so the result would be wrong. Remove nodes that speed up or "
+                "patch the model, set lora_mode to merge, or update quantloader."
             )
-            remedy = "Remove nodes that speed up or patch the model, update quantloader, or use a 16-bit checkpoint."
-            model_reports.warn(model, Notice(message, remedy), once=True)
 
 
 def watch(model: torch.nn.Module) -> None:

@@ -4,20 +4,19 @@ from __future__ import annotations
 
 import logging
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from comfy_kitchen.tensor import QuantizedTensor
 
+from ...loaders.corrections import LOW_RANK_KEYS, Corrections
 from ...loaders.options import Options
-from ...loaders.save import LOW_RANK_KEYS, declaration_tensor, layer_tensors
-from ...ops.tensor.layout import as_parameter, is_packed, merge_into_tensor, unwrap
-from ..layer import Factors, PackedLayer
+from ...loaders.save import declaration_tensor, layer_tensors
+from ...ops.lora.forms import LowRank
+from ...ops.tensor.layout import as_parameter, is_packed, unwrap
 from . import internals
-from .adapters import Patch
-from .patches import patched
 from .stand_ins import Watched, is_whole_weight
 
 # A model's mark of its loaded patches while our patcher has it loaded. Any other patcher replaces it.
@@ -66,15 +65,15 @@ class _WholeWeight:
         module = self.module()
         if module is None:
             return weight
-        sighting = module.stop_watching()
-        if torch.compiler.is_compiling():
-            return module.whole_weight(weight, weight.dtype)
-        module.sighting = sighting
+        if torch.compiler.is_compiling():  # Nothing tells there whether `weight` is whole already.
+            return module.whole_weight(module._parameters["weight"].to(weight.device), weight.dtype)
+        if module.sighting is not None:
+            module.sighting.has_run = True
         module.multiplied_by_hand = not module.host_functions()
         return weight if is_whole_weight(weight) else module.whole_weight(weight, weight.dtype)
 
 
-class QuantizedModule(Watched, PackedLayer):
+class QuantizedModule(Watched):
     """A mixin for a linear layer or an embedding, with a weight in our layouts or in kitchen's."""
 
     bias: Any
@@ -86,8 +85,6 @@ class QuantizedModule(Watched, PackedLayer):
     activation_dtype: torch.dtype | None = None  # The model's, as of that load.
     merged_patches: Any = None  # The `patches_uuid` of that load, if it had ComfyUI merge patches into this weight.
     state_dict_use = FOR_SAVING
-    _key = ""
-    _patches: Sequence[Patch] = ()  # Those that run beside the weight.
     _has_whole_weight = False
     _codes_before_move: weakref.ref[torch.Tensor] | None = None
 
@@ -96,31 +93,25 @@ class QuantizedModule(Watched, PackedLayer):
         """Whether a fused path of the host, which skips `forward`, would lose something."""
         return True
 
-    def whole_weight(self, weight: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-        """What `weight` stands for in this module, with the patches that run beside it."""
-        values = self.values(weight, dtype)
-        return patched(self._key, self._patches, values) if self._patches else values
-
     def host_functions(self) -> list[internals.WeightFunction]:
         return [each for each in internals.weight_functions(self) if not isinstance(each, _WholeWeight)]
 
     def fetch_stored(self, input: torch.Tensor, dtype: torch.dtype) -> tuple[Any, Any, Any]:
         """`internals.fetch_weights` for our own code, which wants the weight as it is stored."""
-        if self._patches and self.loaded_in is not None and not torch.compiler.is_compiling():
+        has_patches = self._has_whole_weight and self.lora_note
+        if has_patches and self.loaded_in is not None and not torch.compiler.is_compiling():
             _drop_patches_if_taken_over(self.loaded_in())
         if not self._has_whole_weight:
             return internals.fetch_weights(self, input, dtype)
-        sighting, functions = self.stop_watching(), internals.weight_functions(self)
+        functions = internals.weight_functions(self)
         internals.set_weight_functions(self, self.host_functions())
         try:
-            return internals.fetch_weights(self, input, dtype)
+            return self.fetch_unwatched(input, dtype)
         finally:
             internals.set_weight_functions(self, functions)
-            self.sighting = sighting
 
-    def guard_weight(self, key: str = "", patches: Sequence[Patch] = ()) -> None:
-        """Readies the module for host code that goes round `forward`. `patches` are those that run beside it."""
-        self._key, self._patches = key, patches
+    def guard_weight(self) -> None:
+        """Readies the module for host code that goes round `forward`."""
         self._has_whole_weight = self.is_more_than_its_weight
         self.multiplied_by_hand = self.multiplied_by_hand and (self._has_whole_weight or bool(self.lora_note))
         whole = [_WholeWeight(self)] if self._has_whole_weight else []
@@ -143,12 +134,13 @@ class QuantizedModule(Watched, PackedLayer):
             param = as_parameter(param) if isinstance(param, QuantizedTensor) else param
         super().register_parameter(name, param)  # type: ignore[misc]
 
-    def stored_as(self, prefix: str, weight: torch.Tensor, low_rank: Factors | None = None) -> dict[str, torch.Tensor]:
+    def stored_as(self, prefix: str, weight: torch.Tensor, low_rank: LowRank | None = None) -> dict[str, torch.Tensor]:
         """The tensors that a file holds for this module, but for its bias, with this weight and low-rank term."""
         if not isinstance(weight, QuantizedTensor):
             return {f"{prefix}weight": weight}
         if is_packed(weight):
-            return layer_tensors(prefix, unwrap(weight), self.pre_quant_scale, low_rank or self.factors)
+            corrections = self.corrections if low_rank is None else Corrections(self.pre_quant_scale, low_rank)
+            return layer_tensors(prefix, unwrap(weight), corrections)
         tensors = {prefix + name: self._parameters.get(name) for name in ("input_scale", "pre_quant_scale")}
         tensors[f"{prefix}comfy_quant"] = declaration_tensor(self.declaration)
         tensors |= weight.state_dict(f"{prefix}weight")
@@ -168,9 +160,6 @@ class QuantizedModule(Watched, PackedLayer):
         if self.bias is not None:
             state[f"{prefix}bias"] = self.bias
         return state
-
-    def requantize(self, values: torch.Tensor, like: QuantizedTensor) -> QuantizedTensor:
-        return merge_into_tensor(self.without_low_rank(values), like, self.pre_quant_scale)
 
     def convert_weight(self, weight: torch.Tensor, **_: Any) -> torch.Tensor:
         """ComfyUI's first step in merging a patch into this layer, or this layer into another model."""

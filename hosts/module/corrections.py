@@ -1,4 +1,4 @@
-"""What a file keeps beside a layer's weight, AWQ's smoothing and SVDQuant's low-rank term, on any `nn.Linear`.
+"""A file's `Corrections` on any `nn.Linear`.
 
 They are unsaved buffers under the file's names, so they move and offload with the layer. Much model code multiplies by
 `layer.weight` instead of calling the layer, so while the model runs, that attribute stands for the whole weight.
@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import threading
 from contextlib import nullcontext
-from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
@@ -18,65 +17,44 @@ from comfy_kitchen.tensor import QuantizedTensor
 from torch import nn
 from torch.utils._pytree import tree_map_only
 
-from ...loaders.families.renaming import SMOOTHING
-from ...loaders.save import LOW_RANK_KEYS
-from ...ops.kernels.call import smooth
+from ...loaders.corrections import SMOOTHING, Corrections
 from ...ops.linear import linear
 from ...ops.lora.side_branch import SideBranch
 from ...ops.tensor.handlers import MOVES
 from ...ops.tensor.weight import Weight
 from ...ops.tensor.writes import mode_for_views_of
-from ..layer import float_weight
 
 aten = torch.ops.aten
+
+Stored = dict[str, torch.Tensor]  # A layer's corrections as a file has them, by suffix.
 
 _INSTALLED = "_quantloader_corrections"
 _KEEP_CODES = {*MOVES, aten.to.dtype, aten.to.dtype_layout, aten._to_copy.default, aten.detach.default}
 
 
-@dataclass(frozen=True)
-class Corrections:
-    """The layer's whole weight is `(weight + up @ down) * smoothing`, as in a file."""
-
-    smoothing: torch.Tensor | None = None  # [K]
-    low_rank: tuple[torch.Tensor, torch.Tensor] | None = None  # `down` [rank, K] and `up` [N, rank].
-
-    def __bool__(self) -> bool:
-        return self.smoothing is not None or self.low_rank is not None
-
-    def to(self, device: torch.device, dtype: torch.dtype) -> Corrections:
-        smoothing = None if self.smoothing is None else self.smoothing.to(device, copy=True)
-        if self.low_rank is None:
-            return Corrections(smoothing)
-        down, up = self.low_rank
-        return Corrections(smoothing, (down.to(device, dtype, copy=True), up.to(device, dtype, copy=True)))
-
-    def whole_weight(self, weight: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-        if self.low_rank is None:
-            return float_weight(weight, self.smoothing, dtype)
-        down, up = self.low_rank
-        return float_weight(weight, self.smoothing, dtype, (smooth(down, self.smoothing), up))
-
-    def multiply(self, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-        """x @ whole_weight.T + bias, on the weight's kernel."""
-        if self.low_rank is None:
-            return linear(x, weight, bias, smoothing=self.smoothing)
-        down, up = self.low_rank
-        x = smooth(x, self.smoothing)
-        branch = SideBranch(down.t(), up.t(), x.new_ones((1, len(down)), dtype=torch.float32))
-        return branch.add_to(linear(x, weight, bias), x)
+def copy_to(stored: Stored, device: torch.device, dtype: torch.dtype) -> Stored:
+    """The smoothing keeps its precision."""
+    return {name: each.to(device, None if name == SMOOTHING else dtype, copy=True) for name, each in stored.items()}
 
 
-def correction_tensors(layer: nn.Module) -> dict[str, torch.Tensor]:
-    """Those that `set_corrections` gave the layer, under the names that a file has for them."""
+def correction_tensors(layer: nn.Module) -> Stored:
+    """Those that `set_corrections` gave the layer."""
     return {name: getattr(layer, name) for name in getattr(layer, _INSTALLED, ())}
 
 
 def _corrections_of(layer: nn.Module) -> Corrections:
-    tensors = correction_tensors(layer)
-    if LOW_RANK_KEYS[0] not in tensors:
-        return Corrections(tensors.get(SMOOTHING))
-    return Corrections(tensors.get(SMOOTHING), (tensors[LOW_RANK_KEYS[0]], tensors[LOW_RANK_KEYS[1]]))
+    return Corrections.from_stored(correction_tensors(layer))
+
+
+def _multiply(
+    x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, corrections: Corrections
+) -> torch.Tensor:
+    """x @ whole_weight.T + bias, on the weight's kernel."""
+    y, term = linear(x, weight, bias, smoothing=corrections.smoothing), corrections.low_rank
+    if term is None:
+        return y
+    gains = x.new_ones((1, term.stacked_rank), dtype=torch.float32)
+    return SideBranch(term.down.t(), term.up.t(), gains).add_to(y, x)
 
 
 class _WholeWeight(QuantizedTensor):
@@ -99,7 +77,7 @@ class _WholeWeight(QuantizedTensor):
         with torch._C.DisableTorchFunctionSubclass():
             if func is F.linear and len(args) > 1 and isinstance(args[1], cls):
                 x, weight, bias = (*args, kwargs.get("bias"))[:3]
-                return weight.corrections.multiply(x, Weight(weight), bias)
+                return _multiply(x, Weight(weight), bias, weight.corrections)
             return func(*args, **kwargs)
 
     @classmethod
@@ -171,7 +149,7 @@ class _Corrected(nn.Module):
 
 
 def _forward(layer: Any, input: torch.Tensor) -> torch.Tensor:
-    return _corrections_of(layer).multiply(input, layer._parameters["weight"], layer.bias)
+    return _multiply(input, layer._parameters["weight"], layer.bias, _corrections_of(layer))
 
 
 @cache
@@ -185,20 +163,15 @@ def _blank_layer(base: type) -> Any:
     return object.__new__(_corrected_class(base))
 
 
-def set_corrections(layer: nn.Module, corrections: Corrections) -> None:
+def set_corrections(layer: nn.Module, corrections: Stored) -> None:
     """In place of those of any earlier load."""
     if not corrections and not isinstance(layer, _Corrected):
         return
     for name in correction_tensors(layer):
         delattr(layer, name)
-    buffers = {}
-    if corrections.smoothing is not None:
-        buffers[SMOOTHING] = corrections.smoothing
-    if corrections.low_rank is not None:
-        buffers |= dict(zip(LOW_RANK_KEYS, corrections.low_rank, strict=True))
-    for name, tensor in buffers.items():
+    for name, tensor in corrections.items():
         layer.register_buffer(name, tensor, persistent=False)
-    vars(layer)[_INSTALLED] = tuple(buffers)
+    vars(layer)[_INSTALLED] = tuple(corrections)
     if not isinstance(layer, _Corrected):
         base: type = type(layer)
         layer.__class__ = _corrected_class(base)

@@ -8,18 +8,18 @@ import torch
 from comfy_kitchen.tensor import QuantizedTensor
 from torch import nn
 
-from ...loaders.checkpoint import Checkpoint, KitchenLayerSpec, LayerSpec, LowRankSpec, float_values
+from ...loaders.checkpoint import Checkpoint, KitchenLayerSpec, LayerSpec
+from ...loaders.corrections import SMOOTHING, Corrections
 from ...loaders.errors import CheckpointError
-from ...loaders.families.renaming import SMOOTHING, pieces_of
+from ...loaders.families.renaming import pieces_of
 from ...loaders.families.rows import Piece, Spec
 from ...loaders.files.stamps import check_unchanged
 from ...loaders.options import Options
-from ...loaders.save import LOW_RANK_KEYS
 from ...ops.tensor.kitchen import make_exact, with_dtype
 from ...ops.tensor.layout import wrap
 from ...ops.tensor.weight import Weight
 from ..layer import fit_weight
-from .corrections import Corrections, correction_tensors
+from .corrections import Stored, copy_to, correction_tensors
 from .names import file_prefix
 from .sharding import is_sharded, rank_device, share_of, why_not_shardable
 from .state import is_integer
@@ -30,7 +30,7 @@ WRONG_MODEL = "Check that the file was made for this model."
 @dataclass(frozen=True)
 class Placed:
     value: torch.Tensor
-    corrections: Corrections = field(default_factory=Corrections)
+    corrections: Stored = field(default_factory=dict)
     is_quantized: bool = False  # These two are of the whole weight, where `value` may be a share.
     is_integer: bool = False
 
@@ -54,27 +54,20 @@ def module_tensors(module: nn.Module) -> dict[str, torch.Tensor]:
     return {key: value for key, value in state.items() if torch.is_tensor(value)}
 
 
-def _can_stay_packed(owner: nn.Module, corrections: Corrections) -> bool:
+def _can_stay_packed(owner: nn.Module, corrections: Stored) -> bool:
     if isinstance(owner, nn.Embedding):
         return owner.max_norm is None and not corrections
     # `nn.MultiheadAttention` uses this class's weight without calling it, so its corrections would never apply.
     return isinstance(owner, nn.Linear) and not isinstance(owner, nn.modules.linear.NonDynamicallyQuantizableLinear)
 
 
-def _factors(term: LowRankSpec, smoothing: torch.Tensor | None) -> tuple[torch.Tensor, torch.Tensor]:
-    """As they act on the smoothed input. The file's own need no rounding, but a split or joined layer has none."""
-    if term.stored:
-        down, up = (term.stored[key].load().float() for key in LOW_RANK_KEYS)
-        return down, up
-    down, up = term.load()
-    return (down if smoothing is None else torch.where(smoothing == 0, 0, down / smoothing.float())), up
-
-
-def _load_corrections(piece: Piece, shape: torch.Size) -> Corrections:
-    smoothing = None if piece.smoothing is None else float_values(piece.smoothing)
-    if smoothing is not None and len(shape) == 2:
-        smoothing = smoothing[: shape[1]]  # It is padded as the codes were.
-    return Corrections(smoothing, None if piece.low_rank is None else _factors(piece.low_rank, smoothing))
+def _load_corrections(piece: Piece, shape: torch.Size) -> Stored:
+    stored = piece.load_corrections().stored()
+    if SMOOTHING in stored and len(shape) == 2:
+        stored[SMOOTHING] = stored[SMOOTHING][: shape[1]]  # It is padded as the codes were.
+    if piece.low_rank is not None:  # The file's own factors need no rounding, but a split or joined layer has none.
+        stored |= {name: spec.load().float() for name, spec in piece.low_rank.stored.items()}
+    return stored
 
 
 class Placer:
@@ -127,15 +120,15 @@ class Placer:
             if quantized:
                 self._expanded.append(layer)
             if quantized or corrections:
-                value = corrections.whole_weight(value, dtype)
-            quantized, corrections = False, Corrections()
+                value = Corrections.from_stored(corrections).whole_weight(value, dtype)
+            quantized, corrections = False, {}
         integer = is_integer(value)
         if is_sharded(old):
             value = self._share(layer, value.to(dtype), old, self._device or device)
         else:
             # Floats are copied, so that the module can be trained without touching the mapping.
             value = value.to(device, dtype, copy=not quantized)
-        return Placed(value, corrections.to(device, dtype), quantized, integer)
+        return Placed(value, copy_to(corrections, device, dtype), quantized, integer)
 
     def _load(self, spec: Spec, layer: str, shape: torch.Size, dtype: torch.dtype) -> torch.Tensor:
         options, path = self._options, str(self._checkpoint.path)

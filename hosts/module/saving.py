@@ -15,11 +15,11 @@ import torch
 from comfy_kitchen.tensor import QuantizedTensor
 from torch import nn
 
-from ...loaders.families.renaming import SMOOTHING
+from ...loaders.corrections import LOW_RANK_KEYS, SMOOTHING
 from ...loaders.files.config import CONFIG_KEY
 from ...loaders.kitchen_formats import INTEGER_FORMATS
 from ...loaders.report import foreign_format
-from ...loaders.save import LOW_RANK_KEYS, OWN_FORMAT, declaration_tensor, declare, layer_tensors
+from ...loaders.save import OWN_FORMAT, declaration_tensor, declare, layer_tensors
 from ...ops.tensor.kitchen import is_exact
 from ...ops.tensor.layout import is_packed, unwrap
 from .sharding import is_sharded

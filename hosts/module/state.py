@@ -9,12 +9,11 @@ import torch
 from comfy_kitchen.tensor import QuantizedTensor
 from torch import nn
 
-from ...loaders.families.renaming import SMOOTHING
-from ...loaders.save import LOW_RANK_KEYS
+from ...loaders.corrections import LOW_RANK_KEYS, SMOOTHING
 from ...ops.tensor.kitchen import have_one_form, parts_of
 from ...ops.tensor.layout import is_packed
 from ...ops.tensor.weight import Weight, from_record, is_record
-from .corrections import Corrections, correction_tensors, set_corrections
+from .corrections import Stored, copy_to, correction_tensors, set_corrections
 
 _FUSING_METHODS = ("fuse_qkv_projections", "fuse_projections")  # A whole model's, and one attention module's.
 _FLOATS_REFUSED = (
@@ -28,13 +27,12 @@ def _add_corrections(layer: nn.Module, state: dict[str, Any], prefix: str, _: An
     state.update({prefix + name: tensor for name, tensor in correction_tensors(layer).items()})
 
 
-def _take_corrections(layer: nn.Module, state: dict[str, Any], prefix: str) -> Corrections:
+def _take_corrections(layer: nn.Module, state: dict[str, Any], prefix: str) -> Stored:
     has_own_smoothing = hasattr(layer, SMOOTHING) and SMOOTHING not in correction_tensors(layer)
-    smoothing = None if has_own_smoothing else state.pop(prefix + SMOOTHING, None)
-    if not all(prefix + key in state for key in LOW_RANK_KEYS):
-        return Corrections(smoothing)
-    down, up = (state.pop(prefix + key) for key in LOW_RANK_KEYS)
-    return Corrections(smoothing, (down, up))
+    names = [SMOOTHING] if prefix + SMOOTHING in state and not has_own_smoothing else []
+    if all(prefix + key in state for key in LOW_RANK_KEYS):
+        names += LOW_RANK_KEYS
+    return {name: state.pop(prefix + name) for name in names}
 
 
 def is_integer(weight: torch.Tensor) -> bool:
@@ -83,7 +81,7 @@ def _prepare_to_load(
         keep_integer_kernel(layer)
     if not keeps_corrections:
         like = new if assigns else old
-        set_corrections(layer, corrections.to(like.device, like.dtype))
+        set_corrections(layer, copy_to(corrections, like.device, like.dtype))
 
 
 def add_state_hooks(layer: nn.Module) -> None:

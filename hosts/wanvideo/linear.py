@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from comfy_kitchen.tensor import QuantizedTensor
 
-from ...ops.tensor.custom_ops import dequantize
 from ...ops.tensor.layout import as_parameter, is_packed
 from ...ops.tensor.writes import LazyFloats
 from ..layer import PackedLayer
@@ -17,7 +16,6 @@ from .internals.model import is_offloading
 
 class WanLinear(PackedLayer, torch.nn.Linear):
     is_in_pass = False
-    multiplied_by_hand = False  # For the report: such a use gets no fast kernel.
 
     def __init__(
         self, source: torch.Tensor, has_bias: bool, pre_quant_scale: torch.Tensor | None, step: torch.Tensor
@@ -53,19 +51,13 @@ class WanLinear(PackedLayer, torch.nn.Linear):
         if not self.is_in_pass or not self.is_more_than_its_weight:
             return self.own_weight
         if torch.compiler.is_compiling():  # The compiler drops this if only its dtype is used.
-            return self._whole_weight()
+            return self.whole_weight(self.own_weight, self.own_weight.dtype, self.step)
 
         def compute() -> torch.Tensor:
             self.multiplied_by_hand = True
-            return self._whole_weight()
+            return self.whole_weight(self.own_weight, self.own_weight.dtype, self.step)
 
         return LazyFloats(self.own_weight, compute)
-
-    def _whole_weight(self) -> torch.Tensor:
-        """[N, K]: what the layer makes of the identity, whatever its patches are."""
-        values = dequantize(self.own_weight)
-        identity = torch.eye(self.in_features, dtype=values.dtype, device=values.device)
-        return self.run(identity, values, None, self.step).t()
 
     @property
     def shape(self) -> tuple[int, int]:

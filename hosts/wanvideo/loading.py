@@ -17,6 +17,7 @@ from comfy_kitchen.tensor import QuantizedTensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from ...loaders.checkpoint import Checkpoint, LayerSpec, Notice
+from ...loaders.corrections import SMOOTHING
 from ...loaders.errors import CheckpointError, list_briefly, shortened
 from ...loaders.evidence.blocks import pruned_blocks
 from ...loaders.files.gguf_header import GGUF_SUFFIX
@@ -24,6 +25,7 @@ from ...loaders.files.shards import MODEL_SUFFIXES
 from ...loaders.files.stamps import check_unchanged
 from ...loaders.options import Options
 from ...loaders.report import Report, describe
+from ...ops.lora.forms import LowRank
 from ...ops.packed import PackedWeight, crop_padding
 from ...ops.tensor.kitchen import make_exact
 from ...ops.tensor.layout import wrap
@@ -40,8 +42,6 @@ from .loras import Loras
 from .sampling import SharedModel, serve_weights
 
 logger = logging.getLogger(__name__)
-
-_SMOOTHING = ".pre_quant_scale"
 
 
 def load_wan_model(path: str, options: Options, **inputs: Any) -> Any:
@@ -112,7 +112,7 @@ class _Files:
     def _show(self, checkpoint: Checkpoint) -> StateDict:
         tensors = {}
         for key, spec in checkpoint.tensors.items():
-            if not key.endswith(_SMOOTHING):
+            if not key.endswith(f".{SMOOTHING}"):
                 tensors[key] = spec.load().to(self.dtype) if spec.decoded else spec.load()
         shapes = {name: spec.scheme.shape for name, spec in checkpoint.layers.items()}
         for name, shape in (shapes | {name: spec.shape for name, spec in checkpoint.foreign.items()}).items():
@@ -135,12 +135,12 @@ class _Files:
         name = key.removesuffix(".weight")
         weight = self._load_weight(checkpoint, name, internals.weight_shape(module)) if shown.is_meta else shown
         rows, columns = weight.shape
-        spec = checkpoint.tensors.get(name + _SMOOTHING)
+        spec = checkpoint.tensors.get(f"{name}.{SMOOTHING}")
         smoothing = None if spec is None else spec.load()[:columns].to(step.device)
         layer = WanLinear(weight.to(device), has_bias, smoothing, step)
         if name in checkpoint.low_rank:
-            down, up = checkpoint.low_rank[name].load()
-            layer.keep_low_rank(down[:, :columns].cpu(), up[:rows].cpu())  # Each run takes a copy to the GPU.
+            term = checkpoint.low_rank[name].load()  # It stays in RAM, and each run takes a copy to the GPU.
+            layer.keep_low_rank(LowRank(term.up[:rows].cpu(), term.down[:, :columns].cpu()))
         return layer
 
     def _load_weight(self, checkpoint: Checkpoint, name: str, shape: tuple[int, ...]) -> QuantizedTensor:

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from comfy_kitchen.tensor import QuantizedTensor
 
-from ...ops.tensor.layout import merge_into_tensor
 from ..comfyui.adapters import Patch, has_effect, is_tagged, kind
 from ..comfyui.patches import attach, is_plain_lora, patched
 from .internals.model import follows_file_dtype
@@ -126,7 +126,7 @@ class Loras:
     def _fold(self, key: str, source: torch.Tensor, patches: Sequence[Patch]) -> torch.Tensor:
         return patched(key, _at_step(patches, self._step_now), source.to(self.device, torch.float32, copy=True))
 
-    def _requantize(self, key: str, layer: WanLinear, source: torch.Tensor, patches: Sequence[Patch]) -> torch.Tensor:
+    def _requantize(self, key: str, layer: WanLinear, source: Any, patches: Sequence[Patch]) -> torch.Tensor:
         weight = source.to(self.device)
         values = patched(key, _at_step(patches, 0), layer.values(weight, torch.float32))
-        return merge_into_tensor(layer.without_low_rank(values), weight, layer.pre_quant_scale).to(source.device)
+        return layer.requantize(values, weight).to(source.device)

@@ -12,7 +12,7 @@ import torch
 
 from ...ops.formats import NVFP4
 from ..checkpoint import LayerSpec
-from ..save import LOW_RANK_KEYS
+from ..corrections import LOW_RANK_KEYS
 from ..stored.grouped import Grouped
 from ..stored.layer import Dialect, Lazy, Specs, StoredFile, StoredLayer
 from ..stored.specs import matrix_shape, one

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from ..checkpoint import Checkpoint, KitchenLayerSpec, LayerSpec, Notice, TensorSpec
+from ..corrections import SMOOTHING
 from ..errors import CheckpointError, list_briefly
 from ..files.header import ASK_AUTHOR
 from ..files.shards import owns_folder
@@ -19,7 +20,6 @@ from .family import Family, part_heights
 from .naming import Config, DiffusersModel, Link, Naming, Translator, modules_of
 from .rows import Cutter, Piece, Spec, join, reshape
 
-SMOOTHING = "pre_quant_scale"
 _CONFIG_FILE, _PIPELINE_FILE = "config.json", "model_index.json"
 
 

@@ -11,9 +11,11 @@ from typing import Any
 import torch
 from comfy_kitchen.tensor import QuantizedTensor
 
+from ...ops.lora.forms import LowRank
 from ...ops.rows import concat_rows, fused_scheme, rows_scheme, take_rows
 from ...ops.tensor.kitchen import kitchen_rows
 from ..checkpoint import KitchenLayerSpec, LayerSpec, LowRankSpec, TensorSpec, float_values
+from ..corrections import Corrections
 
 Spec = LayerSpec | KitchenLayerSpec | TensorSpec
 Runs = tuple[range, ...]
@@ -51,15 +53,14 @@ class Piece:
             return self.spec.dtype
         return None
 
+    def load_corrections(self) -> Corrections:
+        smoothing = None if self.smoothing is None else float_values(self.smoothing)
+        return Corrections(smoothing, None if self.low_rank is None else self.low_rank.load())
+
     def load_floats(self) -> torch.Tensor:
-        values = float_values(self.spec)
-        if self.smoothing is not None:
-            values = values.float() * float_values(self.smoothing).float()
-        if self.low_rank is not None:
-            down, up = self.low_rank.load()
-            values = values.to(torch.float32, copy=True)
-            values[: len(up), : down.shape[1]] += up @ down  # The codes may be padded.
-        return values
+        if self.smoothing is None and self.low_rank is None:
+            return float_values(self.spec)
+        return self.load_corrections().whole_weight(float_values(self.spec), torch.float32)
 
 
 def _float_piece(parts: Sequence[Piece], shape: tuple[int, ...], load: Callable[[], torch.Tensor]) -> Piece:
@@ -150,16 +151,16 @@ def _join_terms(parts: Sequence[Piece]) -> LowRankSpec | None:
     if not terms:
         return None
 
-    def load() -> tuple[torch.Tensor, torch.Tensor]:
+    def load() -> LowRank:
         downs, ups = [], []
         for part in parts:
             if part.low_rank is None:
                 ups.append(torch.zeros(part.shape[0], 0, device="cpu"))
             else:
-                down, up = part.low_rank.load()
-                downs.append(down)
-                ups.append(up)
-        return torch.cat(downs), torch.block_diag(*ups)
+                factors = part.low_rank.load()
+                downs.append(factors.down)
+                ups.append(factors.up)
+        return LowRank(torch.block_diag(*ups), torch.cat(downs))
 
     return LowRankSpec(sum(term.rank for term in terms), sum(term.nbytes for term in terms), load)
 
@@ -208,8 +209,8 @@ def _indices(runs: Runs) -> torch.Tensor:
 
 
 def _cut_term(term: LowRankSpec, runs: Runs) -> LowRankSpec:
-    def load() -> tuple[torch.Tensor, torch.Tensor]:
-        down, up = term.load()
-        return down, up[_indices(runs)]
+    def load() -> LowRank:
+        factors = term.load()
+        return LowRank(factors.up[_indices(runs)], factors.down)
 
     return LowRankSpec(term.rank, term.nbytes, load)

@@ -12,6 +12,7 @@ import torch
 from ...ops.decode import decode_rows
 from ...ops.packed import PackedWeight, crop_padding
 from ..checkpoint import Checkpoint, KitchenLayerSpec, LayerSpec, LowRankSpec, TensorSpec
+from ..corrections import Corrections
 from ..errors import CheckpointError
 from ..files.header import ASK_AUTHOR
 
@@ -141,21 +142,13 @@ def _crop_shape(source: LayerValues, bias: TensorSpec | None) -> LayerValues:
     return replace(source, shape=tuple(lengths))
 
 
-def _pad_factor(factor: torch.Tensor, length: int, axis: int) -> torch.Tensor:
-    """Padded with zeros, like codes whose true size nothing records."""
-    missing = length - factor.shape[axis]
-    return torch.nn.functional.pad(factor, (0, 0, 0, missing) if axis == 0 else (0, missing))
-
-
 def _add_low_rank(source: LayerValues, term: LowRankSpec) -> LayerValues:
     """An SVDQuant layer's codes are only what its low-rank term leaves, so they serve no other format."""
     codes, shape = replace(source, patch=None), source.shape
 
     def load() -> torch.Tensor:
-        down, up = term.load()
-        return codes.open(torch.device("cpu"))(slice(0, shape[0])).addmm_(
-            _pad_factor(up, shape[0], 0), _pad_factor(down, shape[1], 1)
-        )
+        smoothed = codes.open(torch.device("cpu"))(slice(0, shape[0]))
+        return Corrections(low_rank=term.load()).whole_weight(smoothed, torch.float32)
 
     spec = TensorSpec(shape, torch.float32, 2 * math.prod(shape), load, decoded=True)
     return LayerValues(source.path, source.name, shape, spec, patch=source.patch, is_recomposed=True)

@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 from functools import partial
+from typing import cast
 
 import torch
 
 from ...ops.formats import FP8, INT8, PER_TENSOR, WHOLE
+from ...ops.lora.forms import LowRank
 from ...ops.packed import PackedWeight
 from ...ops.scheme import Scheme
 from ..checkpoint import LayerSpec, LowRankSpec, TensorSpec
+from ..corrections import DOWN, SMOOTHING, UP, Corrections
 from ..files.header import Entry
-from ..save import LOW_RANK_KEYS
 from .layer import ANY_FORMAT, CODES, INTEGER, Lazy, StoredLayer, suffix
 
-_DOWN, _UP = LOW_RANK_KEYS
 _MOST_PADDING = 32  # ModelOpt pads the codes on request, and never the factors.
 
 
@@ -89,20 +90,18 @@ def _factor_spec(layer: StoredLayer, entry: Entry) -> TensorSpec:
     return TensorSpec(entry.shape, entry.dtype, entry.nbytes, lambda: load().to(entry.dtype))
 
 
-def _load_factors(
-    layer: StoredLayer, down: Entry, up: Entry, smoothing: Entry | None
-) -> tuple[torch.Tensor, torch.Tensor]:
-    values = layer.floats(down)()
+def _load_factors(layer: StoredLayer, down: Entry, up: Entry, smoothing: Entry | None) -> LowRank:
+    stored = {DOWN: layer.floats(down)(), UP: layer.floats(up)()}
     if smoothing is not None:
-        values *= layer.floats(smoothing)().reshape(-1)
-    return values, layer.floats(up)()
+        stored[SMOOTHING] = layer.floats(smoothing)().reshape(-1)
+    return cast(LowRank, Corrections.from_stored(stored).low_rank)
 
 
 def take_low_rank(layer: StoredLayer, spec: LayerSpec) -> LowRankSpec | None:
     """ModelOpt's SVDQuant: y = (x * pre_quant_scale) @ (codes + svdquant_lora_b @ svdquant_lora_a).T."""
-    if _DOWN not in layer.parts and _UP not in layer.parts:
+    if DOWN not in layer.parts and UP not in layer.parts:
         return None
-    down, up, smoothing = layer.need(_DOWN), layer.need(_UP), layer.parts.get("pre_quant_scale")
+    down, up, smoothing = layer.need(DOWN), layer.need(UP), layer.parts.get(SMOOTHING)
     outputs, inputs = shape = spec.scheme.shape
     if len(down.shape) != 2 or not down.numel or not 0 <= inputs - down.shape[1] < _MOST_PADDING:
         raise layer.wrong_shape(down, shape)
@@ -111,5 +110,5 @@ def take_low_rank(layer: StoredLayer, spec: LayerSpec) -> LowRankSpec | None:
         raise layer.wrong_shape(up, shape)
     if smoothing is not None and smoothing.numel != down.shape[1]:
         raise layer.wrong_shape(smoothing, shape)
-    stored = {_DOWN: _factor_spec(layer, down), _UP: _factor_spec(layer, up)}
+    stored = {DOWN: _factor_spec(layer, down), UP: _factor_spec(layer, up)}
     return LowRankSpec(rank, down.nbytes + up.nbytes, partial(_load_factors, layer, down, up, smoothing), stored)

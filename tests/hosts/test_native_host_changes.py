@@ -169,7 +169,7 @@ def test_layers_keep_nothing_that_they_allocate_during_a_call(tmp_path):
 
 @pytest.mark.parametrize("memory", ["resident", "offloaded", "dynamic"])
 @pytest.mark.parametrize("writer", WRITERS)
-def test_a_weight_that_is_multiplied_by_hand_is_whole(tmp_path, monkeypatch, little_vram, caplog, writer, memory):
+def test_a_weight_that_is_multiplied_by_hand_is_whole(tmp_path, monkeypatch, little_vram, writer, memory):
     ours, twin, state = pair(tmp_path, writer, matmul="exact")
     loras = [{}, lora_file("LoKr with DoRA", state, ["blocks.0.self_attn.o"]), {}]
     expected = [sample(with_lora(twin, lora)) for lora in loras]
@@ -184,7 +184,6 @@ def test_a_weight_that_is_multiplied_by_hand_is_whole(tmp_path, monkeypatch, lit
         if lora:
             slow = [layer.name for layer in report(tmp_path, matmul="exact").layers if layer.fallback]
             assert slow == ["blocks.0.self_attn.o"]
-    assert BYPASSED not in caplog.text
     comfy.model_management.unload_all_models()
 
 
@@ -230,14 +229,30 @@ def test_code_that_computes_with_the_weight_itself_gets_it_whole(tmp_path, write
 
 
 @pytest.mark.parametrize("writer", ["fp8", "int8"])
-def test_a_run_that_used_the_raw_codes_without_their_lora_says_so(tmp_path, caplog, writer):
+def test_a_run_that_used_the_raw_codes_without_their_lora_stops(tmp_path, writer):
     ours, _, state = pair(tmp_path, writer)
     replace_call(ours, use_codes)
-    sample(ours)
-    assert not report(tmp_path).warnings
-    sample(with_lora(ours, models.lora(state)))
-    assert caplog.text.count(BYPASSED) == 1
-    assert [BYPASSED in notice.message for notice in report(tmp_path).warnings] == [True]
+    plain = sample(ours)
+    with pytest.raises(RuntimeError, match=f"{BYPASSED}.* set lora_mode to merge"):
+        sample(with_lora(ours, models.lora(state)))
+    assert torch.equal(sample(ours), plain)
+    merging = load(tmp_path / "quantized.safetensors", lora_mode="merge")
+    replace_call(merging, use_codes)
+    assert not torch.equal(sample(with_lora(merging, models.lora(state))), plain)
+
+
+@pytest.mark.parametrize("use", [DIRECT_USES["linear"], by_hand], ids=["read", "fetched"])
+@pytest.mark.parametrize("writer", [pytest.param("fp8", marks=pytest.mark.release), "smoothed", "int8"])
+@pytest.mark.parametrize("part", [pytest.param("", marks=pytest.mark.release), ".blocks.0.self_attn"])
+def test_compiled_code_gets_the_whole_weight_too(tmp_path, use, writer, part):
+    torch._dynamo.reset()
+    ours, twin, state = pair(tmp_path, writer, matmul="exact")
+    replace_call(ours, use)
+    lora = models.lora(state, 0.5)
+    compiled = with_lora(ours, lora)
+    set_torch_compile_wrapper(compiled, "eager", fullgraph=bool(part), keys=[f"diffusion_model{part}"])
+    assert relative_error(sample(compiled), sample(with_lora(twin, lora))) < 1e-5
+    torch._dynamo.reset()
 
 
 def test_a_layer_that_is_skipped_or_only_measured_is_no_bypass(tmp_path):

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 
 import quantloader
+from quantloader.loaders.corrections import Corrections
 from quantloader.loaders.options import Options
 from quantloader.loaders.reading.reader import read_checkpoint
 from quantloader.loaders.report import describe
@@ -259,7 +260,7 @@ def test_what_the_pack_writes_reads_back_bit_for_bit(tmp_path, format, parts, sm
         weight.scheme = replace(weight.scheme, shape=(150, 200))
     weight = concat_rows([replace(weight, input_scale=torch.tensor(0.5))] * parts)
     weight.scheme = replace(weight.scheme, full_precision=smoothed)
-    tensors = layer_tensors("a.", weight, torch.ones(weight.scheme.shape[1]) if smoothed else None)
+    tensors = layer_tensors("a.", weight, Corrections(torch.ones(weight.scheme.shape[1]) if smoothed else None))
     save_file(tensors, tmp_path / "ours.safetensors")
     checkpoint = read_checkpoint(tmp_path / "ours.safetensors")
     again = checkpoint.layers["a"].load()

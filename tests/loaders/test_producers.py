@@ -117,8 +117,7 @@ def test_modelopts_svdquant_layers(svdquant):
         smoothed = x * state[f"{name}.pre_quant_scale"]
         codes_only = F.linear(smoothed, state[f"{name}.weight"], state[f"{name}.bias"])
         by_keys = smoothed @ state[f"{name}.svdquant_lora_a"].T @ state[f"{name}.svdquant_lora_b"].T
-        down, up = term.load()
-        for low_rank in (by_keys, x @ down.T @ up.T):
+        for low_rank in (by_keys, x @ term.load().delta().T):
             assert relative_error(codes_only + low_rank, outputs[name]) < 1e-5, name
         assert relative_error(codes_only, outputs[name]) > 0.1, name
 

@@ -158,9 +158,9 @@ def test_a_low_rank_term_and_the_codes_make_the_whole_weight(tmp_path):
     stored, value = writers.modelopt_svdquant(WEIGHT)
     path = saved(tmp_path, a=stored)
     checkpoint = open_checkpoint(path, Options())
-    down, up = checkpoint.low_rank["a"].load()
+    term = checkpoint.low_rank["a"].load()
     codes = quantloader.load_state_dict(path, torch.float32)["a.weight"].dequantize()
-    assert reference.relative_error(codes * stored["pre_quant_scale"] + up @ down, value) < 1e-6
+    assert reference.relative_error(codes * stored["pre_quant_scale"] + term.up @ term.down, value) < 1e-6
     assert quantloader.inspect(path, device="cpu").loaded_bytes == sum(tensor.nbytes for tensor in stored.values())
 
 
