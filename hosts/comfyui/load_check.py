@@ -20,7 +20,7 @@ from .pruned_blocks import PLACEHOLDER
 
 _BLOCK_NUMBER = re.compile(r"\.(\d+)\.")
 _ENCODER_BLOCK = re.compile(r"(block|layer)s?\.\d+\.")
-_VISION_TOWER = re.compile(r"(^|\.)(vision_model|visual)\.")
+_NOT_FOR_PROMPTS = re.compile(r"(^|\.)(vision_model|visual|audio_model|(audio|multi_modal)_projector|lm_head)(\.|$)")
 _MODEL_PREFIX = "model.diffusion_model."
 _HOST = "ComfyUI"
 
@@ -116,15 +116,16 @@ def check_diffusion_model(
     return notices + left_out_notices(beside, _HOST) + _guard_missing(path, model, missing)
 
 
-def report_float_model(model: Any, shapes: Mapping[str, torch.Size], prefix: str) -> list[Notice]:
-    """ComfyUI's own layers keep no lists of keys, so a file with nothing quantized is compared by its names."""
+def check_float_model(path: str, model: Any, shapes: Mapping[str, torch.Size], prefix: str) -> list[Notice]:
+    """A file with nothing quantized loads wherever it does in stock, whose layers keep no lists of keys for us."""
     own = {key.removeprefix(prefix): shape for key, shape in shapes.items() if key.startswith(prefix)}
     renamed = model.model_config.process_unet_state_dict({key: torch.empty(own[key], device="meta") for key in own})
-    known = {key for key, _ in model.diffusion_model.named_buffers()}.union(model.diffusion_model.state_dict())
+    known = model.diffusion_model.state_dict().keys()
     unknown = [key for key in renamed if key not in known and key.endswith(".weight")]
-    if len(unknown) > len(known.intersection(renamed)):  # ComfyUI has translated another library's names.
+    missing = [key for key, _ in model.diffusion_model.named_parameters() if key not in renamed]
+    if unknown and not all(map(is_never_run, missing)):  # ComfyUI has translated names, and so these tell nothing.
         return []
-    return left_out_notices(unknown, _HOST)
+    return left_out_notices(unknown, _HOST) + _guard_missing(path, model.diffusion_model, missing)
 
 
 def _check_beside_codes(weights: Iterable[LazyWeight], unused: Iterable[str]) -> None:
@@ -154,8 +155,8 @@ def check_text_encoder(path: str, model: torch.nn.Module, weights: list[LazyWeig
     unused = [each for each in weights if not each.uses]
     blocks = {_block_of(f"{each.layer}.") for each in weights if each.uses} - {None}
     idle = _layers_without_weights(model)
-    # Text needs no vision tower, so a file may lack it, or hold it under a name that ComfyUI does not read.
-    for name in [name for name in idle if _VISION_TOWER.search(name)]:
+    # A prompt needs no tower and no head, so a file may lack them, or hold them under names that ComfyUI does not read.
+    for name in [name for name in idle if _NOT_FOR_PROMPTS.search(name)]:
         idle.pop(name).register_forward_pre_hook(partial(_refuse_call, path, name, "weight"))
     empty = {(name.rpartition(".")[2], layer.weight.shape) for name, layer in idle.items()}
     empty = {each for each in empty if each[0] != "text_projection"}  # ComfyUI drops that of SDXL's CLIP-L.

@@ -20,7 +20,7 @@ from ...loaders.options import Options
 from ...loaders.report import Report, describe
 from .. import model_reports
 from . import encoder_files, internals, load_check
-from .file_kinds import unknown_model_error
+from .file_kinds import refuse_controlnet, unknown_model_error
 from .files import load_lazily, read_file
 from .fused import guard_fused_paths
 from .lazy_weights import EXPANDED, LazyWeight, expand_leftovers
@@ -96,7 +96,7 @@ def _check_load(files: Sequence[_File], model: Any, is_all_in_one: bool) -> list
             first.checkpoint.evidence.append(f"{list_briefly(unused)}: no part of the text encoder, so not loaded.")
         return []
     if not weights:
-        return load_check.report_float_model(model, first.shapes, first.model_prefix)
+        return load_check.check_float_model(path, model, first.shapes, first.model_prefix)
     return load_check.check_diffusion_model(path, model.diffusion_model, weights, first.state, first.model_prefix)
 
 
@@ -105,9 +105,7 @@ def _take_over(patcher: Any, files: Sequence[_File]) -> None:
     guard_fused_paths(patcher.model)
     if hasattr(patcher.model, "diffusion_model") and any(file.has_4_bit_layers for file in files):
         spare_first_steps(patcher, files[0].options)
-    # The parts that ComfyUI calls: a diffusion model, or each encoder of a CLIP.
-    for part in patcher.model.children():
-        watch(part)
+    watch(patcher.model)
 
 
 def _finish(files: Sequence[_File], patchers: Sequence[Any], vae: Any = None, is_all_in_one: bool = False) -> None:
@@ -133,6 +131,7 @@ def _finish(files: Sequence[_File], patchers: Sequence[Any], vae: Any = None, is
 
 def load_diffusion_model(path: str, options: Options, disable_dynamic: bool = False) -> Any:
     file = _File(path, options)
+    refuse_controlnet(file.checkpoint)
     patcher = comfy.sd.load_diffusion_model_state_dict(
         file.state, _model_options([file], options), metadata=file.metadata, disable_dynamic=disable_dynamic
     )

@@ -7,7 +7,9 @@ that is noticed, and stops the run.
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -141,35 +143,44 @@ class Watched(PackedLayer):
             self.is_fetching = False
 
 
-class _Watch:
-    def __init__(self, model: torch.nn.Module) -> None:
-        self.layers = {name: layer for name, layer in model.named_modules() if isinstance(layer, Watched)}
+def _call_watched(layers: dict[str, Watched], call: Callable[[], Any]) -> Any:
+    """A hook would not do: torch runs none after ComfyUI's Cancel, and the stand-ins would then reach its merges."""
+    begun = {name: layer for name, layer in layers.items() if layer.sighting is None and layer.is_more_than_its_weight}
+    for layer in begun.values():
+        vars(layer)["sighting"] = Sighting(internals.is_streamed(layer))
+    try:
+        output = call()
+    finally:
+        sightings = {name: vars(layer).pop("sighting", None) for name, layer in begun.items()}
+    used = [name for name, each in sightings.items() if each and each.codes_used and not each.has_run]
+    if bypassed := [name for name in used if begun[name].is_more_than_its_weight]:  # Its LoRAs may have gone since.
+        raise RuntimeError(
+            f"The model or another node used the stored weights of {list_briefly(bypassed)} directly, without "
+            "their LoRAs or the file's corrections, so the result would be wrong. Remove nodes that speed up or "
+            "patch the model, set lora_mode to merge, or update quantloader."
+        )
+    return output
 
-    def begin(self, *_: Any) -> None:
-        if torch.compiler.is_compiling():
-            return
-        for layer in self.layers.values():
-            if layer.is_more_than_its_weight:
-                vars(layer)["sighting"] = Sighting(internals.is_streamed(layer))
 
-    def end(self, _model: torch.nn.Module, _args: Any, output: Any) -> None:
-        """`output` is None if the call has raised."""
+@cache
+def _watching_class(base: Any) -> type:
+    def __call__(self: Any, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
-            return
-        sightings = {name: vars(layer).pop("sighting", None) for name, layer in self.layers.items()}
-        if output is None:
-            return
-        if bypassed := [name for name, each in sightings.items() if each and each.codes_used and not each.has_run]:
-            raise RuntimeError(
-                f"The model or another node used the stored weights of {list_briefly(bypassed)} directly, without "
-                "their LoRAs or the file's corrections, so the result would be wrong. Remove nodes that speed up or "
-                "patch the model, set lora_mode to merge, or update quantloader."
-            )
+            return base.__call__(self, *args, **kwargs)
+        return _call_watched(self.watched_layers, partial(base.__call__, self, *args, **kwargs))
+
+    return type(base.__name__, (base,), {"__call__": __call__, "__module__": base.__module__, "watched_layers": {}})
 
 
 def watch(model: torch.nn.Module) -> None:
-    """From now on, each call of `model` gives its `Watched` layers their stand-ins."""
-    watcher = _Watch(model)
-    if watcher.layers:
-        model.register_forward_pre_hook(watcher.begin)
-        model.register_forward_hook(watcher.end, always_call=True)
+    """From now on, each call of a part of `model` gives its `Watched` layers their stand-ins.
+
+    A part such as a vision tower is also called on its own. A block never is.
+    """
+    for part in model.children():
+        layers = {name: layer for name, layer in part.named_modules() if isinstance(layer, Watched)}
+        if layers and not isinstance(part, (Watched, torch.nn.ModuleList, torch.nn.Sequential)):
+            built: type = type(part)
+            part.__class__ = _watching_class(built)
+            vars(part)["watched_layers"] = layers
+            watch(part)

@@ -8,6 +8,7 @@ from safetensors.torch import save_file
 
 from quantloader import load_state_dict
 from quantloader.hosts.comfyui.lazy_weights import EXPANDED, LazyWeight, expand_leftovers
+from quantloader.loaders.corrections import Corrections
 from quantloader.ops.tensor.layout import unwrap
 from support.reference import quantize_state, relative_error, smoothed_nvfp4
 
@@ -17,9 +18,8 @@ def lazy(tmp_path):
     quantized, twin = quantize_state({"a.weight": torch.randn(32, 64)}, [smoothed_nvfp4], ["a"])
     save_file(quantized, tmp_path / "a.safetensors")
     state = load_state_dict(tmp_path / "a.safetensors")
-    return partial(LazyWeight, "a.safetensors", "a", unwrap(state["a.weight"]), state["a.pre_quant_scale"]), twin[
-        "a.weight"
-    ]
+    stored, corrections = unwrap(state["a.weight"]), Corrections(state["a.pre_quant_scale"])
+    return partial(LazyWeight, "a.safetensors", "a", stored, corrections), twin["a.weight"]
 
 
 @pytest.mark.parametrize("assign", [False, True])

@@ -115,8 +115,10 @@ def test_a_block_that_lacks_a_layer_is_refused(saved):
 @pytest.mark.parametrize(
     "key", ["time_embedding.2.weight", "blocks.0.norm3.weight", "blocks.0.modulation", "head.head.bias"]
 )
-def test_anything_else_that_the_file_lacks_is_reported_and_stops_the_run(saved, key):
-    path = saved(quantize_state({name: value for name, value in models.wan(blocks=1).items() if name != key})[0])
+@pytest.mark.parametrize("is_quantized", [True, False])
+def test_anything_else_that_the_file_lacks_is_reported_and_stops_the_run(saved, key, is_quantized):
+    state = {name: value for name, value in models.wan(blocks=1).items() if name != key}
+    path = saved(quantize_state(state)[0] if is_quantized else state)
     model = load(path)
     assert warnings(path) == [f"{key}: in the model that ComfyUI built, but not in the file."]
     name, _, attribute = key.rpartition(".")

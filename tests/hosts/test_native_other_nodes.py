@@ -57,6 +57,21 @@ def test_merging_two_models_saving_and_reloading(tmp_path_factory):
     assert relative_error(sample(first[1]), sample(twin)) > 0.3
 
 
+def test_a_merge_after_a_cancelled_run_has_the_lora_once(pair):
+    ours, twin, state = pair
+    lora = models.lora(state, 0.2)
+    patched = with_lora(ours, lora)
+
+    def cancel(*_):
+        raise comfy.model_management.InterruptProcessingException
+
+    head = ours.model.diffusion_model.head
+    with head.register_forward_pre_hook(cancel), pytest.raises(comfy.model_management.InterruptProcessingException):
+        sample(patched)
+    merged, expected = (ModelMergeSimple().merge(twin, each, 0.5)[0] for each in (patched, with_lora(twin, lora)))
+    assert relative_error(sample(merged), sample(expected)) < 1e-4
+
+
 def test_a_model_that_leaves_the_cache_is_freed_without_the_garbage_collector(tmp_path):
     ours, _, state = load_pair(tmp_path)
     patched = with_lora(ours, models.lora(state))

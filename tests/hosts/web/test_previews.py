@@ -31,6 +31,11 @@ def open_clip():
     return {key.removeprefix("clip_g."): tensor.clone() for key, tensor in named.items()}
 
 
+def flux_controlnet():
+    copied = {key: tensor for key, tensor in models.flux().items() if not key.startswith(("single", "final"))}
+    return copied | {"controlnet_blocks.0.weight": torch.ones(128, 128)}
+
+
 FILES = {
     "model": lambda: models.wan(blocks=1),
     "diffusers-model": lambda: to_diffusers(models.flux()),
@@ -39,6 +44,7 @@ FILES = {
     "open-clip": open_clip,
     "ltx-projection": lambda: {"text_embedding_projection.aggregate_embed.weight": torch.ones(8, 8)},
     "clip-vision": lambda: {"vision_model.encoder.layers.0.mlp.fc1.weight": torch.ones(8, 8)},
+    "controlnet": flux_controlnet,
     "lora": lambda: models.lora(models.wan(blocks=1)),
     "vae": lambda: {"decoder.conv_in.weight": torch.ones(8, 4, 3, 3)},
     "upscaler": lambda: {"model.0.weight": torch.ones(64, 3, 3, 3), "model.1.sub.0.RDB1.conv1.0.bias": torch.ones(32)},
