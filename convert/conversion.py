@@ -39,7 +39,7 @@ from .record import (
     tuned_runs,
 )
 from .result import DIFFUSERS, HIGH_PRECISION, STOCK, THIS_PACK, ConversionResult
-from .stock import misread_by_stock, missing_for_stock, padding_may_mislead, scales_are_read
+from .stock import is_clip, misread_by_stock, missing_for_stock, padding_may_mislead, scales_are_read
 from .write import atomic_file, check_destination
 
 FilePath = str | os.PathLike[str]
@@ -91,13 +91,18 @@ def _stock_verdict(output: Output, required: bool) -> tuple[str, list[Notice]]:
         cause = "Stock ComfyUI cannot read this layer in the format that it has."
         remedy = "Convert to int8-convrot, fp8-tensor, w4a8 or nvfp4."
         raise CheckpointError(planned.path, cause, remedy, output.refused_by_stock[0])
-    keys = {*planned.tensors, *(f"{name}.weight" for name in quantized)}
+    keys = output.keys()
     if isinstance(output, DiffusersOutput):
         return STOCK_CANNOT if quantized else STOCK_UNKNOWN, output.notices()
     if missing := missing_for_stock(keys):
         if required:
             raise CheckpointError(planned.path, missing, "Convert a version made for ComfyUI.")
         return STOCK_CANNOT, []
+    if quantized and is_clip(keys):
+        cause = "It is a CLIP text encoder, which ComfyUI's own loaders read only unquantized."
+        if required:
+            raise CheckpointError(planned.path, cause, "Keep it in 16 bits.")
+        return STOCK_CANNOT, [Notice(cause, "They stop with an error on this file. Use Load FP8/NVFP4 Text Encoder.")]
     if quantized and (kind := misread_by_stock(keys)):
         cause = f"It is {kind}, whose scales ComfyUI's own loader drops without an error."
         if required:

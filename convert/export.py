@@ -26,6 +26,7 @@ from ..ops.formats import FP8_DTYPES, PER_CHANNEL
 from ..ops.packed import PackedWeight
 from ..ops.scheme import Scheme
 from ..ops.swizzle import TILE_ROWS
+from .stock import is_clip
 from .write import Writer, header_room
 
 _DECLARATION_BYTES = 200  # With room for an input_scale.
@@ -82,6 +83,9 @@ class Output:
             # Given Musubi's tensors alone, stock ComfyUI drops the scales and renders noise. This makes it refuse.
             layers = {name: own_declaration(scheme) for name, scheme in self._musubi.items()}
             self.metadata[LAYER_TABLE_KEY] = json.dumps({"format_version": "1.0", "layers": layers}, sort_keys=True)
+        if self.formats() and is_clip(self.keys()):
+            # Its loader drops the scales whatever is declared. It fails on a table that has no layers.
+            self.metadata[LAYER_TABLE_KEY] = json.dumps({"format_version": "1.0"})
         self.refused_by_stock = [
             name
             for name, layer in checkpoint.layers.items()
@@ -105,6 +109,10 @@ class Output:
         return dict(
             sorted((formats | {name: format_name(each) for name, each in self.checkpoint.foreign.items()}).items())
         )
+
+    def keys(self) -> set[str]:
+        """Without those of scales and markers."""
+        return {*self.checkpoint.tensors, *(f"{name}.weight" for name in self.formats())}
 
     def written_names(self, layers: Iterable[str]) -> list[str]:
         """The names that these layers of the source have in the file."""

@@ -16,12 +16,12 @@ _MEASURED_IN_BLOCK = re.compile(
 )
 # It loads these models without their scales and without an error. Each is known by one of its keys.
 _SCALES_DROPPED = {
-    "text_model.encoder.layers.0.mlp.fc1.weight": "a CLIP text encoder",
     "joint_transformer_blocks.0.attn.add_k_proj.weight": "an AuraFlow with diffusers' names",
     "pos_embed.proj.weight": "an SD3 or PixArt with diffusers' names",
     "noise_refiner.0.attention.norm_k.weight": "a Z-Image with diffusers' names",
     "down_blocks.0.resnets.0.conv1.weight": "a UNet with diffusers' names",
 }
+_CLIP_KEYS = ("text_model.encoder.layers.0.mlp.fc1.weight", "transformer.resblocks.0.mlp.c_fc.weight")
 _CONTROLNET = re.compile(r"controlnet_|control_model\.|zero_convs\.|input_hint_block\.")
 
 # Only the loaders of whole diffusion models and of some text encoders look for scales. Each model is known by modules
@@ -78,6 +78,10 @@ def padding_may_mislead(name: str, rows: int, format: str) -> bool:
 
 def is_controlnet(keys: Collection[str]) -> bool:
     return any(_CONTROLNET.search(key) for key in keys)
+
+
+def is_clip(keys: Collection[str]) -> bool:
+    return any(key in keys for key in _CLIP_KEYS)
 
 
 def misread_by_stock(keys: Collection[str]) -> str | None:

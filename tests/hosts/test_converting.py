@@ -9,11 +9,14 @@ from safetensors.torch import load_file
 import quantloader
 from quantloader.convert import Calibrator, convert, load_calibration, save_calibration
 from quantloader.hosts.comfyui.calibration import calibrating
+from quantloader.hosts.comfyui.loading import load_text_encoder
+from quantloader.loaders.options import Options
 from quantloader.loaders.quantize.layer import LayerStatistics
 from quantloader.ops.tensor.layout import unwrap
 from support import models, native
 from support.conversion import LOADABLE_FORMATS, decibels, float_state, metadata_of, saved
 from support.dialect_writers import PRODUCERS
+from support.probe_nodes.tiny_encoders import build_tiny
 from support.reference import WRITERS, block_layers, comfy_fp8, quantize_state
 from support.server import PromptFailed, native_graph, node
 
@@ -252,3 +255,18 @@ def test_the_compare_node(server):
     outputs = server.run(graph)
     assert "frame 1: PSNR 24.05 dB" in outputs["compare"]["text"][0]  # 20 log10(255 / 16)
     assert len(outputs["preview"]["images"]) == 2
+
+
+@pytest.mark.parametrize("format", ["fp8-tensor", "fp8-block", "int8-convrot"])
+def test_stock_fails_on_a_quantized_clip_whose_scales_it_would_drop(tmp_path, monkeypatch, like_a_prompt, format):
+    monkeypatch.setattr(comfy.sd.CLIP, "__init__", build_tiny)
+    source = saved(tmp_path / "clip.safetensors", models.clip_l())
+    result = convert(source, tmp_path / "quantized.safetensors", format)
+    assert result.stock_reads == "no" and "stop with an error" in str(result)
+    with pytest.raises(KeyError, match="layers"):
+        comfy.sd.load_clip([result.path])
+    ours, twin = (
+        load_text_encoder([result.path], "stable_diffusion", False, Options()),
+        comfy.sd.load_clip([str(source)]),
+    )
+    assert 15 < decibels(*(each.encode_from_tokens(each.tokenize("a fox")) for each in (ours, twin))) < 60

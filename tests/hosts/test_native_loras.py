@@ -17,6 +17,7 @@ from quantloader.hosts.comfyui.lazy_weights import LazyWeight
 from quantloader.hosts.comfyui.linear import packed_layers
 from quantloader.hosts.comfyui.patcher import SideBranchPatcher
 from quantloader.hosts.model_reports import latest_report
+from quantloader.loaders.corrections import Corrections
 from quantloader.loaders.options import Options
 from quantloader.ops.tensor.layout import unwrap
 from support import dynamic_vram, models, reference
@@ -319,7 +320,9 @@ def test_kernels_forget_a_weight_that_gets_other_values(tmp_path, monkeypatch, w
     steps = {
         "forced": [partial(comfy.model_management.load_models_gpu, [patched], force_patch_weights=True)],
         "assignment": [lambda: comfy.utils.set_attr_param(layer, "weight", other.weight)],
-        "state dict": [lambda: layer.load_state_dict({"weight": LazyWeight("", "", unwrap(other.weight))}, False)],
+        "state dict": [
+            lambda: layer.load_state_dict({"weight": LazyWeight("", "", unwrap(other.weight), Corrections())}, False)
+        ],
     }.get(way) or [partial(sample, each) for each in (patched, with_lora(ours, models.lora(state, seed=2)), ours)]
     for step in (partial(sample, ours), *steps):
         step()
