@@ -21,7 +21,8 @@ from .pruned_blocks import PLACEHOLDER
 _BLOCK_NUMBER = re.compile(r"\.(\d+)\.")
 _ENCODER_BLOCK = re.compile(r"(block|layer)s?\.\d+\.")
 _NOT_FOR_PROMPTS = re.compile(r"(^|\.)(vision_model|visual|audio_model|(audio|multi_modal)_projector|lm_head)(\.|$)")
-_MODEL_PREFIX = "model.diffusion_model."
+_TOKEN_TABLE = re.compile(r"\.(embed_tokens|shared|token_embedding|word_embeddings)$")
+_PREFIX = re.compile(r"^(model\.diffusion_model|text_encoders)\.")  # In an all-in-one checkpoint.
 _HOST = "ComfyUI"
 
 
@@ -33,7 +34,7 @@ def _endings(key: str) -> list[str]:
 
 def _missing_block_weights(model: torch.nn.Module, keys: Collection[str], last_is_optional: bool) -> list[str]:
     """Only where the files hold the same weight for another block, so parts that ComfyUI renames are never listed."""
-    file_keys = {key.removeprefix(_MODEL_PREFIX) for key in keys}
+    file_keys = {_PREFIX.sub("", key) for key in keys}
     lists = {name for name, module in model.named_modules() if isinstance(module, torch.nn.ModuleList)}
     alike: dict[tuple[str, str], dict[int, str]] = {}
     for key, _ in model.named_parameters():
@@ -145,6 +146,23 @@ def _lost_block_tensors(model: torch.nn.Module, unexpected: Iterable[str]) -> li
     return [key for key in layers if key not in known and _block_of(key) in blocks]
 
 
+def _guard_encoder(path: str, model: torch.nn.Module) -> dict[str, torch.nn.Module]:
+    """Gives the layers that have no weight, but for those that a prompt does not need, such as towers and heads.
+
+    A file may lack those, or hold them under names that ComfyUI does not read. They fail only once they are called.
+    """
+    idle = _layers_without_weights(model)
+    if table := next(filter(_TOKEN_TABLE.search, idle), None):
+        cause = f"It is only a part of a model. Its table of tokens, {table}, was not found."
+        raise CheckpointError(path, cause, "Check that you have all its parts in one folder, under their own names.")
+    for name in list(filter(_NOT_FOR_PROMPTS.search, idle)):
+        refuse = partial(_refuse_call, path, name, "weight")
+        idle.pop(name).register_forward_pre_hook(refuse)
+        if name.endswith(".model.lm_head"):  # Most models multiply by it without calling it.
+            vars(model.get_submodule(name.removesuffix(".model.lm_head")))["logits"] = refuse
+    return idle
+
+
 def check_text_encoder(path: str, model: torch.nn.Module, weights: list[LazyWeight]) -> list[str]:
     """Raises for a layer that is lost or not whole. Gives the quantized layers of parts that ComfyUI does not build.
 
@@ -154,10 +172,7 @@ def check_text_encoder(path: str, model: torch.nn.Module, weights: list[LazyWeig
     _check_beside_codes(weights, unexpected)
     unused = [each for each in weights if not each.uses]
     blocks = {_block_of(f"{each.layer}.") for each in weights if each.uses} - {None}
-    idle = _layers_without_weights(model)
-    # A prompt needs no tower and no head, so a file may lack them, or hold them under names that ComfyUI does not read.
-    for name in [name for name in idle if _NOT_FOR_PROMPTS.search(name)]:
-        idle.pop(name).register_forward_pre_hook(partial(_refuse_call, path, name, "weight"))
+    idle = _guard_encoder(path, model)
     empty = {(name.rpartition(".")[2], layer.weight.shape) for name, layer in idle.items()}
     empty = {each for each in empty if each[0] != "text_projection"}  # ComfyUI drops that of SDXL's CLIP-L.
     lost = _stored_weights(

@@ -88,7 +88,8 @@ def _check_load(files: Sequence[_File], model: Any, is_all_in_one: bool) -> list
     is_encoder = not hasattr(model, "diffusion_model")
     if not is_encoder:
         skip_blocks(path, model.diffusion_model, first.pruned)
-    load_check.check_blocks(path, model, {key for file in files for key in file.keys}, is_encoder)
+    keys = encoder_files.idle_keys(model).union(*(file.keys for file in files))
+    load_check.check_blocks(path, model, keys, is_encoder)
     if is_encoder:
         if is_all_in_one:
             weights = [each for each in weights if each.layer.startswith(_ENCODER_PREFIXES)]

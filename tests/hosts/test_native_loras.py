@@ -317,12 +317,11 @@ def test_kernels_forget_a_weight_that_gets_other_values(tmp_path, monkeypatch, w
     ours, _, state = load_pair(tmp_path, models.wan(blocks=1), [reference.comfy_fp8], **options)
     layer, other = ours.model.diffusion_model.blocks[0].self_attn.q, ours.model.diffusion_model.blocks[0].self_attn.k
     patched, keys = with_lora(ours, models.lora(state, 0.5)), []
+    lazy = LazyWeight("", "", unwrap(other.weight), Corrections())
     steps = {
         "forced": [partial(comfy.model_management.load_models_gpu, [patched], force_patch_weights=True)],
         "assignment": [lambda: comfy.utils.set_attr_param(layer, "weight", other.weight)],
-        "state dict": [
-            lambda: layer.load_state_dict({"weight": LazyWeight("", "", unwrap(other.weight), Corrections())}, False)
-        ],
+        "state dict": [lambda: layer.load_state_dict({"weight": lazy}, False)],
     }.get(way) or [partial(sample, each) for each in (patched, with_lora(ours, models.lora(state, seed=2)), ours)]
     for step in (partial(sample, ours), *steps):
         step()
