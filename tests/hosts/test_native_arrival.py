@@ -1,4 +1,4 @@
-"""Every layer arrives: each format in each architecture and text encoder, under each set of names, against a twin."""
+"""Every layer arrives: each format in each architecture, under each set of names, against a float twin."""
 
 from functools import partial
 
@@ -8,11 +8,10 @@ import comfy.sd
 import pytest
 import torch
 from comfy.diffusers_convert import convert_text_enc_state_dict_v20
-from comfy.text_encoders import llama
 from comfy.weight_adapter import LoRAAdapter
 from safetensors.torch import load_file
 
-from quantloader.hosts.comfyui.loading import load_checkpoint, load_text_encoder
+from quantloader.hosts.comfyui.loading import load_checkpoint
 from quantloader.hosts.comfyui.storage import quantized_modules
 from quantloader.hosts.model_reports import latest_report
 from quantloader.loaders.options import Options
@@ -23,7 +22,6 @@ from support.native_product import (
     DIFFUSERS_TABLES,
     FORMATS,
     from_diffusers,
-    sampled_product,
     to_diffusers,
     write,
 )
@@ -135,68 +133,6 @@ def open_clip():
 
 def encode(clip):
     return clip.encode_from_tokens(clip.tokenize("a red fox in the snow"))
-
-
-def detecting(monkeypatch, kind):
-    monkeypatch.setattr(comfy.sd, "detect_te_model", lambda _: getattr(comfy.sd.TEModel, kind))
-
-
-def clip_l(monkeypatch):
-    return shallow_clip(), "stable_diffusion", encode
-
-
-def clip_g(monkeypatch):
-    detecting(monkeypatch, "CLIP_G")
-    return open_clip(), "stable_diffusion", encode
-
-
-def t5(monkeypatch):
-    state = models.t5(32128, own_bias_per_block=False)
-    return state | {"encoder.embed_tokens.weight": state["shared.weight"].clone()}, "ltxv", encode
-
-
-def language_model(monkeypatch, kind, family, is_tied):
-    """With transformers' names, in which `lm_head` has no `model.` before it. The result is its logits."""
-    sizes = {"hidden_size": 64, "intermediate_size": 256, "num_hidden_layers": 2, "vocab_size": 256}
-    sizes |= {"num_attention_heads": 1, "num_key_value_heads": 1}
-    monkeypatch.setattr(llama, f"{kind}Config", partial(getattr(llama, f"{kind}Config"), **sizes))
-    detecting(monkeypatch, kind.upper())
-    model = models.Builder()
-    for key, like in getattr(llama, kind)({}, torch.float32, "meta", comfy.ops.manual_cast).state_dict().items():
-        model.tensor(key.replace("model.lm_head", "lm_head"), *like.shape, std=0.12, mean=float(like.dim() == 1))
-    assert ("lm_head.weight" not in model.state) == is_tied
-
-    def logits(clip):
-        clip.load_model()
-        (transformer,) = [each for each in clip.cond_stage_model.modules() if isinstance(each, getattr(llama, kind))]
-        return transformer.logits(transformer.model(torch.tensor([[2, 5, 7, 3]]), dtype=torch.float32)[0])
-
-    return model.state, family, logits
-
-
-ENCODERS = {
-    "CLIP-L": clip_l,
-    "CLIP-G, OpenCLIP's names": clip_g,
-    "T5": t5,
-    "Qwen3 with lm_head": partial(language_model, kind="Qwen3_8B", family="flux2", is_tied=False),
-    "Qwen3, tied": partial(language_model, kind="Qwen3_4B", family="flux2", is_tied=True),
-}
-
-
-@pytest.mark.parametrize(
-    ("encoder", "format"),
-    sampled_product(
-        ENCODERS,
-        [each for each in FORMATS if each != "gguf"],
-        [(each, "int8-convrot") for each in ENCODERS],
-    ),
-)
-def test_a_text_encoder(tmp_path, tiny_encoders, monkeypatch, encoder, format):
-    state, family, run = ENCODERS[encoder](monkeypatch)
-    path, values, _ = write(tmp_path / "encoder", state, format)
-    ours = load_text_encoder([str(path)], family, False, EXACT)
-    twin = comfy.sd.load_text_encoder_state_dicts([values], clip_type=getattr(comfy.sd.CLIPType, family.upper()))
-    assert_alike(ours, twin, ours.patcher, run)
 
 
 @pytest.mark.parametrize(

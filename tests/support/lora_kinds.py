@@ -28,6 +28,11 @@ def _lokr_of_factors(noise, rows, columns):
     }
 
 
+def _glora(noise, rows, columns):
+    shapes = {"a1": (columns, 4), "a2": (4, columns), "b1": (rows, 4), "b2": (4, columns)}
+    return {f"{name}.weight": noise(*shape) for name, shape in shapes.items()}
+
+
 def _decomposed(make, axis, size=1.0):
     def decomposed(noise, rows, columns):
         shape, norm = ((rows, 1), 1.0) if axis == "rows" else ((1, columns), (rows / columns) ** 0.5)
@@ -51,6 +56,7 @@ KINDS = ON_THE_KERNEL | {
     "LoHa of high rank": lambda noise, rows, columns: _loha(noise, rows, columns, rank=16),
     "full-size diff": lambda noise, rows, columns: {"diff": noise(rows, columns) / 25},
 }
+_WRITERS = KINDS | {"GLoRA": _glora}
 
 
 def lora_file(kind, state, layers=None, seed=0, prefix="diffusion_model."):
@@ -62,5 +68,5 @@ def lora_file(kind, state, layers=None, seed=0, prefix="diffusion_model."):
     return {
         f"{prefix}{name}.{suffix}": tensor
         for name in layers or block_layers(state)
-        for suffix, tensor in KINDS[kind](noise, *state[f"{name}.weight"].shape).items()
+        for suffix, tensor in _WRITERS[kind](noise, *state[f"{name}.weight"].shape).items()
     }

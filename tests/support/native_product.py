@@ -1,5 +1,7 @@
 """Every format, for every matrix of a model, under every set of names that ComfyUI accepts."""
 
+from itertools import product
+
 import comfy.utils
 import pytest
 import torch
@@ -28,6 +30,12 @@ _WRITERS = {
 _FALLBACKS = {"svdquant": None, **dict.fromkeys(HOST_WRITERS, HOST_WRITERS["int8"])}
 FORMATS = (*_WRITERS, "gguf")
 INTEGER_FORMATS = tuple(HOST_WRITERS)
+KINDS_OF_FORMAT = (
+    ("fp8-tensor", "fp8-block", "fp8-channel", "mxfp8", "fp8-tile"),
+    ("nvfp4", "smoothed", "svdquant"),
+    ("int8-convrot", "int8"),
+    ("w4a4", "w4a8"),
+)
 
 
 def write(path, state, format, metadata=None, under=""):
@@ -91,13 +99,13 @@ def from_diffusers(architecture, renamed, like):
     return state
 
 
+def release_product(rows, columns, in_ci=()):
+    """Every pair. CI runs those `in_ci`, and the release the rest."""
+    return [pytest.param(*pair, marks=() if pair in in_ci else pytest.mark.release) for pair in product(rows, columns)]
+
+
 def sampled_product(rows, columns, always=()):
-    """Every pair. CI runs `always`, and one pair for each row and each column. The release runs the rest."""
+    """Every pair. CI runs `always`, and one pair for each row and each column."""
     rows, columns = list(rows), list(columns)
     sample = {(rows[i % len(rows)], columns[i % len(columns)]) for i in range(max(len(rows), len(columns)))}
-    sample |= set(always)
-    return [
-        pytest.param(row, column, marks=() if (row, column) in sample else pytest.mark.release)
-        for row in rows
-        for column in columns
-    ]
+    return release_product(rows, columns, sample | set(always))
