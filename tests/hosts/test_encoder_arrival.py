@@ -15,7 +15,8 @@ from quantloader.hosts.comfyui.storage import quantized_modules
 from quantloader.hosts.model_reports import current_report
 from quantloader.loaders.options import Options
 from support import dynamic_vram, models, narrow_encoders, reference
-from support.narrow_encoders import ENCODERS, assert_close, load_ours, lora_for, renamed, run, without, write_files
+from support.encoder_table import ENCODERS, renamed, without
+from support.narrow_encoders import assert_close, load_ours, lora_for, run, write_files
 from support.native_product import KINDS_OF_FORMAT, write
 
 pytestmark = pytest.mark.usefixtures("like_a_prompt")

@@ -7,7 +7,6 @@ import comfy.ops
 import comfy.sd
 import pytest
 import torch
-from comfy.diffusers_convert import convert_text_enc_state_dict_v20
 from comfy.weight_adapter import LoRAAdapter
 from safetensors.torch import load_file
 
@@ -17,6 +16,7 @@ from quantloader.hosts.model_reports import latest_report
 from quantloader.loaders.options import Options
 from support import models
 from support.architectures import narrow
+from support.encoder_table import open_clip
 from support.native import load
 from support.native_product import (
     DIFFUSERS_TABLES,
@@ -126,11 +126,6 @@ def shallow_clip():
     return {key: value for key, value in models.clip_l().items() if ".layers." not in key or int(key.split(".")[3]) < 3}
 
 
-def open_clip():
-    named = convert_text_enc_state_dict_v20({f"clip_g.transformer.{key}": each for key, each in shallow_clip().items()})
-    return {key.removeprefix("clip_g."): value for key, value in named.items()}
-
-
 def encode(clip):
     return clip.encode_from_tokens(clip.tokenize("a red fox in the snow"))
 
@@ -140,7 +135,7 @@ def encode(clip):
 )
 def test_an_all_in_one_sdxl(tmp_path, tiny_encoders, format):
     with narrow.narrowed("sdxl"):
-        parts = {PREFIX: narrow_state("sdxl", tmp_path), "conditioner.embedders.1.model.": open_clip()}
+        parts = {PREFIX: narrow_state("sdxl", tmp_path), "conditioner.embedders.1.model.": open_clip(shallow_clip())}
         parts["conditioner.embedders.0.transformer."] = shallow_clip()
         state = {prefix + key: value for prefix, part in parts.items() for key, value in part.items()}
         path, values, _ = write(tmp_path / "checkpoint", state, format)

@@ -18,6 +18,7 @@ from safetensors.torch import load_file
 from quantloader.hosts.comfyui.storage import quantized_modules
 from support import dynamic_vram, models, narrow_encoders
 from support.architectures import narrow
+from support.encoder_table import ENCODERS
 from support.lora_kinds import lora_file
 from support.native import load, with_lora
 from support.native_product import FORMATS, INTEGER_FORMATS, release_product, sampled_product, write
@@ -270,7 +271,7 @@ PATCHED_ENCODERS = ("CLIP-L", "Qwen3 4B", "MiniMax Music, merged and pruned")
 def test_on_every_matrix_of_a_text_encoder(tmp_path, monkeypatch, name, format):
     """Plain LoRAs are on every encoder in test_encoder_arrival.py."""
     narrow_encoders.narrow_all(monkeypatch)
-    encoder = narrow_encoders.ENCODERS[name]
+    encoder = ENCODERS[name]
     paths, twin, _ = narrow_encoders.write_files(tmp_path, encoder, format)
     state = {key: each.clone() for key, each in twin.cond_stage_model.state_dict().items() if each.dim() == 2}
     layers = [key.removesuffix(".weight") for key in state if len(state[key]) % 4 == 0]
