@@ -1,11 +1,15 @@
 """Every layer of a text encoder arrives: each encoder, set of names and format, against the float twin."""
 
 from dataclasses import replace
+from functools import partial
 
+import comfy.ops
 import comfy.sd
 import pytest
 import torch
 from comfy import supported_models
+from comfy.ldm.lightricks import embeddings_connector
+from comfy.text_encoders import lt
 from safetensors.torch import save_file
 
 from quantloader import CheckpointError
@@ -176,6 +180,29 @@ def test_written_text(tmp_path, narrow, name):
     )
     assert text == expected
     assert len(set(expected)) > 1
+
+
+@pytest.mark.release
+@pytest.mark.parametrize("format", [formats[0] for formats in KINDS_OF_FORMAT])
+def test_ltx_2_with_the_connectors_of_its_first_checkpoints(tmp_path, narrow, monkeypatch, format):
+    """ComfyUI builds these late, as it loads the file, and only if it finds them 3840 wide."""
+
+    class LooksWide(dict):
+        def get(self, key, *default):
+            return torch.empty(3840) if key.endswith("to_q.bias") and key in self else super().get(key, *default)
+
+    load, build = lt.LTXAVTEModel.load_sd, partial(embeddings_connector.Embeddings1DConnector, num_attention_heads=2)
+    monkeypatch.setattr(lt.LTXAVTEModel, "load_sd", lambda self, state: load(self, LooksWide(state)))
+    monkeypatch.setattr(embeddings_connector, "Embeddings1DConnector", build)
+    empty, encoder = build(operations=comfy.ops.manual_cast).state_dict(), ENCODERS["LTX 2's two"]
+    prefixes = [f"model.diffusion_model.{kind}_embeddings_connector." for kind in ("video", "audio")]
+    connectors = narrow_encoders.filled({prefix + key: empty[key] for prefix in prefixes for key in empty})
+    encoder = replace(encoder, signs=encoder.signs | connectors)
+    paths, twin, quantized = write_files(tmp_path, encoder, format)
+    ours, lora = load_ours(encoder, paths), lora_for(twin)
+    assert_alike(ours, lora, results_and_effects(twin, lora))
+    assert packed_layers(ours.cond_stage_model).keys() == quantized
+    assert any("connector" in key for key in quantized)
 
 
 def test_gpt_oss_with_banks_of_nvfp4_experts(tmp_path, narrow):

@@ -164,18 +164,19 @@ def named(encoder, states):
     return [*states[:-1], encoder.signs | states[-1]]
 
 
+def filled(empty, seed=0):
+    file = Builder(seed)
+    for key, like in empty.items():
+        if like.dim() > 1:
+            file.tensor(key, *like.shape, std=0.5 * like[0].numel() ** -0.5)
+        else:
+            file.tensor(key, like.shape, std=0.05, mean=0.5 * key.endswith(("weight", "scalar")))
+    return file.state
+
+
 def files(encoder):
     """The state dict of each file, with seeded values."""
-    states = []
-    for seed, empty in enumerate(empty_files(encoder)):
-        file = Builder(seed)
-        for key, like in empty.items():
-            if like.dim() > 1:
-                file.tensor(key, *like.shape, std=0.5 * like[0].numel() ** -0.5)
-            else:
-                file.tensor(key, like.shape, std=0.05, mean=0.5 * key.endswith(("weight", "scalar")))
-        states.append(file.state)
-    return named(encoder, states)
+    return named(encoder, [filled(empty, seed) for seed, empty in enumerate(empty_files(encoder))])
 
 
 def load_ours(encoder, paths):
