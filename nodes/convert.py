@@ -117,6 +117,7 @@ def _inputs() -> list[Any]:
 
 def _output(request: ConvertRequest, file_name: Any, report: str, **panel: Any) -> io.NodeOutput:
     report, panel["calibration"] = without_flags(report), request.widgets.get("calibration") or None
+    panel["stamp"] = request.destination_stamp()
     shown = {"text": [report], "panel": [for_panel(panel)], "files": files_of_this_run()}
     return io.NodeOutput(file_name, report, ui=shown)
 

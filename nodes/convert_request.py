@@ -7,6 +7,7 @@ from typing import Any
 import folder_paths
 
 from ..convert.recipe import NOT_FOR_STOCK, Recipe, parse_layer_formats
+from ..loaders.files.stamps import FileStamp
 from ..loaders.options import Options
 from ..loaders.quantize_formats import DEFAULT_MIX, FORMAT_NOTES
 from . import calibrate, folders
@@ -41,6 +42,10 @@ class ConvertRequest:
         model_name = self.widgets["model_name"]
         name = self.widgets.get("output_name", "").strip() or f"{folders.short_name(model_name)}_{self.format}"
         return folders.new_model(name, folders.find_model(model_name)[1])
+
+    def destination_stamp(self) -> str:
+        """By which the panel tells that the file is no longer the one that a run reported on."""
+        return str(hash(FileStamp.at(self.destination()[0])))
 
     def calibration(self) -> Path | None:
         name = self.widgets.get("calibration", "")
@@ -140,7 +145,7 @@ def convert_preview(widgets: Mapping[str, Any]) -> dict[str, Any]:
                 answer["warnings"].append((f"ComfyUI's own loader cannot read {format}.", remedy))
         if "output_name" in widgets:
             path, answer["file"] = request.destination()
-            answer["exists"] = path.exists()
+            answer["exists"], answer["stamp"] = path.exists(), request.destination_stamp()
             answer["discarded_runs"] = request.discarded_runs() if "calibration" in widgets else 0
         _read_source(request, answer)
         request.loras()

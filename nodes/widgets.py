@@ -52,7 +52,11 @@ def option_notes(options: Options) -> list[str]:
     """For a loader's panel: a line on each of these two options that is not at its default."""
     notes = []
     if options.quantize in FORMAT_NOTES:
-        notes += [f"{options.quantize}: {FORMAT_NOTES[options.quantize]}", format_advice()]
+        notes.append(f"{options.quantize}: {FORMAT_NOTES[options.quantize]}")
+        if options.matmul == "exact":
+            notes.append("With matmul on exact, no format is faster than 16 bits: quantizing only saves memory.")
+        else:
+            notes.append(format_advice())
     if options.activations != "auto":
         notes.append(f"{options.activations}: {_ACTIVATION_NOTES[options.activations]} On any GPU, auto is best.")
     return notes

@@ -3,7 +3,6 @@
 import { api } from "../../../scripts/api.js";
 import { el, line, notice } from "../dom.js";
 import { registerPanel } from "../panel.js";
-import { inputsChanged } from "./changes.js";
 import { RunPanel, withoutResult } from "./run_panel.js";
 
 const STEP_DB = 5;
@@ -59,21 +58,16 @@ function comparison({ summary: [mean, ...rest], psnr, pictures, amplify, latents
 }
 
 class ComparePanel extends RunPanel {
-  update(force) {
-    const { run, facts } = this.data ?? {};
-    return super.update(force || inputsChanged(run) !== facts?.inputsChanged);
+  async facts() {
+    return { links: this.wiring() };
   }
 
-  async facts(_, run) {
-    return { links: this.wiring(), inputsChanged: inputsChanged(run) };
-  }
-
-  draw({ run, facts, isOutdated }) {
+  draw({ run, isOutdated }) {
     const isLinked = ["reference", "images"].every((name) => this.node.isInputConnected(this.node.findInputSlot(name)));
     if (!isLinked) return [line("Link two renders, as frames or as latents.", "div.dim")];
     if (!run) return [line("The result will show here after a run.", "div.dim")];
     const shown = run.state === "finished" ? comparison(run.output.panel[0]) : [withoutResult(run)];
-    if (run.state === "running" || !(isOutdated || facts.inputsChanged)) return shown;
+    if (run.state === "running" || !isOutdated) return shown;
     const what = run.files_changed ? "A model's file has" : "The workflow has";
     const mark = notice("warning", `Out of date. ${what} changed since this run.`, "Run again.");
     return [mark, el("div.outdated", {}, shown)];

@@ -33,7 +33,12 @@ class ConvertPanel extends RunPanel {
   }
 
   wiring() {
-    return [super.wiring(), this.recordingName, wiringChanged(this.data?.run)];
+    return [super.wiring(), this.recordingName];
+  }
+
+  /** Not a new prompt, which is how a calibration grows. */
+  upstreamChanged(run) {
+    return wiringChanged(run);
   }
 
   /** The calibration that came through the link last time, unless the wiring or its Calibrate node's name is new. */
@@ -57,8 +62,7 @@ class ConvertPanel extends RunPanel {
     const { values, run, facts } = this.data;
     try {
       const prompt = await app.graphToPrompt();
-      const { inputs } = prompt.output[run.id] ?? {};
-      if (!inputs) throw new Error("The node is muted or bypassed.");
+      const { inputs } = prompt.output[run.id];
       if (facts.calibration) {
         inputs.calibration = values.calibration ?? facts.calibration.name; // A typed name stays as it was typed.
         delete inputs.after;
@@ -95,6 +99,9 @@ class ConvertPanel extends RunPanel {
     }
     if (result.state !== "planned" && result.file === facts.file && !facts.exists) {
       return [warning([`${result.file} is no longer there.`, "Run again to make it."])];
+    }
+    if (result.state !== "planned" && result.file === facts.file && result.stamp !== facts.stamp) {
+      return [warning([`${result.file} has been replaced since this run.`, "The Inspect node shows what it holds."])];
     }
     if (result.state === "kept") return [warning([result.title]), this.replaceButton("Convert again")];
     return [

@@ -6,6 +6,7 @@ import { el, notice } from "../dom.js";
 import { effectiveValues, placeOf } from "../graph.js";
 import { after, Panel } from "../panel.js";
 import { ask } from "../requests.js";
+import { inputsChanged } from "./changes.js";
 
 const WIDTH = 380;
 const POLL_MS = 700;
@@ -79,10 +80,15 @@ export class RunPanel extends Panel {
     return this.node.inputs.map((input) => input.link);
   }
 
+  /** Whether the nodes that feed this one have changed in a way that makes the run outdated. */
+  upstreamChanged(run) {
+    return inputsChanged(run);
+  }
+
   async update(force) {
     const values = effectiveValues(this.node);
     const key = JSON.stringify([values, this.wiring()]);
-    const changed = key !== this.key;
+    const changed = key !== this.key || this.upstreamChanged(this.data?.run) !== this.data?.upstreamChanged;
     if (!changed && !force) return;
     this.key = key;
     this.viewState.refusal = null;
@@ -96,12 +102,14 @@ export class RunPanel extends Panel {
     const place = { node: this.node.type, ...placeOf(this.node) };
     const { run: recorded, error } = await ask("last_run", place);
     const isRunning = recorded?.state === "running";
-    if (!facts || !isRunning) facts = await this.facts(values, recorded);
+    const run = (!isRunning && refusedRun(place.ids, values)) || withNews(recorded);
+    const isAsBefore = isRunning && run.state === this.data?.run?.state;
+    if (!facts || !isAsBefore) facts = await this.facts(values, withNews(recorded));
     if (request !== this.request) return;
     if (error) return this.say(`${error.cause} ${error.remedy}`);
-    const run = (!isRunning && refusedRun(place.ids, values)) || withNews(recorded);
-    const isOutdated = Boolean(run) && (run.files_changed || this.differs(values, run.inputs));
-    this.data = { values, run, facts, isOutdated };
+    const upstreamChanged = this.upstreamChanged(run);
+    const isOutdated = Boolean(run) && (upstreamChanged || run.files_changed || this.differs(values, run.inputs));
+    this.data = { values, run, facts, upstreamChanged, isOutdated };
     this.redraw();
     if (isRunning) setTimeout(() => this.follow(request, values, facts), POLL_MS);
   }

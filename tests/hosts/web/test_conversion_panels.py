@@ -126,13 +126,16 @@ def test_convert_follows_its_calibrate_node_and_recovers_from_a_refused_button(e
     editor.queue()
     converting = editor.panel.last
     muted, active = 2, 0
-    editor.js("node(id).mode = mode", id=convert, mode=muted)
+    for mode, buttons in ((active, 1), (muted, 0), (active, 1)):
+        editor.js("node(id).mode = mode", id=convert, mode=mode)
+        editor.notice_changes()
+        expect(converting.get_by_text("Convert now")).to_have_count(buttons)
+    editor.page.route("**/prompt", lambda request: request.abort(), times=1)
     click(editor, "Convert now")
-    expect(converting).to_contain_text("muted or bypassed")
-    editor.js("node(id).mode = mode", id=convert, mode=active)
+    expect(converting.locator(".ql-error")).to_be_visible()
     run_prompt(editor, sampler, 2)
     expect(converting.locator(".ql-lora")).to_contain_text("2 runs")
-    expect(converting).not_to_contain_text("muted or bypassed")
+    expect(converting.locator(".ql-error")).to_have_count(0)
 
     editor.set(calibrate, "filename_prefix", f"calibration/{name}-other")
     editor.notice_changes()
@@ -153,6 +156,9 @@ def test_a_bypassed_calibrate_node_shows_no_calibration_and_replacing_its_file_i
     editor.fail("is tuned to 1 run")
     expect(converting).to_contain_text("Replace it with a file that has no calibration?")
     assert runs_in_model(editor, name) == 1
+    for questions in (0, 1):
+        editor.toggle_bypass(calibrate)
+        expect(converting.get_by_text("Replace it without a calibration")).to_have_count(questions)
     click(editor, "Replace it without a calibration")
     expect(converting).to_contain_text("Wrote")
     assert runs_in_model(editor, name) == 0 and "Tuned" not in converting.inner_text()
@@ -177,7 +183,10 @@ def test_a_finetune_gets_a_calibration_of_its_own(editor, name):
     editor.refresh_lists()
     calibrate, _, convert = add_calibrated_conversion(editor, name, wait_for_runs=2)
     editor.queue()
+    expect(editor.panel.first).to_contain_text("Each new prompt or seed adds a run")
     editor.set(editor.prompt()[calibrate]["inputs"]["model"][0], "unet_name", finetune)
+    editor.notice_changes()
+    expect(editor.panel.first).to_contain_text("A run adds to its model's own, or starts one")
     editor.set(convert, "model_name", finetune)
     editor.queue()
     expect(editor.panel.first).to_contain_text(f"{name}_000021 run")
@@ -209,6 +218,24 @@ def test_a_result_that_came_while_another_tab_was_open_shows_with_its_warnings(e
         editor.server.finish(prompt_id)
     expect(editor.panel).to_contain_text(f"Wrote {name}.safetensors")
     expect(editor.panel.locator(".ql-warning")).to_contain_text("not by measurement")
+
+
+def test_a_result_shows_while_the_rest_of_its_workflow_still_runs(editor, name, tmp_path):
+    convert = add_convert(editor)
+    before = editor.add("ProbeGate", path=str(tmp_path / "before"), text="")
+    after = editor.add("ProbeGate", (1000, 200), path=str(tmp_path / "after"))
+    editor.set(convert, "output_name", name)
+    editor.connect(before, 0, convert, "keep")
+    editor.connect(convert, 0, after, "text")
+    editor.connect(after, 0, editor.add("PreviewAny", (1000, 500)), "source")
+    prompt_id = editor.start()
+    try:
+        expect(editor.panel).to_contain_text("The workflow is running")
+        (tmp_path / "before").touch()
+        expect(editor.panel).to_contain_text(f"Wrote {name}.safetensors")
+    finally:
+        (tmp_path / "after").touch()
+    editor.server.finish(prompt_id)
 
 
 def test_mixed_with_is_ignored_by_other_formats(editor, name):
@@ -273,6 +300,15 @@ def test_convert_shows_its_present_state_even_after_a_reload(editor, name, reloa
     click(editor, "Replace it")
     expect(editor.panel).to_contain_text("mxfp8: 12 layers")
 
+    convert_file(
+        editor.server.base / "models/diffusion_models" / FLOAT,
+        written(editor, f"{name}-small"),
+        "nvfp4",
+        overwrite=True,
+    )
+    editor.refresh_lists()
+    expect(editor.panel).to_contain_text("has been replaced since this run")
+    assert "mxfp8: 12 layers" not in editor.panel.inner_text()
     written(editor, f"{name}-small").unlink()
     editor.refresh_lists()
     expect(editor.panel).to_contain_text("is no longer there")

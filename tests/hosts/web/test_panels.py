@@ -109,6 +109,8 @@ def test_each_value_of_quantize_and_activations_is_explained(editor):
         editor.set(loader, name, value)
         expect(editor.panel).to_contain_text(f"{value}: {lines[value]}")
     expect(editor.panel).to_contain_text("On cpu, quantizing mainly saves memory: pick")
+    editor.set(loader, "matmul", "exact")  # The text encoder's default.
+    expect(editor.panel).to_contain_text("no format is faster than 16 bits")
 
 
 def test_the_heading_names_the_format_that_ran_and_a_size_over_bf16_is_explained(editor):
