@@ -1,6 +1,7 @@
 """What a panel says before a run, against what the run and the kernel table then do."""
 
 import re
+from types import SimpleNamespace
 
 import comfy.sd
 import folder_paths
@@ -10,15 +11,17 @@ from comfy.diffusers_convert import convert_text_enc_state_dict_v20
 from safetensors.torch import save_file
 
 from quantloader import inspect
+from quantloader.hosts.comfyui.file_kinds import check_text_encoders
 from quantloader.loaders.errors import CheckpointError
 from quantloader.loaders.quantize.integer import LABELS, kitchen_runs
 from quantloader.loaders.quantize_formats import ON_LOAD
 from quantloader.nodes.loaders import FILE_INPUTS, CheckpointLoader, ModelLoader, TextEncoderLoader
 from quantloader.nodes.reports import preview
 from quantloader.nodes.widgets import format_advice
-from support import models
+from support import models, narrow_encoders
 from support.diffusers_names import to_diffusers
 from support.emulator import B200, H100, RTX_20, RTX_30, RTX_40, RTX_50, emulate
+from support.encoder_table import ENCODERS
 from support.probe_nodes.tiny_encoders import build_tiny
 
 
@@ -96,6 +99,15 @@ def test_an_unknown_language_model_is_amber_and_hunyuans_bert_is_not(put):
 
     assert warnings("gpt", {}) == ["ComfyUI does not recognise gpt.safetensors, so it will probably not load."]
     assert warnings("bert", {"bert.encoder.layer.0.attention.self.query.weight": torch.ones(8, 8)}) == []
+
+
+@pytest.mark.release
+@pytest.mark.parametrize("name", ENCODERS)
+def test_no_encoder_that_comfyui_loads_is_refused_or_doubted(name):
+    """At their published sizes, so only as headers."""
+    states = narrow_encoders.named(ENCODERS[name], narrow_encoders.empty_files(ENCODERS[name]))
+    headers = [SimpleNamespace(path=name, tensors=state, layers={}, foreign={}) for state in states]
+    assert check_text_encoders(headers) == []
 
 
 INT8_AND_SMALLER = ["int8-convrot", *(["w6a8"] if kitchen_runs("w6a8") else []), "w4a8"]
