@@ -39,7 +39,7 @@ from .record import (
     tuned_runs,
 )
 from .result import DIFFUSERS, HIGH_PRECISION, STOCK, THIS_PACK, ConversionResult
-from .stock import is_clip, misread_by_stock, missing_for_stock, padding_may_mislead, scales_are_read
+from .stock import is_clip, is_pruned, misread_by_stock, missing_for_stock, padding_may_mislead, scales_are_read
 from .write import atomic_file, check_destination
 
 FilePath = str | os.PathLike[str]
@@ -98,11 +98,14 @@ def _stock_verdict(output: Output, required: bool) -> tuple[str, list[Notice]]:
         if required:
             raise CheckpointError(planned.path, missing, "Convert a version made for ComfyUI.")
         return STOCK_CANNOT, []
-    if quantized and is_clip(keys):
-        cause = "It is a CLIP text encoder, which ComfyUI's own loaders read only unquantized."
+    if is_pruned(keys) or (quantized and is_clip(keys)):
+        what = "a model with gaps between its blocks" if is_pruned(keys) else "a quantized CLIP text encoder"
+        cause = f"ComfyUI's own loaders cannot run {what}."
         if required:
-            raise CheckpointError(planned.path, cause, "Keep it in 16 bits.")
-        return STOCK_CANNOT, [Notice(cause, "They stop with an error on this file. Use Load FP8/NVFP4 Text Encoder.")]
+            raise CheckpointError(
+                planned.path, cause, "Convert without for_stock (--for-stock), for this pack's loaders."
+            )
+        return STOCK_CANNOT, [Notice(cause, "They stop with an error on this file. Use this pack's loaders.")]
     if quantized and (kind := misread_by_stock(keys)):
         cause = f"It is {kind}, whose scales ComfyUI's own loader drops without an error."
         if required:

@@ -26,7 +26,7 @@ from ..ops.formats import FP8_DTYPES, PER_CHANNEL
 from ..ops.packed import PackedWeight
 from ..ops.scheme import Scheme
 from ..ops.swizzle import TILE_ROWS
-from .stock import is_clip
+from .stock import is_clip, is_pruned
 from .write import Writer, header_room
 
 _DECLARATION_BYTES = 200  # With room for an input_scale.
@@ -83,8 +83,8 @@ class Output:
             # Given Musubi's tensors alone, stock ComfyUI drops the scales and renders noise. This makes it refuse.
             layers = {name: own_declaration(scheme) for name, scheme in self._musubi.items()}
             self.metadata[LAYER_TABLE_KEY] = json.dumps({"format_version": "1.0", "layers": layers}, sort_keys=True)
-        if self.formats() and is_clip(self.keys()):
-            # Its loader drops the scales whatever is declared. It fails on a table that has no layers.
+        if (self.formats() and is_clip(self.keys())) or (is_pruned(self.keys()) and not self._musubi):
+            # Stock would misread these whatever is declared. It fails on a table that has no layers.
             self.metadata[LAYER_TABLE_KEY] = json.dumps({"format_version": "1.0"})
         self.refused_by_stock = [
             name

@@ -76,7 +76,7 @@ HostMerger = Callable[[Checkpoint, Sequence[Lora]], Merge | None]
 
 
 @dataclass(frozen=True)
-class _Term:
+class _RowChange:
     rows: range
     swapped: bool
     gain: float
@@ -97,7 +97,7 @@ class _Term:
         part.add_(change.view_as(part), alpha=self.gain)
 
 
-def _add_terms(first: RowPatch | None, terms: Sequence[_Term], values: torch.Tensor, rows: slice) -> None:
+def _add_terms(first: RowPatch | None, terms: Sequence[_RowChange], values: torch.Tensor, rows: slice) -> None:
     if first is not None:
         first(values, rows)
     for term in terms:
@@ -109,7 +109,7 @@ class _Matching:
 
     def __init__(self, lora: Lora, tensors: Tensors, targets: LoraTargets) -> None:
         self.lora, self.tensors, self.targets = lora, tensors, targets
-        self.terms: list[tuple[str, _Term]] = []  # Each with the key that it changes.
+        self.terms: list[tuple[str, _RowChange]] = []  # Each with the key that it changes.
         self.unused = set(tensors)
         self._merged_modules: set[str] = set()
         self.misfits: dict[str, str] = {}  # For a key whose shape is wrong, the model's key.
@@ -149,7 +149,7 @@ class _Matching:
                 self.unused.remove(keys["alpha"])
         if not math.isfinite(gain) or not all(load().float().isfinite().all() for load in (up, down or up)):
             raise CheckpointError(self.lora.path, "It holds NaN or infinite values.", "Use another LoRA.", module)
-        self.terms.append((key, _Term(rows, place.swapped, gain, up, down)))
+        self.terms.append((key, _RowChange(rows, place.swapped, gain, up, down)))
 
     def refuse_other_kinds(self, anywhere: bool) -> None:
         """After a host, only those count that belong to a module of which we would merge the rest."""

@@ -14,7 +14,7 @@ from typing import Any
 from ..loaders.provenance import PROVENANCE_KEY
 
 _FOR_LOADING = re.compile(
-    r"format|(?:\w+_)?config|(?:model_)?(?:type|version)|(?:\w+_)?downscale_factor|tae_latent_channels|lllite\.\w+"
+    r"format|(?:(?:model|transformer|unet|vae|gemma|text_encoder)_)?config|(?:model_)?(?:type|version)|(?:\w+_)?downscale_factor|tae_latent_channels|lllite\.\w+"
     r"|sai_model_spec|architecture|implementation|resolution|predict_key|prediction_type|timestep_range|encoder_layer"
     r"|preprocessor|is_negative_embedding|is_512|\w+_dtype"
 )
@@ -25,19 +25,23 @@ _FOR_CREDIT = re.compile(
 _TRAINING = re.compile(r"ss_|ot_|.*(?:train|data|sampl|prompt|workflow)")  # Their configs hold captions.
 # Where a path starts: a drive, a share, a home, or a root with folders. A URL's slashes follow a colon or a word.
 _FOLDER = re.compile(r"""(?<![\w/\\:.])(?:[A-Za-z]:[\\/]|\\{2,}\w|~/|/[^\s/"']+/|file://)""")
+# Within a config, where sizes are numbers and classes have dots.
+_PRIVATE_KEY = re.compile(r"(?:path|dir|folder|prompts?|captions?|workflow|dataset|key|secret)$", re.IGNORECASE)
+_RELATIVE_PATH = re.compile(r"^(?!\w+://).*(?:[A-Za-z]/.*/|\\|[A-Za-z]/.*\.\w+$)")
 
 
-def _holds_path(key: str, value: Any) -> bool:
-    is_named_so = isinstance(value, str) and value != "" and key.endswith(("_path", "_dir", "_folder"))
+def _is_private(key: str, value: Any) -> bool:
+    texts = [each for each in (value if isinstance(value, list) else [value]) if isinstance(each, str) and each]
+    is_named_so = any(_PRIVATE_KEY.search(key) or _RELATIVE_PATH.search(text) for text in texts)
     return is_named_so or bool(_FOLDER.search(json.dumps(value)))
 
 
-def _without_folders(value: Any) -> Any:
-    """A config without the entries that hold a path, such as `_name_or_path`."""
+def _without_private(value: Any) -> Any:
+    """A config without the entries that hold a prompt or a path, such as `_name_or_path`."""
     if not isinstance(value, dict):
         return value
-    inner = {key: _without_folders(each) for key, each in value.items()}
-    return {key: each for key, each in inner.items() if not _holds_path(key, each)}
+    inner = {key: _without_private(each) for key, each in value.items()}
+    return {key: each for key, each in inner.items() if not _is_private(key, each)}
 
 
 def _shareable(key: str, text: str) -> str | None:
@@ -46,7 +50,7 @@ def _shareable(key: str, text: str) -> str | None:
         return None
     try:
         settings = json.loads(text)
-        cleaned = _without_folders(settings)
+        cleaned = _without_private(settings)
     except (ValueError, RecursionError):
         settings = cleaned = None
     if isinstance(settings, dict):
@@ -66,5 +70,5 @@ def shareable_metadata(metadata: Mapping[str, str], also: Collection[str]) -> tu
             continue
         kept[key] = shareable
         if shareable != text:
-            dropped.append(f"the folders in {key}")
+            dropped.append(f"the prompts and folders in {key}")
     return kept, dropped

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Collection, Iterator, Mapping
 
+from ..loaders.evidence.blocks import pruned_blocks
 from ..loaders.families.renaming import find_diffusers_model
 from ..loaders.quantize.rules import block_place, is_in_block, is_model_input
 from ..ops.formats import VARIANTS
@@ -82,6 +83,11 @@ def is_controlnet(keys: Collection[str]) -> bool:
 
 def is_clip(keys: Collection[str]) -> bool:
     return any(key in keys for key in _CLIP_KEYS)
+
+
+def is_pruned(keys: Collection[str]) -> bool:
+    """Stock counts blocks up to the first gap, and would run that shorter model."""
+    return any(pruned_blocks(key.removeprefix(prefix) for key in keys) for prefix in _DIFFUSION_PREFIXES)
 
 
 def misread_by_stock(keys: Collection[str]) -> str | None:

@@ -19,6 +19,7 @@ CHOICES = {
     "lora_mode": LORA_MODES,
     "dialect": DIALECT_CHOICES,
     "quantize": QUANTIZE_FORMATS,
+    "spare_layers": ("refuse", "leave-out"),
 }
 OPTION_NAMES = (*CHOICES, "precise_steps")
 
@@ -31,6 +32,7 @@ class Options:
     dialect: str = "auto"
     quantize: str = "none"
     precise_steps: float = 0.2  # The share of the first sampling steps that avoid 4-bit activations.
+    spare_layers: str = "refuse"  # Those that the host's model has no place for.
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "quantize", full_name(self.quantize))

@@ -17,7 +17,7 @@ from .contest import (
     TEXT_TOKENS,
     VIDEO_TOKENS,
     WAN_BLOCKS,
-    Row,
+    Result,
     Settings,
     Workload,
     compare,
@@ -104,7 +104,7 @@ def run(args: argparse.Namespace) -> int:
     formats = dict.fromkeys(args.formats or (CPU_FORMATS if on_cpu else FORMATS))
     cases = list(product(workloads(args, on_cpu), formats))
 
-    rows: list[Row] = []
+    rows: list[Result] = []
     with devices.activate(settings.device):
         for number, (workload, format) in enumerate(cases, 1):
             print(f"[{number}/{len(cases)}] {workload.name}, {format}", file=sys.stderr, flush=True)

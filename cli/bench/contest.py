@@ -77,7 +77,7 @@ class Settings:
 
 
 @dataclass
-class Row:
+class Result:
     workload: str
     tokens: int
     format: str
@@ -90,7 +90,7 @@ class Row:
 
 
 @contextmanager
-def _noting_failure(*rows: Row) -> Iterator[None]:
+def _noting_failure(*rows: Result) -> Iterator[None]:
     """A peer that lacks a kernel for this device or shape, or runs out of memory, must not end the comparison."""
     try:
         yield
@@ -143,7 +143,7 @@ def _measure(
     workload: Workload,
     layers: Sequence[Layer],
     models: dict[str, list[Linear]],
-    rows: dict[str, Row],
+    rows: dict[str, Result],
     x: torch.Tensor,
     settings: Settings,
 ) -> None:
@@ -168,10 +168,10 @@ def _measure(
 
 @torch.inference_mode()
 @comfyui_backends()
-def compare(workload: Workload, format: str, settings: Settings) -> list[Row]:
+def compare(workload: Workload, format: str, settings: Settings) -> list[Result]:
     """A row for each token count and each contender that reads the format."""
     names = [name for name in settings.contenders if reads(name, format)]
-    rows = {tokens: {name: Row(workload.name, tokens, format, name) for name in names} for tokens in workload.tokens}
+    rows = {tokens: {name: Result(workload.name, tokens, format, name) for name in names} for tokens in workload.tokens}
     every_row = [row for group in rows.values() for row in group.values()]
     layers, merged = [], []
     with _noting_failure(*every_row):

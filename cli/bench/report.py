@@ -16,7 +16,7 @@ import torch
 from ... import __version__
 from ...loaders.errors import printable
 from ..flags import long_name
-from .contest import Row, Settings
+from .contest import Result, Settings
 
 JSON_VERSION = 1
 
@@ -76,7 +76,7 @@ def milliseconds(seconds: float) -> str:
     return f"{seconds * 1e3:.0f}" if seconds >= 0.1 else f"{seconds * 1e3:.3g}"
 
 
-def table(rows: Sequence[Row]) -> str:
+def table(rows: Sequence[Result]) -> str:
     baselines = {(row.workload, row.tokens, row.format): row.seconds for row in rows if row.contender == "unquantized"}
     lines = []
     for row in rows:
@@ -93,7 +93,7 @@ def table(rows: Sequence[Row]) -> str:
     )
 
 
-def as_json(rows: Sequence[Row], settings: Settings) -> dict[str, Any]:
+def as_json(rows: Sequence[Result], settings: Settings) -> dict[str, Any]:
     names = {"device": str(settings.device), "dtype": long_name(settings.dtype)}
     return {
         "version": JSON_VERSION,
@@ -113,7 +113,7 @@ def check_can_plot(path: Path) -> None:
         raise ValueError(f"{path} does not end in a picture format. Use .png, .svg or .pdf.")
 
 
-def _draw_panel(axes: Any, rows: Sequence[Row]) -> None:
+def _draw_panel(axes: Any, rows: Sequence[Result]) -> None:
     labels, position = {}, 0.0
     for format in dict.fromkeys(row.format for row in rows):
         group = [row for row in rows if row.format == format]
@@ -131,11 +131,11 @@ def _draw_panel(axes: Any, rows: Sequence[Row]) -> None:
     axes.set_title(f"{rows[0].workload}, {rows[0].tokens:,} token{'s' * (rows[0].tokens > 1)}", fontsize=11)
 
 
-def plot(rows: Sequence[Row], title: str, path: Path) -> None:
+def plot(rows: Sequence[Result], title: str, path: Path) -> None:
     from matplotlib.figure import Figure  # Not pyplot, which would look for a display.
     from matplotlib.patches import Patch
 
-    panels: dict[tuple[str, int], list[Row]] = {}
+    panels: dict[tuple[str, int], list[Result]] = {}
     for row in rows:
         panels.setdefault((row.workload, row.tokens), []).append(row)
     across = min(len(panels), _PANELS_ACROSS)

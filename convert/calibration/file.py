@@ -141,11 +141,15 @@ def _layer(path: Path, tensors: Mapping[str, torch.Tensor], name: str) -> LayerS
     return LayerStatistics(mean_square, values["peak"].item(), sensitivity, directions, tokens, rankings)
 
 
-def _check_whole(file: ModelFiles, tensors: Mapping[str, torch.Tensor], layers: int) -> None:
+def _check_whole(file: ModelFiles, tensors: Mapping[str, torch.Tensor], names: list[str]) -> None:
     if _version(file) >= 3:
         is_whole = _checksum(tensors, file.metadata) == file.metadata.get(_CHECKSUM)
     else:  # The count lies near the end of the file, so a copy that stopped has zeros there.
-        is_whole = _COUNT in tensors and tensors[_COUNT].tolist() == layers
+        is_whole = _COUNT in tensors and tensors[_COUNT].tolist() == len(names)
+        for name in names:  # Lost directions only gain less, but lost energies mislead the rounding.
+            energy, directions = tensors.get(f"{name}.mean_square"), tensors.get(f"{name}.directions")
+            if directions is not None and energy is not None and directions.any() and not energy.any():
+                is_whole = False
     if not is_whole:
         raise CheckpointError(file.path, *_DAMAGED)
 
@@ -154,7 +158,7 @@ def _read(file: ModelFiles, may_be_empty: bool = False) -> Calibration:
     runs = _runs(file)
     tensors = {key: file.tensor(entry) for key, entry in file.entries.items()}
     names = sorted({key.rpartition(".")[0] for key in tensors if key != _COUNT and not key.endswith(_FINGERPRINT)})
-    _check_whole(file, tensors, len(names))
+    _check_whole(file, tensors, names)
     if not names and not may_be_empty:
         remedy = (
             "Sample with the Calibrate node's model first, and link that sampler's latent to the input named after."

@@ -7,7 +7,7 @@ import logging
 import math
 import threading
 import uuid
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
@@ -21,6 +21,7 @@ from ...ops.devices import lasting_allocations, on_cpu_if_full
 from .file import load_calibration, recorded_fingerprint, recorded_runs, save_calibration
 from .fingerprint import are_different_models, are_same_model, fingerprint_of, merge_fingerprints, sample_like
 from .ranking import measure_sensitivities
+from .repeats import is_repeat, signature
 from .statistics import Calibration, add_ranking, input_of, linear_layers, measure_inputs, merge_statistics, own_name
 
 _LOCK_NAME = ".quantloader.lock"
@@ -46,6 +47,9 @@ class Calibrator:
 
     def start_run(self) -> None:
         """A host calls this before each sampling run."""
+
+    def note_inputs(self, texts: Iterable[torch.Tensor], latents: Iterable[torch.Tensor]) -> None:
+        """And then this, with the run's encoded prompts, and its noise and pictures."""
 
     def identify(self, tensors: Mapping[str, torch.Tensor]) -> None:
         """Notes which model this is. `recording` does so itself, unless a host first gives the unpatched tensors."""
@@ -156,14 +160,6 @@ def start_calibration(path: Path, tensors: Mapping[str, torch.Tensor]) -> None:
             raise ValueError(f"Another model took the name {path.stem} just now. Run again to get the next number.")
 
 
-def _inputs_digest(sampling: Calibration) -> str:
-    """The same prompt and seed give the same one."""
-    digest = hashlib.sha256()
-    for name in sorted(sampling):
-        digest.update(sampling[name].mean_square.numpy().tobytes())
-    return digest.hexdigest()[:16]
-
-
 class GrowingCalibrator(Calibrator):
     """Records each sampling by itself, and then adds it to the file under a lock.
 
@@ -175,6 +171,7 @@ class GrowingCalibrator(Calibrator):
     def __init__(self, path: Path, prompt_id: Callable[[], str] = lambda: uuid.uuid4().hex) -> None:
         super().__init__()
         self._path, self._prompt_id, self._prompt = path, prompt_id, ""
+        self._signature = ""
 
     def start_run(self) -> None:
         if not self._path.exists():
@@ -183,9 +180,12 @@ class GrowingCalibrator(Calibrator):
         fingerprint = merge_fingerprints(recorded_fingerprint(self._path) or {}, self._recorded.fingerprint)
         self._start_from(Calibration(fingerprint=fingerprint), seed=recorded_runs(self._path))
 
+    def note_inputs(self, texts: Iterable[torch.Tensor], latents: Iterable[torch.Tensor]) -> None:
+        self._signature = signature(texts, latents)
+
     def _add_to(self, calibration: Calibration, sampling: Calibration) -> None:
-        digest = _inputs_digest(sampling)
-        if digest in calibration.samplings:
+        earlier = (inputs for inputs, prompt in calibration.samplings.items() if prompt != self._prompt)
+        if any(is_repeat(inputs, self._signature) for inputs in earlier):
             logging.warning(
                 "quantloader: the calibration %s has this prompt and seed already, and gains no run.", self._path.stem
             )
@@ -195,7 +195,7 @@ class GrowingCalibrator(Calibrator):
             return
         if self._prompt in calibration.samplings.values():
             sampling.runs = 0
-        sampling.samplings = {digest: self._prompt}
+        sampling.samplings = {self._signature: self._prompt}
         calibration.take_from(sampling)
 
     def save_run(self) -> None:

@@ -54,7 +54,7 @@ class Calibration(dict[str, LayerStatistics]):
         super().__init__(layers or {})
         self.runs = runs  # Finished sampling runs.
         self.fingerprint = dict(fingerprint or {})
-        self.samplings: dict[str, str] = {}  # For each that a node added: a digest of its inputs, and of its prompt.
+        self.samplings: dict[str, str] = {}  # For each that a node added: its `signature`, and a digest of its prompt.
 
     def copy(self) -> Calibration:
         copy = Calibration(self, self.runs, self.fingerprint)

@@ -38,6 +38,16 @@ def model_tensors(patcher: Any) -> dict[str, torch.Tensor]:
     return parameters
 
 
+def _inputs_of(conds: dict[str, Any], args: tuple[Any, ...]) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
+    """A run's encoded prompts, and its noise, its latent and the pictures in its conditioning."""
+    texts: list[torch.Tensor] = []
+    latents = list(filter(torch.is_tensor, args[:2]))
+    for name, value in (item for listed in conds.values() for each in listed or () for item in each.items()):
+        tensors = filter(torch.is_tensor, value if isinstance(value, list) else [value])
+        (texts if name == "cross_attn" else latents).extend(tensors)
+    return texts, latents
+
+
 def calibrating(patcher: Any, calibrator: Any, rank: bool, on_sampled: Callable[[], None]) -> Any:
     """A clone of a MODEL that feeds a `Calibrator`, and ranks its layers at the middle step of each run."""
     ranking_due = False
@@ -47,6 +57,7 @@ def calibrating(patcher: Any, calibrator: Any, rank: bool, on_sampled: Callable[
         ranking_due = rank
         sampled = executor.class_obj.model_patcher
         calibrator.start_run()
+        calibrator.note_inputs(*_inputs_of(executor.class_obj.conds, args))
         calibrator.identify(model_tensors(sampled))
         # Some layers run once before the first step, such as MiniMax H3's token refiner.
         model = sampled.model.diffusion_model

@@ -14,102 +14,56 @@ import folder_paths
 import torch
 
 from ...loaders.checkpoint import Notice
-from ...loaders.errors import CheckpointError, list_briefly
-from ...loaders.evidence.blocks import pruned_blocks
+from ...loaders.errors import CheckpointError
+from ...loaders.files.stamps import check_unchanged
 from ...loaders.options import Options
-from ...loaders.report import Report, describe
 from .. import model_reports
-from . import encoder_files, internals, load_check
+from . import encoder_files
+from .encoder_check import check_encoder_model
 from .file_kinds import refuse_controlnet, unknown_model_error
-from .files import load_lazily, read_file
+from .files import LoadedFile
 from .fused import guard_fused_paths
-from .lazy_weights import EXPANDED, LazyWeight, expand_leftovers
-from .operations import marker, operations
+from .lazy_weights import expand_leftovers
+from .load_check import check_float_model, check_quantized_model
+from .operations import operations
 from .patcher import adopt
 from .precise_steps import spare_first_steps
-from .pruned_blocks import placeholders, skip_blocks
+from .pruned_blocks import skip_blocks
 from .stand_ins import watch
 
 _ENCODER_PREFIXES = ("text_encoders.", "cond_stage_model.", "conditioner.")  # In an all-in-one checkpoint.
 
 
-class _File:
-    """A checkpoint as the state dict that ComfyUI's loading functions take."""
-
-    def __init__(self, path: str, options: Options, is_encoder: bool = False) -> None:
-        internals.check_host()
-        self.path, self.options = path, options
-        self.checkpoint = read_file(path, options)
-        if is_encoder:
-            self.checkpoint = encoder_files.encoder_part(self.checkpoint)
-        self.state = load_lazily(self.checkpoint, options)
-        self.weights = [each for each in self.state.values() if isinstance(each, LazyWeight)]
-        self.state |= {f"{weight.layer}.comfy_quant": marker() for weight in self.weights}
-        # ComfyUI would apply the header's declarations a second time.
-        self.metadata = {
-            key: value for key, value in self.checkpoint.metadata.items() if key != "_quantization_metadata"
-        }
-        if is_encoder:
-            self.state = encoder_files.as_comfyui_names(path, self.state)
-        self.keys = set(self.state)  # ComfyUI takes tensors out of the state dict.
-        self.shapes = {key: tensor.shape for key, tensor in self.state.items()}
-        self.model_prefix = comfy.model_detection.unet_prefix_from_state_dict(self.state)
-        if not any(key.startswith(self.model_prefix) for key in self.keys):
-            self.model_prefix = ""
-        own = (key.removeprefix(self.model_prefix) for key in self.keys if key.startswith(self.model_prefix))
-        self.pruned = [] if is_encoder else pruned_blocks(own)
-        self.state |= placeholders([self.model_prefix + name for name in self.pruned])
-
-    @property
-    def has_4_bit_layers(self) -> bool:
-        return any(layer.scheme.code_type.bits < 8 for layer in self.checkpoint.layers.values())
-
-    def report(self, device: torch.device) -> Report:
-        report = describe(self.checkpoint, self.options, device)
-        if expanded := [weight.layer for weight in self.weights if weight.uses == {EXPANDED}]:
-            message = (
-                f"{len(expanded)} quantized layers, such as {expanded[0]}, were expanded to 16 or 32 bits, because "
-                "ComfyUI rearranges them as it loads or does not run them as ordinary linear layers. The result is "
-                "right, but they take more memory and get no fast kernel."
-            )
-            report.warnings.append(Notice(message, "If they are many, look for a file made for ComfyUI."))
-        return report
-
-
-def _model_options(files: Sequence[_File], options: Options, device: torch.device | None = None) -> dict[str, Any]:
+def _model_options(files: Sequence[LoadedFile], options: Options, device: torch.device | None = None) -> dict[str, Any]:
     if not any(file.weights for file in files):
         return {}
     return {"custom_operations": operations(options, device or comfy.model_management.get_torch_device())}
 
 
-def _check_load(files: Sequence[_File], model: Any, is_all_in_one: bool) -> list[Notice]:
-    first, path = files[0], " and ".join(file.path for file in files)
+def _check_load(files: Sequence[LoadedFile], model: Any, is_all_in_one: bool) -> list[Notice]:
     weights = [weight for file in files for weight in file.weights]
-    is_encoder = not hasattr(model, "diffusion_model")
-    if not is_encoder:
-        skip_blocks(path, model.diffusion_model, first.pruned)
-    keys = encoder_files.idle_keys(model).union(*(file.keys for file in files))
-    load_check.check_blocks(path, model, keys, is_encoder)
-    if is_encoder:
+    if not hasattr(model, "diffusion_model"):
         if is_all_in_one:
             weights = [each for each in weights if each.layer.startswith(_ENCODER_PREFIXES)]
-        if unused := load_check.check_text_encoder(path, model, weights):
-            first.checkpoint.evidence.append(f"{list_briefly(unused)}: no part of the text encoder, so not loaded.")
-        return []
-    if not weights:
-        return load_check.check_float_model(path, model, first.shapes, first.model_prefix)
-    return load_check.check_diffusion_model(path, model.diffusion_model, weights, first.state, first.model_prefix)
+        return check_encoder_model(files, model, weights)
+    (file,) = files
+    skip_blocks(file.path, model.diffusion_model, file.pruned)
+    return check_quantized_model(file, model.diffusion_model) if weights else check_float_model(file, model)
 
 
-def _take_over(patcher: Any, files: Sequence[_File]) -> None:
-    adopt(patcher, [stamp for file in files for stamp in file.checkpoint.stamps])
+def _take_over(patcher: Any, files: Sequence[LoadedFile]) -> None:
+    stamps = [stamp for file in files for stamp in file.checkpoint.stamps]
+    adopt(patcher, stamps)
     guard_fused_paths(patcher.model)
     if hasattr(patcher.model, "diffusion_model") and any(file.has_4_bit_layers for file in files):
         spare_first_steps(patcher, files[0].options)
     watch(patcher.model)
+    if not hasattr(patcher.model, "diffusion_model"):  # A model's patcher does this when sampling ends.
+        for encoder in patcher.model.children():
+            encoder.register_forward_hook(torch.compiler.disable(lambda *_: check_unchanged(stamps)))
 
 
-def _finish(files: Sequence[_File], patchers: Sequence[Any], vae: Any = None, is_all_in_one: bool = False) -> None:
+def _finish(files: Sequence[LoadedFile], patchers: Sequence[Any], vae: Any = None, is_all_in_one: bool = False) -> None:
     """Checks the load, takes over the patchers, and logs the one summary. A VAE's patcher stays ComfyUI's."""
     parts = [*patchers] if vae is None else [*patchers, vae]
     for patcher in parts:
@@ -131,7 +85,7 @@ def _finish(files: Sequence[_File], patchers: Sequence[Any], vae: Any = None, is
 
 
 def load_diffusion_model(path: str, options: Options, disable_dynamic: bool = False) -> Any:
-    file = _File(path, options)
+    file = LoadedFile(path, options)
     refuse_controlnet(file.checkpoint)
     patcher = comfy.sd.load_diffusion_model_state_dict(
         file.state, _model_options([file], options), metadata=file.metadata, disable_dynamic=disable_dynamic
@@ -146,7 +100,7 @@ def load_diffusion_model(path: str, options: Options, disable_dynamic: bool = Fa
 def load_text_encoder(
     paths: Sequence[str], family: str, on_cpu: bool, options: Options, disable_dynamic: bool = False
 ) -> Any:
-    files = [_File(path, options, is_encoder=True) for path in paths]
+    files = [LoadedFile(path, options, is_encoder=True) for path in paths]
     device = torch.device("cpu") if on_cpu else comfy.model_management.text_encoder_device()
     model_options = _model_options(files, options, device)
     if on_cpu:
@@ -177,7 +131,7 @@ def _reload_text_encoder(*arguments: Any, disable_dynamic: bool = False) -> Any:
 def load_checkpoint(
     path: str, options: Options, parts: Sequence[str] = ("model", "clip", "vae"), disable_dynamic: bool = False
 ) -> tuple[Any, Any, Any]:
-    file = _File(path, options)
+    file = LoadedFile(path, options)
     prefix = comfy.model_detection.unet_prefix_from_state_dict(file.state)
     if comfy.model_detection.model_config_from_unet(file.state, prefix, metadata=file.metadata) is None:
         remedy = "If it holds a diffusion model alone, put it in diffusion_models and use Load FP8/NVFP4 Model."

@@ -75,7 +75,7 @@ def host_key_map(checkpoint: Checkpoint, shapes: Mapping[str, tuple[int, ...]]) 
     return KeyMap({name: to for name, to in names.items() if (to if isinstance(to, str) else to[0]) in places}, places)
 
 
-class _Watched(dict[str, torch.Tensor]):
+class _NotingReads(dict[str, torch.Tensor]):
     """Notes the keys that are read, since ComfyUI only logs the others."""
 
     def __init__(self, tensors: dict[str, torch.Tensor]) -> None:
@@ -112,10 +112,10 @@ def _sources(checkpoint: Checkpoint) -> dict[str, LayerValues]:
     return sources | {f"{name}.weight": source for name, source in layer_values(checkpoint, {}).items()}
 
 
-def _read_lora(lora: Lora, merge: Merge) -> _Watched:
+def _read_lora(lora: Lora, merge: Merge) -> _NotingReads:
     tensors, metadata = comfy.utils.load_torch_file(str(lora.path), safe_load=True, return_metadata=True)
     shapes = {key: tuple(tensor.shape) for key, tensor in tensors.items() if isinstance(tensor, torch.Tensor)}
-    return _Watched(comfy.lora_convert.convert_lora(tensors | declared_alphas(lora, metadata or {}, shapes, merge)))
+    return _NotingReads(comfy.lora_convert.convert_lora(tensors | declared_alphas(lora, metadata or {}, shapes, merge)))
 
 
 def _split_target(target: Any) -> tuple[Any, ...]:

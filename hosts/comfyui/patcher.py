@@ -31,6 +31,7 @@ from .lazy_weights import LazyTensor
 from .linear import QuantizedLinear
 from .patches import attach, device_bytes
 from .saving import patched_values, saving_quantized_modules, without_scales
+from .stand_ins import keep_watching
 from .storage import FOR_COPYING, FOR_SIZING, LOADED_BY_US, QuantizedModule, quantized_modules, state_dicts_for
 
 if TYPE_CHECKING:
@@ -144,6 +145,7 @@ class SideBranchPatcher(_Host):
     def _attach_loras(self) -> None:
         if internals.loaded_patches(self.model) is None:
             return
+        keep_watching(self.model)
         left_kernel: Counter[str] = Counter()
         for key, layer in quantized_modules(self.model).items():
             had_left, patches = layer.left_kernel, self._patches_of(key, layer)
@@ -181,7 +183,7 @@ class SideBranchPatcher(_Host):
             return
         layers, patches = quantized_modules(self.model), self.patches
         for layer in layers.values():
-            layer.sighting = None  # A model that loads another from within its own call may be offloaded meanwhile.
+            layer.weight_use = None  # A model that loads another from within its own call may be offloaded meanwhile.
             layer.rewrap()
         self.patches = {k: v for k, v in patches.items() if k not in layers or not self._is_diverted(k, layers[k])}
         self._view = View.HOST
@@ -313,10 +315,14 @@ def _with_mixin(host_class: type) -> type:
     return type(host_class.__name__, (SideBranchPatcher, host_class), {})
 
 
+def _mix_in(patcher: Any) -> None:
+    if not isinstance(patcher, SideBranchPatcher):
+        patcher.__class__ = _with_mixin(patcher.__class__)
+
+
 def _on_clone(source: Any, clone: Any) -> None:
     clone.size = source.size  # The clone was given a size that includes the LoRAs.
-    if not isinstance(clone, SideBranchPatcher):  # A non-dynamic clone is made from ComfyUI's own class.
-        clone.__class__ = _with_mixin(clone.__class__)
+    _mix_in(clone)  # A non-dynamic clone is made from ComfyUI's own class.
 
 
 def _uses_control_lora(conditions: dict[str, Any]) -> bool:
@@ -329,13 +335,15 @@ def _uses_control_lora(conditions: dict[str, Any]) -> bool:
 
 
 def _sample(executor: Any, *args: Any, **kwargs: Any) -> Any:
-    """As a run starts, a Control-LoRA builds itself from the state dict of the U-Net's first half."""
     guider, copied = executor.class_obj, []
-    if _uses_control_lora(guider.conds):
+    _mix_in(guider.model_patcher)  # Another pack may have given its clone a class of its own.
+    if _uses_control_lora(guider.conds):  # It builds itself from the state dict of the U-Net's first half.
         modules = quantized_modules(guider.model_patcher.model)
         copied = [module for key, module in modules.items() if ".output_blocks." not in key]
     with state_dicts_for(FOR_COPYING, copied):
-        return executor(*args, **kwargs)
+        samples = executor(*args, **kwargs)
+    check_unchanged(ModelState.of(guider.model_patcher.model).stamps)
+    return samples
 
 
 def adopt(patcher: Any, stamps: Sequence[FileStamp] = ()) -> None:
@@ -344,6 +352,6 @@ def adopt(patcher: Any, stamps: Sequence[FileStamp] = ()) -> None:
     patcher.size = 0  # It may have been measured before the weights arrived.
     with state_dicts_for(FOR_SIZING, quantized_modules(patcher.model).values()):
         patcher.model_size()  # It keeps the result.
-    patcher.__class__ = _with_mixin(patcher.__class__)
+    _mix_in(patcher)
     patcher.add_callback_with_key(CallbacksMP.ON_CLONE, "quantloader", _on_clone)
     patcher.add_wrapper_with_key(WrappersMP.OUTER_SAMPLE, "quantloader", _sample)

@@ -14,12 +14,9 @@ from typing import Any
 import torch
 
 from ...loaders.errors import CheckpointError
-from ...loaders.evidence.blocks import GET_WHOLE
 
-PLACEHOLDER = ".pruned"
-
-# For each kind of block in `comfy.ldm`: which of its arguments it returns changed, by position.
-_RESULTS: dict[str, tuple[int, ...]] = {
+# For each kind of block in `comfy.ldm`: the positions of the arguments whose new values it returns.
+_RETURNED_ARGUMENTS: dict[str, tuple[int, ...]] = {
     "boogu.model.BooguDoubleStreamBlock": (0, 1),
     "cosmos.predict2.Block": (0,),
     "ernie.model.ErnieImageSharedAdaLNBlock": (0,),
@@ -29,21 +26,34 @@ _RESULTS: dict[str, tuple[int, ...]] = {
     "kandinsky5.model.TransformerDecoderBlock": (0,),
     "krea2.model.SingleStreamBlock": (0,),
     "lightricks.av_model.BasicAVTransformerBlock": (0,),
+    "lightricks.model.BasicTransformerBlock": (0,),
     "lumina.model.JointTransformerBlock": (0,),
     "minimax.model.DiTBlock": (0,),
+    "modules.diffusionmodules.mmdit.JointBlock": (0, 1),
     "omnigen.omnigen2.OmniGen2TransformerBlock": (0,),
     "qwen_image.model.QwenImageTransformerBlock": (1, 0),
     "wan.model.WanAttentionBlock": (0,),
+    "wan.model.WanAttentionBlockAudio": (0,),
 }
 
 
 def placeholders(blocks: Collection[str]) -> dict[str, torch.Tensor]:
-    return {name + PLACEHOLDER: torch.empty(0) for name in blocks}
+    return {f"{name}.pruned": torch.empty(0, dtype=torch.uint8) for name in blocks}
 
 
 def _hand_on(results: list[tuple[int, str]], *args: Any, **kwargs: Any) -> Any:
     values = tuple(args[position] if position < len(args) else kwargs[name] for position, name in results)
     return values if len(values) > 1 else values[0]
+
+
+def _drop_weights(module: torch.nn.Module) -> None:
+    """Its attention and its other parts stay, for packs that patch those of every block."""
+    module._parameters.clear()
+    for name, child in module.named_children():
+        if hasattr(child, "weight") or hasattr(child, "in_features"):
+            setattr(module, name, torch.nn.Identity())
+        else:
+            _drop_weights(child)
 
 
 def skip_blocks(path: str, model: torch.nn.Module, blocks: Collection[str]) -> None:
@@ -52,10 +62,9 @@ def skip_blocks(path: str, model: torch.nn.Module, blocks: Collection[str]) -> N
         if name not in blocks:
             continue
         kind = f"{type(block).__module__}.{type(block).__name__}".removeprefix("comfy.ldm.")
-        if kind not in _RESULTS:
+        if kind not in _RETURNED_ARGUMENTS:
             cause = "The file lacks this block, and ComfyUI cannot run this kind of model without one."
-            raise CheckpointError(path, cause, GET_WHOLE, name)
+            raise CheckpointError(path, cause, "Use a version of the model that has all its blocks.", name)
         arguments = list(inspect.signature(block.forward).parameters)
-        block.forward = partial(_hand_on, [(position, arguments[position]) for position in _RESULTS[kind]])
-        block._modules.clear()
-        block._parameters.clear()
+        block.forward = partial(_hand_on, [(position, arguments[position]) for position in _RETURNED_ARGUMENTS[kind]])
+        _drop_weights(block)

@@ -28,7 +28,7 @@ _QUESTIONS = (aten.is_contiguous, aten.is_pinned, aten.record_stream)
 
 
 @dataclass
-class Sighting:
+class WeightUse:
     """One layer's record, for one call of its model."""
 
     host_reads_codes: bool  # Just to move them.
@@ -47,9 +47,9 @@ class _StandIn(GuardedTensor):
         return stand_in
 
     def note_use(self) -> None:
-        sighting = self.layer.sighting
-        if sighting is not None and not sighting.host_reads_codes:
-            sighting.codes_used = True
+        use = self.layer.weight_use
+        if use is not None and not use.host_reads_codes:
+            use.codes_used = True
 
     @property
     def _qdata(self) -> torch.Tensor:  # Fused kernels take the codes straight from here, and so does dynamic VRAM.
@@ -110,7 +110,7 @@ class Watched(PackedLayer):
     """A mixin for a layer that reads its own weight from `_parameters`, or through `fetch_unwatched`."""
 
     _parameters: dict[str, Any]
-    sighting: Sighting | None = None
+    weight_use: WeightUse | None = None
     is_fetching = False
 
     @property
@@ -121,7 +121,7 @@ class Watched(PackedLayer):
         if self.is_fetching or not isinstance(weight, QuantizedTensor):
             return weight
         if not torch.compiler.is_compiling():
-            return weight if self.sighting is None else _StandIn.of(self, weight)
+            return weight if self.weight_use is None else _StandIn.of(self, weight)
         # A stand-in cannot be traced. The compiler drops these floats if only their shape or dtype is used.
         is_whole = not self.is_more_than_its_weight or internals.is_streamed(self)
         return weight if is_whole else self.whole_weight(weight, weight.dtype)
@@ -134,8 +134,8 @@ class Watched(PackedLayer):
 
     def fetch_unwatched(self, input: torch.Tensor, dtype: torch.dtype) -> tuple[Any, Any, Any]:
         """`internals.fetch_weights`, with no stand-in. The host's fetch may break out of a compiled graph."""
-        if not torch.compiler.is_compiling() and self.sighting is not None:
-            self.sighting.has_run = True
+        if not torch.compiler.is_compiling() and self.weight_use is not None:
+            self.weight_use.has_run = True
         self.is_fetching = True
         try:
             return internals.fetch_weights(self, input, dtype)
@@ -145,14 +145,16 @@ class Watched(PackedLayer):
 
 def _call_watched(layers: dict[str, Watched], call: Callable[[], Any]) -> Any:
     """A hook would not do: torch runs none after ComfyUI's Cancel, and the stand-ins would then reach its merges."""
-    begun = {name: layer for name, layer in layers.items() if layer.sighting is None and layer.is_more_than_its_weight}
+    begun = {
+        name: layer for name, layer in layers.items() if layer.weight_use is None and layer.is_more_than_its_weight
+    }
     for layer in begun.values():
-        vars(layer)["sighting"] = Sighting(internals.is_streamed(layer))
+        vars(layer)["weight_use"] = WeightUse(internals.is_streamed(layer))
     try:
         output = call()
     finally:
-        sightings = {name: vars(layer).pop("sighting", None) for name, layer in begun.items()}
-    used = [name for name, each in sightings.items() if each and each.codes_used and not each.has_run]
+        uses = {name: vars(layer).pop("weight_use", None) for name, layer in begun.items()}
+    used = [name for name, each in uses.items() if each and each.codes_used and not each.has_run]
     if bypassed := [name for name in used if begun[name].is_more_than_its_weight]:  # Its LoRAs may have gone since.
         raise RuntimeError(
             f"The model or another node used the stored weights of {list_briefly(bypassed)} directly, without "
@@ -172,15 +174,24 @@ def _watching_class(base: Any) -> type:
     return type(base.__name__, (base,), {"__call__": __call__, "__module__": base.__module__, "watched_layers": {}})
 
 
-def watch(model: torch.nn.Module) -> None:
-    """From now on, each call of a part of `model` gives its `Watched` layers their stand-ins.
-
-    A part such as a vision tower is also called on its own. A block never is.
-    """
+def _list_layers(model: torch.nn.Module) -> None:
+    """For each part outside the blocks. A part such as a vision tower is also called on its own."""
     for part in model.children():
         layers = {name: layer for name, layer in part.named_modules() if isinstance(layer, Watched)}
         if layers and not isinstance(part, (Watched, torch.nn.ModuleList, torch.nn.Sequential)):
-            built: type = type(part)
-            part.__class__ = _watching_class(built)
             vars(part)["watched_layers"] = layers
-            watch(part)
+            _list_layers(part)
+
+
+def watch(model: torch.nn.Module) -> None:
+    """From now on, each call of a part of `model` gives its `Watched` layers their stand-ins."""
+    _list_layers(model)
+    keep_watching(model)
+
+
+def keep_watching(model: torch.nn.Module) -> None:
+    """Other packs give parts a class of their own."""
+    for part in model.modules():
+        built: type = type(part)
+        if "watched_layers" in vars(part) and not hasattr(built, "watched_layers"):
+            part.__class__ = _watching_class(built)

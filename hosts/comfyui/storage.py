@@ -55,7 +55,7 @@ class MovesParameters:
         return self
 
 
-class _WholeWeight:
+class _WholeWeightFunction:
     """A weight function. It gives host code that fetches the weight and multiplies by hand all that the layer adds."""
 
     def __init__(self, module: QuantizedModule) -> None:
@@ -67,8 +67,8 @@ class _WholeWeight:
             return weight
         if torch.compiler.is_compiling():  # Nothing tells there whether `weight` is whole already.
             return module.whole_weight(module._parameters["weight"].to(weight.device), weight.dtype)
-        if module.sighting is not None:
-            module.sighting.has_run = True
+        if module.weight_use is not None:
+            module.weight_use.has_run = True
         module.multiplied_by_hand = not module.host_functions()
         return weight if is_whole_weight(weight) else module.whole_weight(weight, weight.dtype)
 
@@ -94,7 +94,7 @@ class QuantizedModule(Watched):
         return True
 
     def host_functions(self) -> list[internals.WeightFunction]:
-        return [each for each in internals.weight_functions(self) if not isinstance(each, _WholeWeight)]
+        return [each for each in internals.weight_functions(self) if not isinstance(each, _WholeWeightFunction)]
 
     def fetch_stored(self, input: torch.Tensor, dtype: torch.dtype) -> tuple[Any, Any, Any]:
         """`internals.fetch_weights` for our own code, which wants the weight as it is stored."""
@@ -114,7 +114,7 @@ class QuantizedModule(Watched):
         """Readies the module for host code that goes round `forward`."""
         self._has_whole_weight = self.is_more_than_its_weight
         self.multiplied_by_hand = self.multiplied_by_hand and (self._has_whole_weight or bool(self.lora_note))
-        whole = [_WholeWeight(self)] if self._has_whole_weight else []
+        whole = [_WholeWeightFunction(self)] if self._has_whole_weight else []
         internals.set_weight_functions(self, [*whole, *self.host_functions()])
         internals.force_forward(self, "layer", self.needs_forward)
 

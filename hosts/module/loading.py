@@ -20,7 +20,7 @@ from ...ops.tensor.layout import as_parameter
 from ..model_reports import model_report
 from .corrections import set_corrections, track_calls
 from .names import named_for
-from .placing import WRONG_MODEL, Placed, Placement, Placer, module_tensors
+from .placing import WRONG_MODEL, LoadedTensor, LoadPlan, TensorLoader, module_tensors
 from .saving import make_savable
 from .sharding import announce_new_shares, rank_device
 from .state import add_state_hooks, guard_fusing, keep_integer_kernel
@@ -52,7 +52,7 @@ def load_model(
     # The module's own keys are a better judge of a missing block than the file's numbering.
     checkpoint = open_checkpoint(path, options, allow_partial=True)
     checkpoint = named_for(checkpoint, module, module_tensors(module))
-    placement = Placer(module, checkpoint, options, dtype, target).place_all()
+    placement = TensorLoader(module, checkpoint, options, dtype, target).place_all()
     warnings = _check_keys(module, placement, path, strict)
     warnings += _add_unsaved_buffers(module, placement, path, rank or target, strict)
     warnings += _note_expanded(placement.expanded)
@@ -65,7 +65,7 @@ def load_model(
     return model_report(module, report)
 
 
-def _check_keys(module: nn.Module, placement: Placement, path: Path, strict: bool) -> list[Notice]:
+def _check_keys(module: nn.Module, placement: LoadPlan, path: Path, strict: bool) -> list[Notice]:
     # Diffusers and transformers list the keys that their older files have and their models no longer use.
     retired = getattr(module, "_keys_to_ignore_on_load_unexpected", None) or ()
     unused = [key for key in placement.unused if not any(re.search(pattern, key) for pattern in retired)]
@@ -85,12 +85,12 @@ def _check_keys(module: nn.Module, placement: Placement, path: Path, strict: boo
 
 
 def _add_unsaved_buffers(
-    module: nn.Module, placement: Placement, path: Path, device: torch.device | None, strict: bool
+    module: nn.Module, placement: LoadPlan, path: Path, device: torch.device | None, strict: bool
 ) -> list[Notice]:
     warnings = []
     for key in _empty_unsaved_buffers(module):
         if (value := _rebuild_buffer(module, key)) is not None:
-            placement.tensors[key] = Placed(value.to(device or "cpu"))
+            placement.tensors[key] = LoadedTensor(value.to(device or "cpu"))
             continue
         cause = f"The model's buffer {key} is on the meta device, and checkpoints do not hold it."
         remedy = "Build the model's buffers on a real device, as accelerate.init_empty_weights does."
@@ -107,13 +107,13 @@ def _note_expanded(layers: list[str]) -> list[Notice]:
     return [Notice(f"{message}, and were expanded to floats.")]
 
 
-def _parameter(placed: Placed, old: torch.Tensor) -> torch.Tensor:
+def _parameter(placed: LoadedTensor, old: torch.Tensor) -> torch.Tensor:
     if isinstance(placed.value, QuantizedTensor):
         return as_parameter(placed.value)
     return nn.Parameter(placed.value, old.requires_grad and not placed.is_quantized)
 
 
-def _install(module: nn.Module, placement: Placement) -> None:
+def _install(module: nn.Module, placement: LoadPlan) -> None:
     """The only step that changes the module. It cannot fail on anything in the file."""
     parameters: dict[int, torch.Tensor] = {}  # By value, so that tied weights stay tied.
     for key, placed in placement.tensors.items():
@@ -134,7 +134,7 @@ def _install(module: nn.Module, placement: Placement) -> None:
     track_calls(module)
 
 
-def _main_device(placement: Placement) -> torch.device:
+def _main_device(placement: LoadPlan) -> torch.device:
     devices = Counter(placed.value.device for placed in placement.tensors.values())
     return devices.most_common(1)[0][0] if devices else torch.device("cpu")
 

@@ -28,7 +28,7 @@ WRONG_MODEL = "Check that the file was made for this model."
 
 
 @dataclass(frozen=True)
-class Placed:
+class LoadedTensor:
     value: torch.Tensor
     corrections: Stored = field(default_factory=dict)
     is_quantized: bool = False  # These two are of the whole weight, where `value` may be a share.
@@ -36,10 +36,10 @@ class Placed:
 
 
 @dataclass
-class Placement:
+class LoadPlan:
     """What a load would do. Nothing in the module has changed yet."""
 
-    tensors: dict[str, Placed]  # By the module's keys.
+    tensors: dict[str, LoadedTensor]  # By the module's keys.
     missing: list[str]  # The module's keys.
     unused: list[str]  # The file's keys.
     expanded: list[str]  # Quantized layers that the module needs as floats.
@@ -70,7 +70,7 @@ def _load_corrections(piece: Piece, shape: torch.Size) -> Stored:
     return stored
 
 
-class Placer:
+class TensorLoader:
     """Loads one tensor at a time, so that a rank never holds more than its shares and one whole layer."""
 
     def __init__(
@@ -96,7 +96,7 @@ class Placer:
             if piece is not None and piece.smoothing is not None:
                 self._left[key], self._left[weight_key] = Piece(piece.smoothing), replace(piece, smoothing=None)
 
-    def place_all(self) -> Placement:
+    def place_all(self) -> LoadPlan:
         placed = {key: self._place(key) for key in self._current if self._prefix + key in self._left}
         check_unchanged(self._checkpoint.stamps)
         by_identity = {id(self._current[key]): entry for key, entry in placed.items()}
@@ -104,9 +104,9 @@ class Placer:
             if key not in placed and id(old) in by_identity:  # A file holds tied weights once.
                 placed[key] = by_identity[id(old)]
         missing = [key for key in self._current if key not in placed]
-        return Placement(placed, missing, list(self._left), self._expanded)
+        return LoadPlan(placed, missing, list(self._left), self._expanded)
 
-    def _place(self, key: str) -> Placed:
+    def _place(self, key: str) -> LoadedTensor:
         old, piece = self._current[key], self._left.pop(self._prefix + key)
         layer = (self._prefix + key).removesuffix(".weight")
         dtype = self._dtype if self._dtype is not None and old.is_floating_point() else old.dtype
@@ -128,7 +128,7 @@ class Placer:
         else:
             # Floats are copied, so that the module can be trained without touching the mapping.
             value = value.to(device, dtype, copy=not quantized)
-        return Placed(value, copy_to(corrections, device, dtype), quantized, integer)
+        return LoadedTensor(value, copy_to(corrections, device, dtype), quantized, integer)
 
     def _load(self, spec: Spec, layer: str, shape: torch.Size, dtype: torch.dtype) -> torch.Tensor:
         options, path = self._options, str(self._checkpoint.path)

@@ -1,6 +1,6 @@
 """Calibration inside the wrapper's sampling, for a model from any of its loaders.
 
-Clones share the transformer, so each pass looks at the clone being sampled to learn whether it is watched.
+Clones share the transformer, so each pass looks at the clone being sampled to learn whether it is calibrated.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ from .internals.passes import Pass, surround_passes
 _KEY = "quantloader.calibration"
 
 
-class _Watcher:
+class _PassRecorder:
     def __init__(self, calibrator: Any, rank: bool, on_sampled: Callable[[], None]) -> None:
         self._calibrator, self._rank, self._on_sampled = calibrator, rank, on_sampled
         self._run: tuple[str, str] | None = None
@@ -31,7 +31,7 @@ class _Watcher:
 
     @contextmanager
     def during(self, current: Pass) -> Iterator[None]:
-        self._notice_new_run()
+        self._notice_new_run(current)
         current.forward = torch.compiler.disable(current.forward)
         arguments = None
         if self._ranking_due and sampler.is_past_halfway(current.kwargs):
@@ -43,13 +43,14 @@ class _Watcher:
             if arguments is not None:
                 self._rank_layers(current, arguments)
 
-    def _notice_new_run(self) -> None:
+    def _notice_new_run(self, current: Pass) -> None:
         node = running_node()
         if node is None:
             raise RuntimeError("A WanVideoWrapper model can be calibrated only by a sampler that ComfyUI is running.")
         if self._run != (node.prompt_id, node.node_id):
             self._run, self._ranking_due = (node.prompt_id, node.node_id), self._rank
             self._calibrator.start_run()
+            self._calibrator.note_inputs(*sampler.inputs_of(current.args, current.kwargs))
             # The wrapper does not say when a run ends: it may make many passes at its last step, or start over.
             when_finished(node, self._finish_run)
 
@@ -71,13 +72,13 @@ class _Watcher:
 
 
 @contextmanager
-def _if_watched(current: Pass) -> Iterator[None]:
+def _if_recorded(current: Pass) -> Iterator[None]:
     patcher = sampler.patcher_being_sampled(current.transformer)
-    watcher = None if patcher is None else patcher.get_attachment(_KEY)
-    if watcher is None:
+    recorder = None if patcher is None else patcher.get_attachment(_KEY)
+    if recorder is None:
         yield
         return
-    with watcher.during(current):
+    with recorder.during(current):
         yield
 
 
@@ -92,9 +93,9 @@ def calibrating(patcher: Any, calibrator: Any, rank: bool, on_sampled: Callable[
     if _KEY not in vars(transformer):
         sampler.check(transformer)
         correct_widths(transformer)
-        surround_passes(transformer, _if_watched)
+        surround_passes(transformer, _if_recorded)
         vars(transformer)[_KEY] = True
     calibrator.identify(model_tensors(patcher))
     clone = patcher.clone()
-    clone.set_attachments(_KEY, _Watcher(calibrator, rank, on_sampled))
+    clone.set_attachments(_KEY, _PassRecorder(calibrator, rank, on_sampled))
     return clone

@@ -32,8 +32,8 @@ from ...ops.tensor.layout import wrap
 from ..comfyui.file_kinds import check_diffusion_model
 from ..comfyui.files import read_file
 from ..comfyui.progress import progress_bar
-from ..leftovers import Leftover, check_leftovers
 from ..model_reports import model_report, remember
+from ..spare_layers import Leftover, check_leftovers
 from .internals import model as internals
 from .internals.loader import StockLoader
 from .internals.model import StateDict
@@ -155,7 +155,8 @@ class _Files:
     def leftovers(self, shown: StateDict, transformer: torch.nn.Module) -> dict[str, Leftover]:
         """The wrapper asks only for what its model has."""
         known = dict(transformer.named_parameters(remove_duplicate=False))
-        unasked = {key: self.origins.get(tensor) for key, tensor in shown.items() if key not in known}
+        floats = {key: tensor for key, tensor in shown.items() if tensor.is_floating_point()}
+        unasked = {key: self.origins.get(tensor) for key, tensor in floats.items() if key not in known}
         return {key: Leftover(origin[0].path, origin[1]) for key, origin in unasked.items() if origin is not None}
 
     def describe(self, device: torch.device) -> Report:
@@ -165,7 +166,7 @@ class _Files:
 def _take_over(patcher: Any, files: _Files, resting_device: torch.device) -> Report:
     """Puts our layers and weights into the wrapper's model, and returns the report of the result."""
     transformer, shown = internals.transformer_of(patcher), internals.state_dict_of(patcher)
-    warnings = check_leftovers(files.leftovers(shown, transformer), transformer, "WanVideoWrapper")
+    warnings = check_leftovers(files.leftovers(shown, transformer), transformer, "WanVideoWrapper", files.options)
     internals.correct_widths(transformer)
     loras = Loras(patcher.load_device, files.dtype, merge=files.options.lora_mode == "merge")
     keys = [key for key, _ in transformer.named_parameters() if key in shown]

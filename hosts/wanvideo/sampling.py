@@ -104,6 +104,7 @@ class SharedModel:
         try:
             with _precise_if_early(current, self._options), self._block_swap.during(current):
                 yield
+            check_unchanged(self._stamps)
         finally:
             self._mark_layers(in_pass=False)
 

@@ -9,11 +9,10 @@ from __future__ import annotations
 
 import torch
 
-from ..errors import CheckpointError
-from ..evidence.rotation import SAMPLE_ROWS, is_rotated
+from ..evidence.rotation import refuse_lost_rotation
 from ..evidence.tiles import Scaled
 from ..files.config import COMPRESSED_TENSORS
-from ..stored.int8 import int8_spec, scales_rows
+from ..stored.int8 import int8_spec, is_on, scales_rows
 from ..stored.layer import INTEGER, Dialect, Specs, StoredFile, StoredLayer
 from .scaled import SCALE_KEYS, declared_tile, scaled_specs
 
@@ -42,7 +41,7 @@ def _take_rotation(layer: StoredLayer) -> object:
     layer.declaration = {name: value for name, value in fields.items() if name not in ("convrot", _ROTATION, "params")}
     sizes = []
     if "convrot" in fields:
-        sizes.append(fields.get(_ROTATION, 256) if fields["convrot"] else 1)
+        sizes.append(fields.get(_ROTATION, 256) if is_on(layer, "convrot") else 1)
     if entry := layer.take(_ROTATION):
         if entry.numel != 1 or entry.dtype not in (torch.int16, torch.int32, torch.int64):
             raise layer.error(f"Its {_ROTATION} is not one whole number.")
@@ -62,18 +61,6 @@ def _producer(item: Scaled) -> str:
     return COMPRESSED_TENSORS if item.layer.source.sidecar.names(COMPRESSED_TENSORS) else "scaled INT8"
 
 
-def _first_rows(item: Scaled) -> torch.Tensor:
-    columns = item.codes.shape[1]
-    return item.layer.source.files.sample(item.codes, SAMPLE_ROWS * columns).view(torch.int8).view(-1, columns)
-
-
-def _refuse_lost_rotation(items: list[Scaled], source: StoredFile) -> None:
-    if is_rotated([item for item in items if item.codes.numel], _first_rows):
-        cause = "A sample shows that its INT8 weights were rotated, and the marker that says how is missing."
-        raise CheckpointError(source.files.path, cause, "Get the original file, or use another version of the model.")
-    source.evidence.append(f"Nothing declares a rotation for {len(items)} of its INT8 layers, and no sample shows one.")
-
-
 def read(layers: list[StoredLayer], source: StoredFile) -> Specs:
     source.evidence.append("INT8 weights are multiplied by their scale, whose shape gives each layer's blocks.")
     undeclared, others = [], []
@@ -82,15 +69,14 @@ def read(layers: list[StoredLayer], source: StoredFile) -> Specs:
         source.producers[_producer(item)] += 1
         rotation, by_row = _take_rotation(layer), scales_rows(item.codes, item.scale)
         if rotation is None and by_row:
-            undeclared.append(item)
+            undeclared.append(item.codes)
         if rotation not in (None, 1):
             yield layer, int8_spec(layer, item.codes, item.scale, rotation)
         elif by_row and "pre_quant_scale" not in layer.parts:
             yield layer, int8_spec(layer, item.codes, item.scale)
         else:
             others.append(item)
-    if undeclared:
-        _refuse_lost_rotation(undeclared, source)
+    refuse_lost_rotation(undeclared, source)
     yield from scaled_specs(others, source)
 
 

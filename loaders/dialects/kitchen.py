@@ -12,12 +12,13 @@ import torch
 from ...ops.formats import FORMATS, FP8
 from ..checkpoint import KitchenLayerSpec
 from ..errors import shortened
+from ..evidence.rotation import refuse_lost_rotation
 from ..evidence.scale_order import require_swizzled
 from ..evidence.unknown_settings import check_declarations
 from ..files.header import Entry, whole_numbers
 from ..kitchen_formats import AWQ_LABEL, INT8_LABEL, INTEGER_FORMATS, KitchenFormat, kitchen_format
 from ..stored.grouped import Grouped
-from ..stored.int8 import check_rotation
+from ..stored.int8 import check_rotation, is_on
 from ..stored.layer import INTEGER, Dialect, Specs, StoredFile, StoredLayer
 
 _HARMLESS_FIELDS = ("num_experts", "per_row", "per_channel", "quant_group_size", "bits")
@@ -40,6 +41,8 @@ def _settings(layer: StoredLayer, format: KitchenFormat) -> dict[str, Any]:
     settings = {}
     for name, default in format.settings.items():
         given = layer.fields.get(name, default)
+        if isinstance(default, bool) and name in layer.fields:
+            given = is_on(layer, name)
         try:
             settings[name] = type(default)(given)
         except (TypeError, ValueError, OverflowError):
@@ -168,8 +171,10 @@ def _check_fields(layers: list[StoredLayer], source: StoredFile) -> None:
 def read(layers: list[StoredLayer], source: StoredFile) -> Specs:
     source.producers["ComfyUI"] += len(layers)
     banks: list[Grouped] = []
+    silent = [layer.parts["weight"] for layer in layers if layer.format == INT8_LABEL and "convrot" not in layer.fields]
     for layer in layers:
         yield layer, _spec(layer, banks)
+    refuse_lost_rotation([codes for codes in silent if len(codes.shape) == 2], source)
     _check_fields(layers, source)
     require_swizzled(banks, source, "ComfyUI's markers")
 

@@ -1,6 +1,7 @@
 """Whether a file holds all of a transformer's blocks. A part that has lost its name still shows it in its keys.
 
-A shard is cut off at the start or the end of its list of blocks. What is missing between those was pruned.
+A shard is cut off at the start or the end of its list of blocks. What is missing between those was pruned,
+unless that is most of them.
 """
 
 from __future__ import annotations
@@ -85,7 +86,7 @@ def _names(stack: str, numbers: Iterable[int]) -> str:
 def _check_stack(stack: str, blocks: _Blocks, source: StoredFile, refuse: bool) -> None:
     absent = set(range(max(blocks))) - blocks.keys()
     lack = None if _UNET.search(stack) else _lacks(blocks)
-    if 0 in absent and not _is_evenly_spaced(blocks):
+    if (0 in absent or len(absent) > len(blocks)) and not _is_evenly_spaced(blocks):
         fault, is_cut = f"it has {stack}.{max(blocks)}, but lacks {_names(stack, absent)}", True
     elif lack is not None:
         index, missing = lack

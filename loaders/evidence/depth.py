@@ -11,7 +11,7 @@ from .blocks import GET_WHOLE
 
 
 @dataclass(frozen=True)
-class Stack:
+class PublishedDepth:
     """A family's list of blocks. The patterns cover the original names and diffusers'."""
 
     family: str
@@ -23,10 +23,10 @@ class Stack:
 
 
 _DOUBLE, _SINGLE = "double_blocks|transformer_blocks", "single_blocks|single_transformer_blocks"
-STACKS = (
-    Stack("Wan", "blocks", r"ffn\.(net\.)?2", {1536: 30, 3072: 30, 5120: 40}),
+DEPTHS = (
+    PublishedDepth("Wan", "blocks", r"ffn\.(net\.)?2", {1536: 30, 3072: 30, 5120: 40}),
     # Distilled and second-generation models are much shallower than the first, at the same width.
-    Stack(
+    PublishedDepth(
         "Flux, Chroma or HunyuanVideo",
         _DOUBLE,
         r"img_attn\.proj|attn\.to_out\.0",
@@ -34,17 +34,19 @@ STACKS = (
         beside=r"img_mlp\.2|ff_context\.(net\.2|linear_out)",
         followed_by=_SINGLE,
     ),
-    Stack("Qwen-Image", "transformer_blocks", r"attn\.to_out\.0", {3072: 60, 4096: 32}, beside=r"img_mlp\.\D"),
-    Stack("Stable Diffusion 3", "joint_blocks", r"x_block\.mlp\.fc2", {1536: 24, 2432: 38}),
-    Stack("Stable Diffusion 3", "transformer_blocks", r"ff\.net\.2", {1536: 24, 2432: 38}, beside="norm1_context"),
-    Stack("LTX", "transformer_blocks", r"ff\.net\.2", {2048: 28, 4096: 28}, beside=r"attn2\.(q_norm|norm_q)"),
-    Stack("Z-Image or Lumina", "layers", r"feed_forward\.(w2|linear_2)", {2304: 26, 3840: 30}),
-    Stack("Cosmos", "blocks", r"mlp\.layer2", {2048: 28, 5120: 36}),
-    Stack("Krea 2", "blocks|transformer_blocks", r"mlp\.down|ff\.down", {6144: 28}),
-    Stack("MiniMax H3", "blocks|transformer_blocks", r"mlp\.fc2|ff\.net\.2", {5376: 50}),
-    Stack("T5", r"encoder\.block|blocks", r"layer\.1\.DenseReluDense\.wo|ffn\.fc2", {4096: 24}),
+    PublishedDepth("Qwen-Image", "transformer_blocks", r"attn\.to_out\.0", {3072: 60, 4096: 32}, beside=r"img_mlp\.\D"),
+    PublishedDepth("Stable Diffusion 3", "joint_blocks", r"x_block\.mlp\.fc2", {1536: 24, 2432: 38}),
+    PublishedDepth(
+        "Stable Diffusion 3", "transformer_blocks", r"ff\.net\.2", {1536: 24, 2432: 38}, beside="norm1_context"
+    ),
+    PublishedDepth("LTX", "transformer_blocks", r"ff\.net\.2", {2048: 28, 4096: 28}, beside=r"attn2\.(q_norm|norm_q)"),
+    PublishedDepth("Z-Image or Lumina", "layers", r"feed_forward\.(w2|linear_2)", {2304: 26, 3840: 30}),
+    PublishedDepth("Cosmos", "blocks", r"mlp\.layer2", {2048: 28, 5120: 36}),
+    PublishedDepth("Krea 2", "blocks|transformer_blocks", r"mlp\.down|ff\.down", {6144: 28}),
+    PublishedDepth("MiniMax H3", "blocks|transformer_blocks", r"mlp\.fc2|ff\.net\.2", {5376: 50}),
+    PublishedDepth("T5", r"encoder\.block|blocks", r"layer\.1\.DenseReluDense\.wo|ffn\.fc2", {4096: 24}),
     # Some are published for ComfyUI without their last layers, which no diffusion model uses.
-    Stack("language model", "layers", r"mlp\.down_proj", {2560: 32, 3584: 28, 3840: 48, 4096: 28, 5120: 30}),
+    PublishedDepth("language model", "layers", r"mlp\.down_proj", {2560: 32, 3584: 28, 3840: 48, 4096: 28, 5120: 30}),
 )
 
 _ADD_ON = re.compile(r"controlnet|control_")  # It copies a few of its model's blocks.
@@ -55,7 +57,7 @@ def _is_named(stack: str, pattern: str) -> bool:
     return bool(re.search(rf"(^|\.)({pattern})$", stack))
 
 
-def _shortfall(row: Stack, name: str, stacks: dict[str, dict[int, dict[str, tuple[int, ...]]]]) -> str:
+def _shortfall(row: PublishedDepth, name: str, stacks: dict[str, dict[int, dict[str, tuple[int, ...]]]]) -> str:
     blocks = stacks[name]
     first = blocks[min(blocks)]
     widths = [shape[0] for key, shape in first.items() if shape and re.fullmatch(rf"({row.layer})\.weight", key)]
@@ -82,7 +84,7 @@ def check_depth(checkpoint: Checkpoint) -> None:
     for key, shape in shapes.items():
         if match := _BLOCK.fullmatch(key):
             stacks[match[1]][int(match[2])][match[3]] = shape
-    for row in STACKS:
+    for row in DEPTHS:
         # A shorter list of such blocks is an add-on's, or a refiner's.
         names = [name for name in stacks if _is_named(name, row.blocks)]
         if names and (fault := _shortfall(row, max(names, key=lambda name: len(stacks[name])), stacks)):

@@ -13,6 +13,10 @@ from typing import TypeVar
 
 import torch
 
+from ..errors import CheckpointError
+from ..files.header import Entry
+from ..stored.layer import StoredFile
+
 SAMPLE_ROWS = 128
 
 _SAMPLE_COLUMNS = 1024
@@ -68,3 +72,16 @@ def is_rotated(layers: Sequence[_Layer], first_rows: Callable[[_Layer], torch.Te
     if votes.count(True) == votes.count(False):
         return None
     return votes.count(True) > votes.count(False)
+
+
+def refuse_lost_rotation(weights: list[Entry], source: StoredFile) -> None:
+    """For INT8 codes [N, K] whose declaration, if they have one, is silent on a rotation. Tools drop such fields."""
+
+    def first_rows(codes: Entry) -> torch.Tensor:
+        return source.files.sample(codes, SAMPLE_ROWS * codes.shape[1]).view(torch.int8).view(-1, codes.shape[1])
+
+    if is_rotated([codes for codes in weights if codes.numel], first_rows):
+        cause = "A sample shows that its INT8 weights were rotated, and the marker that says how is missing."
+        raise CheckpointError(source.files.path, cause, "Get the original file, or use another version of the model.")
+    if weights:
+        source.evidence.append(f"Nothing declares a rotation for {len(weights)} INT8 layers, and no sample shows one.")

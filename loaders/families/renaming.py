@@ -18,7 +18,7 @@ from ..files.shards import owns_folder
 from . import FAMILIES
 from .family import Family, part_heights
 from .naming import Config, DiffusersModel, Link, Naming, Translator, modules_of
-from .rows import Cutter, Piece, Spec, join, reshape
+from .rows import Piece, RowCutter, Spec, join, reshape
 
 _CONFIG_FILE, _PIPELINE_FILE = "config.json", "model_index.json"
 
@@ -101,7 +101,7 @@ class _Renamer:
     """Takes one model's tensors through one direction of a table. All names here are without the file's prefix."""
 
     def __init__(self, path: Path, pieces: dict[str, Piece], family: Family) -> None:
-        self._path, self._pieces, self._family, self._cutter = path, pieces, family, Cutter()
+        self._path, self._pieces, self._family, self._cutter = path, pieces, family, RowCutter()
         self._shapes = {
             key.removesuffix(".weight"): (piece.shape[0], piece.shape[1])
             for key, piece in pieces.items()

@@ -182,7 +182,7 @@ def reshape(piece: Piece, shape: tuple[int, ...]) -> Piece | None:
     return _float_piece([piece], shape, lambda: piece.load_floats().reshape(shape))
 
 
-class Cutter:
+class RowCutter:
     """Cuts the layers of one model. It remembers the last that it loaded, since loading one may mean quantizing it."""
 
     def __init__(self) -> None:

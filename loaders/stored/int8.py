@@ -24,6 +24,14 @@ def check_rotation(layer: StoredLayer, size: Any, columns: int) -> None:
         raise layer.error(f"Its declared convrot_groupsize, {size}, is not a power of 4.")
 
 
+def is_on(layer: StoredLayer, name: str) -> bool:
+    """A declared switch. ComfyUI would take the text "false" for true."""
+    value = layer.fields.get(name)
+    if value not in (True, False, None):
+        raise layer.error(f"Its declared {name}, {shortened(repr(value))}, is neither true nor false.")
+    return bool(value)
+
+
 def scales_rows(codes: Entry, scale: Entry) -> bool:
     """Whether there is one scale for a matrix, or one for each of its rows."""
     if len(codes.shape) != 2:

@@ -12,6 +12,7 @@ from typing import NamedTuple
 import torch
 
 from ..formats import Format, Shape
+from ..lora.side_branch import SideBranch
 from ..packed import PackedWeight
 from .call import Call
 
@@ -37,7 +38,7 @@ class Scaling(Enum):
     FIXED = "the given scale, and larger values are clamped"
 
 
-class Tail(NamedTuple):
+class LoraColumns(NamedTuple):
     """Further columns for an input: `(x @ down) * gains`, from column `start` on. Only Triton works them out."""
 
     down: torch.Tensor  # [K, rank], of the input's dtype.
@@ -52,7 +53,7 @@ class InputSpec(NamedTuple):
     shape: Shape  # Of the codes, counted in values. They are zero beyond the input and its tail.
     scaling: Scaling
     given: torch.Tensor | None = None  # One float32.
-    tail: Tail | None = None
+    tail: LoraColumns | None = None
 
 
 class Activations(NamedTuple):
@@ -67,14 +68,6 @@ class Int8Weight(NamedTuple):
     codes: torch.Tensor  # int8 [N, K]
     scale: torch.Tensor  # float32: [N, 1], or one value.
     rotation: int  # 0 for none.
-
-
-class Change(NamedTuple):
-    """`((down * gains) @ up).T`, a LoRA's change to a weight at one sampling step."""
-
-    down: torch.Tensor  # [K, rank]
-    up: torch.Tensor  # [rank, N]
-    gains: torch.Tensor  # [1, rank], float32.
 
 
 Dequantize = Callable[[PackedWeight, torch.dtype], torch.Tensor]
@@ -92,8 +85,8 @@ class Backend:
     rescale: Callable[[torch.Tensor, torch.Tensor, torch.Tensor | None, torch.Tensor | None, torch.dtype], torch.Tensor]
     # (call, balance): its weight over `balance` [K], rotated and padded. It folds a long call's branch in, if it can.
     to_int8: Callable[[Call[PackedWeight], torch.Tensor | None], Int8Weight]
-    # (weight, change, peaks): their sum on a coarser grid. `peaks` [N, 1] bound the change's rows.
-    add_to_int8: Callable[[Int8Weight, Change, torch.Tensor], Int8Weight]
+    # (weight, a branch of one step, peaks): their sum on a coarser grid. `peaks` [N, 1] bound the branch's rows.
+    add_to_int8: Callable[[Int8Weight, SideBranch, torch.Tensor], Int8Weight]
 
 
 @cache

@@ -13,6 +13,7 @@ from comfy_kitchen.float_utils import roundup
 from .. import devices
 from ..formats import CODE_MAX, FP8, FP8_DTYPES, MXFP8, NVFP4, Shape
 from ..gguf_blocks import decode_blocks
+from ..lora.side_branch import SideBranch
 from ..packed import PackedWeight
 from ..swizzle import swizzle, unswizzle
 from .backend import (
@@ -22,7 +23,6 @@ from .backend import (
     SMALLEST_INPUT_PEAK,
     Activations,
     Backend,
-    Change,
     InputSpec,
     Int8Weight,
     Scaling,
@@ -202,7 +202,7 @@ def to_int8(call: Call[PackedWeight], balance: torch.Tensor | None) -> Int8Weigh
     return Int8Weight(codes, scale if gain == 1 else scale.div_(gain), ROTATION)
 
 
-def add_to_int8(weight: Int8Weight, change: Change, peaks: torch.Tensor) -> Int8Weight:
+def add_to_int8(weight: Int8Weight, change: SideBranch, peaks: torch.Tensor) -> Int8Weight:
     """The sum is counted in steps of the new grid, where float16 is exact to a sixteenth of one."""
     old = weight.scale.reshape(-1, 1)
     scale = torch.add(old * LEAST_REGRID, peaks, alpha=1 / 127).clamp_min_(SMALLEST_INPUT_PEAK)

@@ -12,9 +12,9 @@ import comfy_kitchen
 import torch
 
 from .. import devices
-from ..lora.side_branch import at_step
+from ..lora.side_branch import SideBranch, at_step
 from ..packed import PackedWeight
-from .backend import Backend, Change, Int8Weight
+from .backend import Backend, Int8Weight
 from .call import FOLDED, Call, activate, smooth
 from .operands import cropped, in_slices, padded, padded_bias, wide_dtype
 
@@ -123,7 +123,9 @@ def stored_linear(call: Call[Int8Weight], backend: Backend | None) -> torch.Tens
         peaks = call.prepare_once("peaks", lambda: _change_peaks(call))
         if peaks is not None:
             gains = at_step(branch.gains, branch.step).to(peaks.device)
-            weight = backend.add_to_int8(weight, Change(_rotated_down(call), branch.up.to(peaks.device), gains), peaks)
+            weight = backend.add_to_int8(
+                weight, SideBranch(_rotated_down(call), branch.up.to(peaks.device), gains), peaks
+            )
             call.lora_way = FOLDED
     return _multiply(call, weight, (weight.codes.shape[0], weight.codes.shape[1]), call.smoothing)
 

@@ -20,7 +20,7 @@ from ..packed import PackedWeight
 from ..scheme import Scheme
 from ..swizzle import TILE_COLUMNS, joined_columns
 from . import eager_backend
-from .backend import TRITON, Activations, Backend, InputSpec, Tail
+from .backend import TRITON, Activations, Backend, InputSpec, LoraColumns
 from .call import APPENDED, Call
 from .operands import padded
 
@@ -37,7 +37,7 @@ _MOST_BOOST = 8.0
 _SHORTEST_STEP = 32  # Along K, for every GEMM.
 
 
-class _Appendix(NamedTuple):
+class _WeightColumns(NamedTuple):
     weight: PackedWeight  # `up`, quantized.
     gains: torch.Tensor  # [steps, rank], for `x @ down`.
 
@@ -86,7 +86,7 @@ def _corrections(up: torch.Tensor, rounded: torch.Tensor, sizes: torch.Tensor) -
     return corrections
 
 
-def _find_appendix(call: Call[PackedWeight], branch: SideBranch) -> _Appendix | None:
+def _find_appendix(call: Call[PackedWeight], branch: SideBranch) -> _WeightColumns | None:
     """None if the branch is too wide or too large, or no split suits both factors, as on rows that are zero."""
     weight = call.weight
     scheme, device = weight.scheme, weight.qdata.device
@@ -112,7 +112,7 @@ def _find_appendix(call: Call[PackedWeight], branch: SideBranch) -> _Appendix | 
         units * up_shares, tail, scale.expand(tail.grid).clone(memory_format=torch.contiguous_format)
     )
     corrections = _corrections(up, decode(appended, torch.float32)[:, :rank], sizes)
-    return None if corrections is None else _Appendix(appended, gains * corrections)
+    return None if corrections is None else _WeightColumns(appended, gains * corrections)
 
 
 def _join_columns(weight: PackedWeight, tail: PackedWeight) -> PackedWeight:
@@ -136,7 +136,7 @@ def append_branch(call: Call[PackedWeight], backend: Backend) -> tuple[PackedWei
     appendix = call.prepare_once((APPENDED, weight.scheme), lambda: _find_appendix(call, branch))
     if appendix is None:
         return weight, backend
-    tail = Tail(
+    tail = LoraColumns(
         call.unsmoothed_down().to(call.x.dtype), at_step(appendix.gains, branch.step), _tail_start(weight.scheme)
     )
 

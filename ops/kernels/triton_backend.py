@@ -6,11 +6,11 @@ import torch
 from comfy_kitchen.float_utils import roundup
 from triton import cdiv, next_power_of_2
 
-from ..lora.side_branch import at_step
+from ..lora.side_branch import SideBranch, at_step
 from ..packed import PackedWeight
 from ..swizzle import swizzled_shape
 from . import triton_activations, triton_weights
-from .backend import LEAST_REGRID, ROTATION, TRITON, Activations, Backend, Change, InputSpec, Int8Weight, Scaling
+from .backend import LEAST_REGRID, ROTATION, TRITON, Activations, Backend, InputSpec, Int8Weight, Scaling
 from .call import FOLDED, Call
 from .lora_folding import fold_gains
 from .operands import ALIGNMENT, aligned, constant
@@ -150,7 +150,7 @@ def rescale(
     return result
 
 
-def _change_arguments(change: Change | None) -> dict[str, Any]:
+def _change_arguments(change: SideBranch | None) -> dict[str, Any]:
     if change is None:
         return {"down": None, "up": None, "gains": None, "rank": 0}
     return {name: aligned(tensor) for name, tensor in change._asdict().items()} | {"rank": len(change.up)}
@@ -159,7 +159,7 @@ def _change_arguments(change: Change | None) -> dict[str, Any]:
 def to_int8(call: Call[PackedWeight], balance: torch.Tensor | None) -> Int8Weight:
     weight, branch, device, change = call.weight, call.branch, call.x.device, None
     if branch is not None and fold_gains(call, dequantize) is not None:
-        change = Change(call.unsmoothed_down(), branch.up.to(device), at_step(branch.gains, branch.step).to(device))
+        change = SideBranch(call.unsmoothed_down(), branch.up.to(device), at_step(branch.gains, branch.step).to(device))
         call.lora_way = FOLDED
     (outputs, inputs), tile = weight.scheme.shape, TILES["to_int8" if change is None else "to_int8_with_lora"]
     if balance is None:
@@ -183,7 +183,7 @@ def to_int8(call: Call[PackedWeight], balance: torch.Tensor | None) -> Int8Weigh
     return Int8Weight(codes, scale, ROTATION)
 
 
-def add_to_int8(weight: Int8Weight, change: Change, peaks: torch.Tensor) -> Int8Weight:
+def add_to_int8(weight: Int8Weight, change: SideBranch, peaks: torch.Tensor) -> Int8Weight:
     (outputs, inputs), tile = weight.codes.shape, TILES["add_to_int8"]
     codes, scale = weight.codes.new_empty((outputs, inputs)), torch.empty_like(peaks)
     triton_weights.add_to_int8[(cdiv(outputs, tile.rows) * cdiv(inputs, tile.columns),)](

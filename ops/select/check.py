@@ -17,7 +17,7 @@ from comfy_kitchen.float_utils import roundup
 from ..decode import decode
 from ..formats import FP8_DTYPES
 from ..gguf_encode import encode_blocks
-from ..kernels.backend import Backend, Change, Dequantize, Int8Weight
+from ..kernels.backend import Backend, Dequantize, Int8Weight
 from ..kernels.call import Call
 from ..lora.side_branch import SideBranch
 from ..packed import PackedWeight
@@ -168,6 +168,6 @@ def check_add_to_int8(backend: Backend, device: torch.device, dtype: torch.dtype
     change = ((down.double() * gains) @ up.double()).t()
     weight = Int8Weight(codes.to(device), scale.float().to(device), 0)
     peaks = change.abs().amax(1, keepdim=True).float().to(device)
-    result = backend.add_to_int8(weight, Change(down.to(device), up.to(device), gains.to(device)), peaks)
+    result = backend.add_to_int8(weight, SideBranch(down.to(device), up.to(device), gains.to(device)), peaks)
     steps = (result.codes.cpu() - (codes * scale.double() + change) / result.scale.cpu()).abs().max().item()
     return "" if steps <= 1 else f"it put a LoRA into INT8 weights {steps:.0f} steps off"

@@ -78,8 +78,8 @@ def store_demotions(gpu: DeviceInfo, lengths: Mapping[str, Collection[Length]]) 
 
 
 def reset() -> int:
-    """Deletes the demotions, and the timings and tiles that version 0.2 stored. Returns the number of files."""
-    paths = [path for pattern in (_DEMOTED, "routes-*", "tiles-*") for path in folder().glob(pattern) if path.is_file()]
-    for path in paths:
-        path.unlink(missing_ok=True)
-    return len(paths)
+    """Deletes the demotions. Returns the number of files."""
+    path = folder() / _DEMOTED
+    count = int(path.is_file())
+    path.unlink(missing_ok=True)
+    return count

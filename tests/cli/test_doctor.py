@@ -68,13 +68,12 @@ def test_a_fault_is_listed_for_as_long_as_it_lasts(run):
     assert (report["formats"][0]["route"], report["faults"]) == ("fp8-scaled", [])
 
 
-def test_reset_deletes_demotions_and_old_caches_and_nothing_else(run, monkeypatch, tmp_path):
+def test_reset_deletes_demotions_and_nothing_else(run, monkeypatch, tmp_path):
     monkeypatch.setenv("QUANTLOADER_CACHE", str(tmp_path))
-    for name in ("routes-1f.json", "routes-1f.lock", "tiles-1f.json", "notes.json"):
-        (tmp_path / name).write_text("{}")
+    (tmp_path / "notes.json").write_text("{}")
     settings.store_demotions(devices.identify(torch.device("cpu")), {"int8": [Length.LONG]})
     assert run("--json")["demoted"] == [{"kernel": "int8", "length": "long"}]
-    assert run("--reset", "--json") == {"version": 1, "store": str(tmp_path), "removed": 4}
+    assert run("--reset", "--json") == {"version": 1, "store": str(tmp_path), "removed": 1}
     assert "nothing to forget" in run("--reset") and [path.name for path in tmp_path.iterdir()] == ["notes.json"]
 
 

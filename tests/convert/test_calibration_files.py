@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from torch import nn
 
 import quantloader
@@ -53,10 +54,12 @@ def test_a_file_of_version_2_opens_grows_and_converts_even_if_it_has_drifted(tmp
     assert result.tuned_runs == old.runs and not result.warnings
 
 
-def test_zeros_anywhere_in_a_new_file_and_at_the_end_of_an_old_one_are_refused(tmp_path):
+def test_zeros_anywhere_in_a_new_file_and_in_what_counts_of_an_old_one_are_refused(tmp_path):
     save_calibration(record(Calibrator(), one_layer(), STEPS), path := tmp_path / "c.safetensors")
     new, old = path.read_bytes(), VERSION_2.read_bytes()
-    for damaged in (new[:-300] + bytes(300), new[:-2000] + bytes(4) + new[-1996:], old[:-300] + bytes(300)):
+    energy = load_file(VERSION_2)["blocks.0.mean_square"].numpy().tobytes()
+    ends = (each[:-300] + bytes(300) for each in (new, old))
+    for damaged in (*ends, new[:-2000] + bytes(4) + new[-1996:], old.replace(energy, bytes(len(energy)))):
         (path := tmp_path / f"{hash(damaged)}.safetensors").write_bytes(damaged)
         with pytest.raises(quantloader.CheckpointError, match="stopped half way"):
             load_calibration(path)
@@ -78,15 +81,16 @@ def growing(tmp_path):
     return path
 
 
-def sampled(path, prompt, x):
+def sampled(path, prompt, x, text=0, noise=None):
     calibrator = GrowingCalibrator(path, lambda: prompt)
     calibrator.start_run()
+    calibrator.note_inputs([torch.tensor(float(text))], [x if noise is None else noise])
     record(calibrator, one_layer(), x)
     return calibrator
 
 
 def test_runs_that_overlap_and_end_at_once_all_count(growing):
-    calibrators = [sampled(growing, f"prompt {n}", STEPS * n) for n in range(1, 7)]
+    calibrators = [sampled(growing, f"prompt {n}", STEPS * n, text=n) for n in range(1, 7)]
     threads = [threading.Thread(target=calibrator.save_run) for calibrator in calibrators]
     for thread in threads:
         thread.start()
@@ -99,12 +103,22 @@ def test_runs_that_overlap_and_end_at_once_all_count(growing):
 
 
 def test_a_prompt_counts_once_and_a_repeated_sampling_not_at_all(growing, caplog):
+    def noise(seed):
+        return torch.randn(16, 8, 8, generator=torch.Generator().manual_seed(seed))
+
     seen = []
-    for prompt, gain in (("first", 1), ("first", 2), ("after a restart", 1), ("after a restart", 2), ("new seed", 3)):
-        sampled(growing, prompt, STEPS * gain).save_run()
+    for prompt, text, latent in (
+        ("first", 1, noise(1)),
+        ("first", 1, noise(1)),  # A second sampler, with other settings.
+        ("after a restart", 1, noise(1)),
+        ("with less free memory", 1, noise(1) + noise(9) / 50),
+        ("new seed", 1, noise(2)),
+        ("new text", 2, noise(1)),
+    ):
+        sampled(growing, prompt, STEPS * (len(seen) + 1), text, latent).save_run()
         calibration = load_calibration(growing)
         seen.append((calibration.runs, calibration["blocks.0"].tokens))
-    assert seen == [(1, 50), (1, 100), (1, 100), (1, 100), (2, 150)]
+    assert seen == [(1, 50), (1, 100), (1, 100), (1, 100), (2, 150), (3, 200)]
     assert caplog.text.count("has this prompt and seed already") == 2
 
 

@@ -184,6 +184,35 @@ def test_alpha_and_rslora_count_wherever_they_are_kept(wan, tmp_path, out, place
     assert merged_gains(wan, out, lora, path) == (list(gains), gains != (1, 1))
 
 
+@pytest.mark.parametrize(
+    ("metadata", "beside"),
+    [
+        ({"alpha": "16"}, None),
+        ({"network_alpha": "16.0"}, None),
+        ({"adapter_config": '{"lora_alpha": 16}'}, None),
+        ({"peft_config": '{"default": {"lora_alpha": 16}}'}, None),
+        ({"lora_adapter_metadata": '{"transformer.lora_alpha": 16, "text_encoder.lora_alpha": 1}'}, None),
+        (None, "optimizer.bin"),
+        (None, "training_args.bin"),
+    ],
+)
+def test_alpha_counts_in_a_lora_that_was_renamed_for_comfyui(wan, tmp_path, out, metadata, beside):
+    lora, tensors = peft_lora("diffusion_model.")
+    path = saved(tmp_path / "lora" / "my style.safetensors", tensors, metadata)
+    if beside:
+        path.with_name(beside).touch()
+        path.with_name("adapter_config.json").write_text('{"lora_alpha": 16}')
+    assert merged_gains(wan, out, lora, path) == ([4, 4], True)
+
+
+@pytest.mark.parametrize(("alpha", "warnings"), [("16.0", 1), ("4.0", 0)])
+def test_kohyas_alpha_without_its_tensors_is_in_the_factors_and_is_named(wan, tmp_path, out, alpha, warnings):
+    lora, tensors = peft_lora("diffusion_model.")
+    path = saved(tmp_path / "lora" / "converted.safetensors", tensors, {"ss_network_alpha": alpha})
+    assert merged_gains(wan, out, lora, path) == ([1, 1], False)
+    assert str(convert(wan, None, "same", loras=[path], dry_run=True)).count("an alpha of 16,") == warnings
+
+
 def test_an_alpha_tensor_outranks_a_config_and_another_loras_config_does_not_count(wan, tmp_path, out):
     (lora, tensors), folder = peft_lora("base_model.model."), tmp_path / "loras"
     own = saved(
@@ -191,6 +220,7 @@ def test_an_alpha_tensor_outranks_a_config_and_another_loras_config_does_not_cou
     )
     (folder / "adapter_config.json").write_text('{"lora_alpha": 8}')
     assert merged_gains(wan, out, lora, saved(folder / "other.safetensors", tensors)) == ([1, 1], False)
+    assert "was not applied" in str(convert(wan, None, "same", loras=[folder / "other.safetensors"], dry_run=True))
     assert merged_gains(wan, out, lora, own) == ([0.5, 2], True)
     (folder / "adapter_config.json").write_text('{"lora_alpha": 12}')
     with pytest.raises(FileExistsError, match="another set of LoRAs"):

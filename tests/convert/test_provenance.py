@@ -56,18 +56,20 @@ def test_only_what_loading_and_credit_need_is_passed_on(tmp_path, out):
         "a_nodes_own_key": "secret",
         "ss_dataset_dirs": '{"secret": 1}',
         "training_config": '{"caption": "secret"}',
+        "run_config": '{"steps": 3}',
         "modelspec.thumbnail": "data:image/png;base64,secret",
         "modelspec.merged_from": r"D:\secret\a.safetensors",
         "modelspec.description": "From /home/secret/run 3",
         "title": r"\\secret\share",
     }
     config = {"transformer": {"num_heads": 12, "_name_or_path": "clients/secret", "shards": [r"C:\secret\a"]}}
+    config["transformer"] |= {"validation_prompt": "secret", "base": r"models\secret", "out": "Users/secret/x"}
     source = saved(tmp_path / "m.safetensors", small_wan(), kept | private | {"config": json.dumps(config)})
     result = convert(source, out, "fp8-tensor")
     written = metadata_of(out)
     assert b"secret" not in out.read_bytes() and str(tmp_path) not in written.pop("quantloader")
     assert written == kept | {"config": '{"transformer": {"num_heads": 12}}'}
-    assert set(result.dropped_metadata) == {*private, "the folders in config"}
+    assert set(result.dropped_metadata) == {*private, "the prompts and folders in config"}
     assert any(line.startswith("Left out of the metadata") and "workflow" in line for line in result.contents())
     convert(source, out, "fp8-tensor", keep_metadata="workflow", overwrite=True, reuse=True)
     assert metadata_of(out)["workflow"] == "secret"

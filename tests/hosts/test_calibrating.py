@@ -4,8 +4,9 @@ import comfy.sd
 import pytest
 import torch
 
-from quantloader.convert import Calibrator, convert, save_calibration
-from quantloader.hosts.comfyui.calibration import calibrating
+from quantloader.convert import Calibrator, convert, load_calibration, save_calibration
+from quantloader.convert.calibration.recorder import GrowingCalibrator, start_calibration
+from quantloader.hosts.comfyui.calibration import calibrating, model_tensors
 from support import models, native, newer_host
 from support.architectures import narrow
 from support.conversion import decibels, saved
@@ -81,3 +82,19 @@ def test_stock_comfyui_samples_a_calibrated_file_closer_to_the_original(tmp_path
         assert result.stock_reads == "yes" and not result.warnings
         quality.append(decibels(native.sample(comfy.sd.load_diffusion_model(result.path)), expected))
     assert quality[1] > quality[0] + 3
+
+
+def test_a_repeat_is_known_however_comfyui_batches_it(tmp_path, monkeypatch):
+    model = comfy.sd.load_diffusion_model(str(saved(tmp_path / "wan.safetensors", models.wan(blocks=1))))
+    start_calibration(path := tmp_path / "c.safetensors", model_tensors(model))
+    calibrator, batches = GrowingCalibrator(path), []
+    model.model.diffusion_model.head.register_forward_pre_hook(lambda _, args: batches.append(len(args[0])))
+
+    def runs_after(**inputs):
+        native.sample(calibrating(model, calibrator, False, calibrator.save_run), cfg=4.0, **inputs)
+        return load_calibration(path).runs
+
+    assert runs_after() == 1
+    monkeypatch.setattr(model.model, "memory_required", lambda shape, **_: 1e15 * (shape[0] - 1))
+    assert runs_after() == 1 and set(batches) == {1, 2}
+    assert runs_after(seed=5) == 2

@@ -270,3 +270,16 @@ def test_stock_fails_on_a_quantized_clip_whose_scales_it_would_drop(tmp_path, mo
         comfy.sd.load_clip([str(source)]),
     )
     assert 15 < decibels(*(each.encode_from_tokens(each.tokenize("a fox")) for each in (ours, twin))) < 60
+
+
+@pytest.mark.parametrize("format", ["fp8-tensor", "bf16"])
+def test_stock_fails_on_a_pruned_model_whose_later_blocks_it_would_drop(tmp_path, like_a_prompt, format):
+    pruned = {key: value for key, value in models.wan(blocks=3).items() if not key.startswith("blocks.1.")}
+    source = saved(tmp_path / "pruned.safetensors", pruned)
+    with pytest.raises(quantloader.CheckpointError, match="cannot run a model with gaps"):
+        convert(source, None, format, for_stock=True, dry_run=True)
+    result = convert(source, tmp_path / "converted.safetensors", format)
+    assert result.stock_reads == "no"
+    with pytest.raises(KeyError, match="layers"):
+        stock(result.path)
+    assert decibels(*(native.sample(native.load(path)) for path in (result.path, source))) > 25

@@ -241,7 +241,7 @@ def test_a_part_that_the_file_lacks_stops_only_a_run_that_needs_it(tmp_path, nar
 @pytest.mark.parametrize("name", ["T5 XXL", "Qwen3 4B"])
 def test_a_file_without_its_table_of_tokens_is_refused(tmp_path, narrow, name):
     encoder = replace(ENCODERS[name], names=without("^shared|embed_tokens"))
-    with pytest.raises(CheckpointError, match="Its table of tokens"):
+    with pytest.raises(CheckpointError, match=r"not found: .*(embed_tokens|shared)"):
         load_ours(encoder, write_files(tmp_path, encoder, "int8")[0])
 
 

@@ -228,6 +228,15 @@ def test_code_that_computes_with_the_weight_itself_gets_it_whole(tmp_path, write
     assert not found.warnings and [layer.name for layer in found.layers if layer.fallback] == ["blocks.0.self_attn.o"]
 
 
+def test_so_does_code_in_a_class_that_another_pack_gave_the_model(tmp_path):
+    ours, twin, state = pair(tmp_path, "fp8", matmul="exact")
+    lora = models.lora(state, 0.5)
+    replace_call(ours, DIRECT_USES["linear"])
+    sample(with_lora(ours, lora))
+    ours.model.diffusion_model.__class__ = type("Theirs", (type(twin.model.diffusion_model),), {})
+    assert relative_error(sample(with_lora(ours, lora)), sample(with_lora(twin, lora))) < 1e-5
+
+
 @pytest.mark.parametrize("writer", ["fp8", "int8"])
 def test_a_run_that_used_the_raw_codes_without_their_lora_stops(tmp_path, writer):
     ours, _, state = pair(tmp_path, writer)

@@ -16,7 +16,7 @@ from support.diffusers_names import to_diffusers
 from support.gguf_files import write_gguf
 from support.integer_layers import HOST_WRITERS
 from support.native import load, sample
-from support.probe_nodes.tiny_encoders import build_tiny
+from support.probe_nodes.tiny_encoders import build_tiny, detect_tiny
 from support.reference import block_layers, quantize_state
 
 pytestmark = pytest.mark.usefixtures("like_a_prompt")
@@ -33,8 +33,8 @@ def saved(tmp_path):
     return save
 
 
-def warnings(path):
-    return [notice.message for notice in latest_report(str(path), Options()).warnings]
+def warnings(path, **options):
+    return [notice.message for notice in latest_report(str(path), Options(**options)).warnings]
 
 
 @each_kind
@@ -77,13 +77,22 @@ def test_a_float_layer_that_the_model_has_no_place_for(saved, key, prefix, dtype
         load(saved({prefix + key: value for key, value in state.items()}))
 
 
-def test_a_layer_without_a_place_also_fails_a_file_that_is_quantized_on_load(saved):
+@pytest.mark.parametrize("quantize", ["none", "fp8-tensor"])
+def test_a_16_bit_files_spare_layer_fails_too_unless_it_is_to_be_left_out(saved, quantize):
     path = saved(models.wan(blocks=1) | {"blocks.0.cam_encoder.weight": torch.randn(32, 32)})
-    with pytest.raises(CheckpointError, match=r"layer blocks\.0\.cam_encoder: .*no place for"):
-        load(path, quantize="fp8-tensor")
-    model = load(path)  # As the stock loader does.
-    (warning,) = warnings(path)
+    with pytest.raises(CheckpointError, match=r"layer blocks\.0\.cam_encoder: .*no place for.*set spare_layers"):
+        load(path, quantize=quantize)
+    model = load(path, quantize=quantize, spare_layers="leave-out")
+    (warning,) = warnings(path, quantize=quantize, spare_layers="leave-out")
     assert "no place for blocks.0.cam_encoder.weight, which is left out" in warning and sample(model).isfinite().all()
+
+
+def test_a_quantized_layer_outside_the_models_prefix(saved):
+    state = {f"model.diffusion_model.{key}": value for key, value in models.wan(blocks=1).items()}
+    state["vace_blocks.0.ffn.weight"] = torch.randn(16, 16)
+    layers = [key.removesuffix(".weight") for key in state if key.endswith("ffn.weight")]
+    with pytest.raises(CheckpointError, match=r"layer vace_blocks\.0\.ffn: .*no place for"):
+        load(saved(quantize_state(state, [reference.comfy_fp8], layers)[0]))
 
 
 @pytest.mark.parametrize("key", ["model.diffusion_model.table", "merge_leftover.lora_up.weight"])
@@ -99,6 +108,8 @@ def test_a_lone_tensor_and_what_lies_beside_the_model_are_reported(saved, key):
 @pytest.mark.parametrize("prefix", ["", "model.diffusion_model."])
 def test_the_other_parts_of_a_checkpoint_and_parts_that_never_run_are_no_fault(saved, prefix):
     state = models.wan(blocks=1) | {"fps_projection.0.weight": torch.randn(16, 16), "pos_embedder.seq": torch.ones(8)}
+    state["last.up.weight"] = torch.randn(16, 16)
+    state["blocks.0.self_attn.hint.config"] = torch.tensor(list(b"{}"), dtype=torch.uint8)
     state = {prefix + key: value for key, value in state.items()} | {"vae.a.weight": torch.ones(8, 8)}
     layers = [key.removesuffix(".weight") for key, value in state.items() if value.dim() == 2]
     path = saved(quantize_state(state, [reference.comfy_fp8], layers)[0])
@@ -112,9 +123,21 @@ def test_a_block_that_lacks_a_layer_is_refused(saved):
         load(saved(quantize_state(state)[0]))
 
 
-@pytest.mark.parametrize(
-    "key", ["time_embedding.2.weight", "blocks.0.norm3.weight", "blocks.0.modulation", "head.head.bias"]
-)
+@pytest.mark.parametrize("key", ["blocks.0.norm3.weight", "blocks.0.modulation", "blocks.0.ffn.2.bias"])
+@pytest.mark.parametrize("is_quantized", [True, False])
+def test_so_is_a_tensor_that_every_block_lacks(saved, key, is_quantized):
+    state = {name: value for name, value in models.wan(blocks=1).items() if name != key}
+    with pytest.raises(CheckpointError, match=f"not found: {key}"):
+        load(saved(quantize_state(state)[0] if is_quantized else state))
+
+
+def test_a_16_bit_file_with_a_misnamed_layer_stops_its_run(saved):
+    state = {key.replace("time_embedding.2", "time_embedding.3"): each for key, each in models.wan(blocks=1).items()}
+    with pytest.raises(CheckpointError, match=r"layer time_embedding\.2: The model runs this layer"):
+        sample(load(saved(state)))
+
+
+@pytest.mark.parametrize("key", ["time_embedding.2.weight", "head.head.bias"])
 @pytest.mark.parametrize("is_quantized", [True, False])
 def test_anything_else_that_the_file_lacks_is_reported_and_stops_the_run(saved, key, is_quantized):
     state = {name: value for name, value in models.wan(blocks=1).items() if name != key}
@@ -147,6 +170,25 @@ def test_a_float_tensor_of_a_text_encoders_block_that_has_no_place(saved, monkey
     path = saved(quantize_state(state, [reference.comfy_fp8], ["text_model.encoder.layers.0.mlp.fc1"])[0])
     with pytest.raises(CheckpointError, match=r"layer text_model\.encoder\.layers\.1\.self_attn\.q_norm: .*no place"):
         load_text_encoder([str(path)], "stable_diffusion", False, Options())
+
+
+@pytest.mark.parametrize(
+    "lacks",
+    [
+        "encoder.final_layer_norm.",
+        "encoder.block.2.",
+        "encoder.block.2.layer.1.DenseReluDense.wo.",
+        "encoder.block.0.layer.0.SelfAttention.relative_attention_bias.",
+    ],
+)
+def test_a_t5_that_lacks_anything_never_encodes(saved, monkeypatch, lacks):
+    monkeypatch.setattr(comfy.sd.CLIP, "__init__", build_tiny)
+    monkeypatch.setattr(comfy.sd, "detect_te_model", detect_tiny)
+    state = {key: value for key, value in models.t5(32128, False).items() if not key.startswith(lacks)}
+    path = saved(quantize_state(state, [reference.comfy_fp8], ["encoder.block.0.layer.1.DenseReluDense.wo"])[0])
+    with pytest.raises(CheckpointError, match=lacks.rstrip(".")):
+        clip = load_text_encoder([str(path)], "mochi", False, Options())
+        clip.encode_from_tokens(clip.tokenize("a fox"))
 
 
 def test_the_header_alone_tells_a_diffusion_model_from_any_other_file(saved):

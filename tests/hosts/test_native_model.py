@@ -14,7 +14,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from quantloader import CheckpointError
-from quantloader.hosts.comfyui.files import load_lazily, read_file
+from quantloader.hosts.comfyui.files import LoadedFile
 from quantloader.hosts.comfyui.linear import packed_layers
 from quantloader.hosts.model_reports import latest_report
 from quantloader.loaders.options import Options
@@ -84,7 +84,7 @@ def test_quantizing_on_load_stays_off_a_gpu_that_comfyui_does_not_use(tmp_path, 
         patch.setattr(torch.cuda, "is_available", lambda: True)
         patch.setattr(torch.cuda, "current_device", lambda: 99)
         options = Options(quantize="fp8-tensor")
-        tensors = load_lazily(read_file(str(tmp_path / "twin.safetensors"), options), options)
+        tensors = LoadedFile(str(tmp_path / "twin.safetensors"), options).state
     assert tensors["blocks.0.ffn.0.weight"].stored.scheme.variant == "fp8-tensor"
 
 
@@ -116,6 +116,14 @@ def test_a_file_that_was_written_over_stops_the_run_and_makes_the_node_load_agai
     assert ModelLoader.fingerprint_inputs(**inputs) == before
     os.utime(path, (1, 1))
     assert ModelLoader.fingerprint_inputs(**inputs) != before
+    with pytest.raises(CheckpointError, match="written over"):
+        sample(ours)
+
+
+def test_so_does_one_that_is_written_over_during_the_run(tmp_path):
+    ours, _, _ = load_pair(tmp_path)
+    head = ours.model.diffusion_model.head
+    head.register_forward_pre_hook(lambda *_: os.utime(tmp_path / "quantized.safetensors", (1, 1)))
     with pytest.raises(CheckpointError, match="written over"):
         sample(ours)
 

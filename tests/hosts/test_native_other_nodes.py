@@ -127,7 +127,7 @@ def test_a_patcher_that_another_pack_built_gets_no_lora_of_ours(pair):
 
 
 @pytest.mark.parametrize("budget", [1e9, 0.1])
-def test_a_clone_of_another_packs_class_applies_a_lora_once(tmp_path, little_vram, budget):
+def test_a_clone_of_another_packs_class_keeps_the_side_branch(tmp_path, little_vram, budget):
     ours, twin, state = load_pair(tmp_path, writers=[reference.comfy_fp8])
     lora = models.lora(state, 0.5)
     base, expected = sample(twin), sample(with_lora(twin, lora))
@@ -136,7 +136,7 @@ def test_a_clone_of_another_packs_class_applies_a_lora_once(tmp_path, little_vra
     theirs.__class__ = type("TheirPatcher", (ModelPatcher,), {})
     for model, vram in ((patched, budget), (theirs, 1e9), (patched, 1e9)):
         little_vram(vram)
-        assert relative_error(sample(model) - base, expected - base) < 0.3
+        assert relative_error(sample(model) - base, expected - base) < 1e-3
 
 
 def test_a_pack_that_patches_weights_one_by_one_applies_a_lora_once(pair):

@@ -33,7 +33,24 @@ STACKS = {
     "ernie": {"layers": "num_layers"},
     "kandinsky5": {"visual_transformer_blocks": "num_visual_blocks"},
     "anima": {"blocks": "num_blocks"},
+    "wan_humo": {"blocks": "num_layers"},
+    "sd3.5": {"joint_blocks": "depth"},
+    "ltxv": {"transformer_blocks": "num_layers"},
 }
+LTXV = {"attention_head_dim": 8, "cross_attention_dim": 256, "caption_channels": 64}
+SD3_CONTEXT = {"target": "torch.nn.Linear", "params": {"in_features": 64, "out_features": 3 * 64}}
+
+
+def three_deep(name):
+    ltxv = {"config": {"image_model": "ltxv"}, "header": LTXV, "latent": (1, 128, 2, 4, 4)}
+    model = narrow.MODELS.get(name) or ltxv | {
+        "context": narrow.noise(1, 8, 64),
+        "extras": {"attention_mask": torch.ones(1, 8)},
+    }
+    sizes = dict.fromkeys(STACKS[name].values(), 3)
+    if name == "sd3.5":  # Its width follows from its depth.
+        sizes["context_embedder_config"] = SD3_CONTEXT
+    return model | {part: model[part] | sizes for part in ("config", "fixed", "header") if part in model}
 
 
 def pruned_and_zeroed(state, *blocks):
@@ -45,14 +62,7 @@ def pruned_and_zeroed(state, *blocks):
 
 @pytest.mark.parametrize("name", STACKS)
 def test_each_kind_of_block_hands_its_input_on(tmp_path, monkeypatch, name):
-    model = narrow.MODELS[name]
-    depths = dict.fromkeys(STACKS[name].values(), 3)
-    for part in ("config", "fixed"):
-        if part in model:
-            monkeypatch.setitem(model, part, model[part] | {key: 3 for key in depths if key in model[part]})
-    monkeypatch.setitem(model, "config", model["config"] | depths)
-    if "header" in model:
-        monkeypatch.setitem(model, "header", model["header"] | depths)
+    monkeypatch.setitem(narrow.MODELS, name, three_deep(name))
     with narrow.narrowed(name):
         narrow.write(name, tmp_path / "whole.safetensors")
         whole = {key: value.float() for key, value in load_file(tmp_path / "whole.safetensors").items()}
@@ -81,6 +91,7 @@ def test_a_lora_finds_the_blocks_after_a_gap(tmp_path, monkeypatch, little_vram,
     ours = load(path)
     assert relative_error(sample(with_lora(ours, models.lora(kept, 0.2))), expected) < 1e-5
     assert kernel_calls() == {"cpu": 3 * 10 * STEPS}
+    assert all(block.cross_attn for block in ours.model.diffusion_model.blocks)
     (warning,) = latest_report(str(path), Options()).warnings
     assert re.match(r"It lacks .*blocks\.1 and 1 more, .*pruned in depth", warning.message)
 
@@ -90,7 +101,7 @@ def test_a_lora_finds_the_blocks_after_a_gap(tmp_path, monkeypatch, little_vram,
 
 
 def test_a_kind_of_block_that_is_not_known_is_refused(tmp_path, monkeypatch):
-    monkeypatch.delitem(pruned_blocks._RESULTS, "wan.model.WanAttentionBlock")
+    monkeypatch.delitem(pruned_blocks._RETURNED_ARGUMENTS, "wan.model.WanAttentionBlock")
     save_file(pruned_and_zeroed(models.wan(blocks=3), "blocks.1")[0], tmp_path / "pruned.safetensors")
     with pytest.raises(CheckpointError, match=r"layer blocks\.1: The file lacks this block"):
         load(tmp_path / "pruned.safetensors")

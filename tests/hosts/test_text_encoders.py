@@ -1,6 +1,7 @@
 """The text encoder and checkpoint loaders, against the stock loaders on float twins."""
 
 import io
+import os
 import re
 
 import comfy.model_management
@@ -113,15 +114,20 @@ def test_stale_memory_in_an_empty_encoder_is_not_taken_for_the_file(tmp_path, ti
         load_text_encoder(saved(tmp_path, wan=state), "wan", False, Options())
 
 
-def test_an_encoder_may_lack_its_last_block_and_no_more(tmp_path, tiny_encoders):
-    def load(blocks):
+def test_an_encoder_may_lack_its_last_block_only_if_nothing_reads_it(tmp_path, tiny_encoders, clip_g):
+    whole_l, whole_g = saved(tmp_path, l=clip_l(), g=clip_g)
+
+    def load(blocks, *others):
         absent = tuple(f"text_model.encoder.layers.{index}." for index in range(blocks, 12))
         state = {key: value for key, value in clip_l().items() if not key.startswith(absent)}
-        return load_text_encoder(saved(tmp_path, **{f"clip{blocks}": state}), "stable_diffusion", False, Options())
+        paths = [*saved(tmp_path, **{f"clip{blocks}": state}), *others]
+        return load_text_encoder(paths, "sdxl" if others else "stable_diffusion", False, Options())
 
-    load(11)
-    with pytest.raises(CheckpointError, match=r"not found: .*layers\.6\..* and 39 more"):
+    assert max(map(relative_error, encode(load(11, whole_g)), encode(comfy.sd.load_clip([whole_l, whole_g])))) < 1e-5
+    with pytest.raises(CheckpointError, match=r"not found: .*layers\.6\..* and 47 more"):
         load(6)
+    with pytest.raises(CheckpointError, match=r"not found: .*layers\.11\..* and 7 more"):
+        load(11)
 
 
 def test_a_full_checkpoint(tmp_path, tiny_encoders, kernel_calls, umt5):
@@ -185,6 +191,14 @@ def test_the_usual_clip_l_which_has_no_projection_beside_a_scaled_t5(tmp_path, t
     ours = load_text_encoder([clip_path, text_path], "flux", False, Options(matmul="exact"))
     twin = comfy.sd.load_clip([clip_path, twin_path], clip_type=comfy.sd.CLIPType.FLUX)
     assert max(map(relative_error, encode(ours), encode(twin))) < 1e-4
+
+
+def test_a_file_that_is_written_over_while_it_encodes_stops_the_run(tmp_path, tiny_encoders):
+    (path,) = saved(tmp_path, clip=scaled(clip_l())[0])
+    ours = load_text_encoder([path], "stable_diffusion", False, Options())
+    ours.cond_stage_model.clip_l.transformer.register_forward_pre_hook(lambda *_: os.utime(path, (1, 1)))
+    with pytest.raises(CheckpointError, match="written over"):
+        encode(ours)
 
 
 def test_clip_save_includes_the_lora(tmp_path, tiny_encoders):

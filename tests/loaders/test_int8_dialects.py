@@ -120,6 +120,26 @@ def test_rotated_int8_that_lost_its_marker_is_refused(tmp_path, rotation):
         read_checkpoint(saved(tmp_path, a=writers.plain(WEIGHT, rotation=rotation)[0]))
 
 
+@pytest.mark.parametrize("place", ["comfy_quant", "header"])
+def test_so_is_rotated_int8_whose_declaration_lost_the_rotation(tmp_path, place):
+    def declared(stored):
+        if place == "header":
+            return saved(tmp_path, {"_quantization_metadata": '{"layers": {"a": "int8_tensorwise"}}'}, a=stored)
+        return saved(tmp_path, a=stored | {"comfy_quant": comfy_quant(format="int8_tensorwise")})
+
+    with pytest.raises(CheckpointError, match="were rotated, and the marker"):
+        read_checkpoint(declared(writers.plain(WEIGHT, rotation=256)[0]))
+    stored, value = writers.plain(WEIGHT)
+    assert_reads(declared(stored), {"a.weight": value})
+
+
+@pytest.mark.parametrize("format", ["int8_tensorwise", ""])
+def test_a_rotation_that_is_declared_in_words_is_refused(tmp_path, format):
+    stored = writers.plain(WEIGHT)[0] | {"comfy_quant": comfy_quant(format=format, convrot="false")}
+    with pytest.raises(CheckpointError, match="convrot, 'false', is neither true nor false"):
+        read_checkpoint(saved(tmp_path, a=stored))
+
+
 @pytest.mark.parametrize(
     "weight",
     [randn(192, 256), randn(192, 1) * randn(1, 256), torch.arange(256.0).expand(192, -1) - 128, torch.ones(8, 64)],

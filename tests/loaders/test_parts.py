@@ -113,6 +113,7 @@ LLAMA = _encoder("model.layers", ["self_attn.q_proj", "self_attn.o_proj", "mlp.u
     ("state", "lacks"),
     [
         (without(WAN, "blocks.0.", "blocks.1."), "lacks blocks.0 and 1 more"),
+        ({key.replace("blocks.3.", "blocks.9."): each for key, each in WAN.items()}, "lacks blocks.3 and 5 more"),
         (without(WAN, "blocks.3.ffn"), "blocks.3 lacks ffn.0"),
         (without(T5, "encoder.block.2.layer.1"), "encoder.block.2 lacks layer.1.DenseReluDense.wo"),
         (without(LLAMA, "model.layers.2.self_attn"), "model.layers.2 lacks self_attn"),

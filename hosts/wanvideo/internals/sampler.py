@@ -106,6 +106,16 @@ def copied_arguments(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tuple[
     return tuple(map(copied, args)), {**kwargs, **fresh}
 
 
+def inputs_of(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
+    """A pass's encoded prompts, and its latents with any pictures that guide them."""
+
+    def tensors(*values: Any) -> list[torch.Tensor]:
+        listed = (each for value in values for each in (value if isinstance(value, list) else [value]))
+        return list(filter(torch.is_tensor, listed))
+
+    return tensors(kwargs.get("context")), tensors(*args[:1], *map(kwargs.get, ("x", "y", "clip_fea")))
+
+
 def prediction_in(result: Any) -> torch.Tensor:
     """The noise that a pass predicted, from what it returned."""
     return torch.cat([video.flatten() for video in result[0]])
