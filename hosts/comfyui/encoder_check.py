@@ -22,6 +22,7 @@ _NOT_FOR_PROMPTS = re.compile(r"(^|\.)(vision_model|visual|audio_model|(audio|mu
 _NEVER_NEEDED = re.compile(r"(^|\.)(logit_scale|text_projection\.weight)$")  # Most CLIP-L files lack both.
 _FINAL_NORM = re.compile(r"(final_layer_norm|model\.norm)\.")
 _TOKEN_TABLE = re.compile(r"\.(embed_tokens|shared|token_embedding|word_embeddings)\.weight$")
+_FROM_CODES = (".pre_quant_scale", ".input_scale")  # They come with a quantized weight, under no key of their own.
 _PREFIX = re.compile(r"^(model\.diffusion_model|text_encoders)\.")  # In an all-in-one checkpoint.
 
 
@@ -52,18 +53,28 @@ def _unread_keys(model: torch.nn.Module) -> set[str]:
     return unread
 
 
-def _missing_keys(model: torch.nn.Module, file_keys: Collection[str], reported: Collection[str]) -> list[str]:
-    """Those that no file has, if ComfyUI also reported them, or the files hold the same weight for another block.
+def _last_parts(key: str) -> str:
+    return ".".join(key.split(".")[-2:])
 
-    Neither sign does alone: ComfyUI renames keys, and loads one file after another.
-    """
+
+def _missing_keys(model: torch.nn.Module, file_keys: Collection[str], reported: Collection[str]) -> list[str]:
+    """ComfyUI renames keys, and loads one file after another. So a key that no file has needs a second sign."""
     held = {_PREFIX.sub("", key) for key in file_keys}
-    keys = [key for key, _ in model.named_parameters()]
+    held_last_parts = set(map(_last_parts, held))
+    keys = [key for key, _ in model.named_parameters() if not key.endswith(_FROM_CODES)]
     absent = {key for key in keys if held.isdisjoint(_endings(key))}
     kinds = {key: _BLOCK.sub(r"\1.", key, count=1) for key in keys if _BLOCK.match(key) and key.endswith(".weight")}
     held_kinds = {kind for key, kind in kinds.items() if key not in absent}
-    missing = {key for key in absent if kinds.get(key) in held_kinds or any(map(reported.__contains__, _endings(key)))}
-    missing.update(unloaded_weights(model))
+    encoders_by_name = {kind.partition(".")[0] for kind in held_kinds}
+
+    def is_missing(key: str) -> bool:
+        if any(ending in reported for ending in _endings(key)):  # Only quantized files get ComfyUI's report.
+            return True
+        if kinds.get(key) in held_kinds:  # Another block has it.
+            return True
+        return key.partition(".")[0] in encoders_by_name and _last_parts(key) not in held_last_parts
+
+    missing = {*filter(is_missing, absent), *unloaded_weights(model)}
     return [key for key in keys if key in missing and not _NEVER_NEEDED.search(key)]
 
 

@@ -38,10 +38,10 @@ def _take_scaled(layer: StoredLayer) -> Scaled:
 def _take_rotation(layer: StoredLayer) -> object:
     """The declared size of the rotation, with 1 for none. None if nothing speaks of one."""
     fields = layer.fields
-    layer.declaration = {name: value for name, value in fields.items() if name not in ("convrot", _ROTATION, "params")}
     sizes = []
     if "convrot" in fields:
         sizes.append(fields.get(_ROTATION, 256) if is_on(layer, "convrot") else 1)
+    layer.declaration = {name: value for name, value in fields.items() if name not in ("convrot", _ROTATION, "params")}
     if entry := layer.take(_ROTATION):
         if entry.numel != 1 or entry.dtype not in (torch.int16, torch.int32, torch.int64):
             raise layer.error(f"Its {_ROTATION} is not one whole number.")

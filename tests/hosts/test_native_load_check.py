@@ -134,7 +134,7 @@ def test_so_is_a_tensor_that_every_block_lacks(saved, key, is_quantized):
 def test_a_16_bit_file_with_a_misnamed_layer_stops_its_run(saved):
     state = {key.replace("time_embedding.2", "time_embedding.3"): each for key, each in models.wan(blocks=1).items()}
     with pytest.raises(CheckpointError, match=r"layer time_embedding\.2: The model runs this layer"):
-        sample(load(saved(state)))
+        sample(load(saved(state), spare_layers="leave-out"))
 
 
 @pytest.mark.parametrize("key", ["time_embedding.2.weight", "head.head.bias"])
@@ -181,11 +181,12 @@ def test_a_float_tensor_of_a_text_encoders_block_that_has_no_place(saved, monkey
         "encoder.block.0.layer.0.SelfAttention.relative_attention_bias.",
     ],
 )
-def test_a_t5_that_lacks_anything_never_encodes(saved, monkeypatch, lacks):
+@pytest.mark.parametrize("layers", [["encoder.block.0.layer.1.DenseReluDense.wo"], []], ids=["quantized", "16-bit"])
+def test_a_t5_that_lacks_anything_never_encodes(saved, monkeypatch, lacks, layers):
     monkeypatch.setattr(comfy.sd.CLIP, "__init__", build_tiny)
     monkeypatch.setattr(comfy.sd, "detect_te_model", detect_tiny)
     state = {key: value for key, value in models.t5(32128, False).items() if not key.startswith(lacks)}
-    path = saved(quantize_state(state, [reference.comfy_fp8], ["encoder.block.0.layer.1.DenseReluDense.wo"])[0])
+    path = saved(quantize_state(state, [reference.comfy_fp8], layers)[0] if layers else state)
     with pytest.raises(CheckpointError, match=lacks.rstrip(".")):
         clip = load_text_encoder([str(path)], "mochi", False, Options())
         clip.encode_from_tokens(clip.tokenize("a fox"))

@@ -29,14 +29,16 @@ def load_pair(folder, state=None, writers=MIXED, layers=None, **options):
     return load(folder / "quantized.safetensors", **options), stock, twin
 
 
-def sample(model, text=TEXT, pooled=0, latent="1,16,2,8,8", hooks=None, negative_hooks=None, cfg=1.0):
+def sample(model, text=TEXT, pooled=0, latent="1,16,2,8,8", hooks=None, negative_hooks=None, cfg=1.0, seed=1):
     conditioning, empty = ProbeInputs().make(text, pooled, latent)
     positive, negative = (
         [[context, extras | ({"hooks": each} if each else {})] for context, extras in conditioning]
         for each in (hooks, negative_hooks)
     )
     with torch.inference_mode():
-        return nodes.common_ksampler(model, 1, STEPS, cfg, "euler", "simple", positive, negative, empty)[0]["samples"]
+        return nodes.common_ksampler(model, seed, STEPS, cfg, "euler", "simple", positive, negative, empty)[0][
+            "samples"
+        ]
 
 
 def with_lora(model, lora, strength=1.0):
