@@ -31,7 +31,7 @@ def bank_names(checkpoint: Checkpoint) -> list[str]:
         for key, spec in checkpoint.tensors.items()
         if key.endswith(".weight") and spec.dtype.is_floating_point and _is_bank(key, spec.shape)
     ]
-    return sorted([*plain, *(name for name, layer in checkpoint.foreign.items() if len(layer.shape) == 3)])
+    return sorted([*plain, *(name for name, layer in checkpoint.kitchen_layers.items() if len(layer.shape) == 3)])
 
 
 def decode_bank(layer: KitchenLayerSpec) -> TensorSpec:
@@ -85,17 +85,17 @@ def convert_banks(
     checkpoint: Checkpoint, format_of: Callable[[str], str], search: bool, device: torch.device
 ) -> Checkpoint:
     """The checkpoint with each bank in the nearest format to the one asked for it."""
-    foreign, tensors, warnings = dict(checkpoint.foreign), dict(checkpoint.tensors), list(checkpoint.warnings)
+    kitchen, tensors, warnings = dict(checkpoint.kitchen_layers), dict(checkpoint.tensors), list(checkpoint.warnings)
     for name in bank_names(checkpoint):
-        asked, old = format_of(name), foreign.get(name)
+        asked, old = format_of(name), kitchen.get(name)
         is_as_asked = old is not None and asked != EXPANDED and format_name(old) == _bank_format(asked, old.shape)
         if asked == AS_IS or is_as_asked:
             continue
         if old is not None:
-            tensors[f"{name}.weight"] = decode_bank(foreign.pop(name))
+            tensors[f"{name}.weight"] = decode_bank(kitchen.pop(name))
         if asked != EXPANDED:
             source = tensors.pop(f"{name}.weight")
-            foreign[name] = _Bank(checkpoint, name, source, _bank_format(asked, source.shape), search, device).spec()
+            kitchen[name] = _Bank(checkpoint, name, source, _bank_format(asked, source.shape), search, device).spec()
 
     # transformers stores a bank as a bare parameter, in an order of axes that differs from model to model.
     bare = [key for key, spec in tensors.items() if _is_bank(key, spec.shape) and not key.endswith(".weight")]
@@ -103,4 +103,4 @@ def convert_banks(
         size = size_text(sum(tensors[key].nbytes for key in left))
         message = f"{list_briefly(left)}: these banks of experts stay unquantized, and take {size}."
         warnings.append(Notice(message, "Convert a version of the model that was made for ComfyUI."))
-    return replace(checkpoint, foreign=foreign, tensors=tensors, warnings=warnings)
+    return replace(checkpoint, kitchen_layers=kitchen, tensors=tensors, warnings=warnings)

@@ -86,7 +86,9 @@ def _sources(path: str | os.PathLike[str], dialect: str) -> dict[str, LayerValue
     checkpoint = open_checkpoint(path, Options(dialect=dialect), rename=True, stream=True)
     sources = layer_values(checkpoint, {})
     taken = {f"{name}.{suffix}" for name in sources for suffix in ("weight", "pre_quant_scale")}
-    banks = {f"{name}.weight": decode_bank(each) for name, each in checkpoint.foreign.items() if len(each.shape) == 3}
+    banks = {
+        f"{name}.weight": decode_bank(each) for name, each in checkpoint.kitchen_layers.items() if len(each.shape) == 3
+    }
     for key, spec in (checkpoint.tensors | banks).items():
         if key not in taken and spec.dtype.is_floating_point and spec.shape and all(spec.shape):
             sources[key] = LayerValues(checkpoint.path, key, spec.shape, spec)

@@ -44,7 +44,7 @@ def with_guard(checkpoint: Checkpoint) -> Checkpoint:
     # Narrower codes have another shape than the weight, which it refuses.
     schemes = [layer.scheme for layer in checkpoint.layers.values()]
     full_width = [scheme.format.code_shape(scheme.shape) == scheme.shape for scheme in schemes]
-    full_width += [layer.format == "int8_tensorwise" for layer in checkpoint.foreign.values()]
+    full_width += [layer.format == "int8_tensorwise" for layer in checkpoint.kitchen_layers.values()]
     if not full_width or not all(full_width):
         return checkpoint
     model = _find_model(checkpoint)
@@ -59,7 +59,7 @@ def _check_layers(checkpoint: Checkpoint) -> None:
     def refuse(name: str, what: str) -> None:
         raise CheckpointError(checkpoint.path, f"Diffusers cannot read {what}.", _CONVERT_ANEW, name)
 
-    for name, other in checkpoint.foreign.items():
+    for name, other in checkpoint.kitchen_layers.items():
         refuse(name, f"its format, {other.format}")
     for name, layer in checkpoint.layers.items():
         scheme = layer.scheme

@@ -40,7 +40,7 @@ def _layer_bytes(checkpoint: Checkpoint, name: str) -> int:
 
 
 def stored_bytes(checkpoint: Checkpoint) -> int:
-    others = sum(spec.nbytes for specs in (checkpoint.foreign, checkpoint.tensors) for spec in specs.values())
+    others = sum(spec.nbytes for specs in (checkpoint.kitchen_layers, checkpoint.tensors) for spec in specs.values())
     return others + sum(_layer_bytes(checkpoint, name) for name in checkpoint.layers)
 
 
@@ -92,12 +92,12 @@ class Output:
             if name in checkpoint.low_rank or not stock_reads(layer.scheme, self._is_smoothed(name))
         ]
         data_bytes = stored_bytes(checkpoint) + _DECLARATION_BYTES * len(checkpoint.layers)
-        data_bytes += sum(len(json.dumps(layer.declaration)) for layer in checkpoint.foreign.values())
+        data_bytes += sum(len(json.dumps(layer.declaration)) for layer in checkpoint.kitchen_layers.values())
         self._shapes = dict(self._possible_tensors())
         # Stock loads a zero point's layer without it, and knows AWQ only in some newer versions.
         self.refused_by_stock += [
             name
-            for name, layer in checkpoint.foreign.items()
+            for name, layer in checkpoint.kitchen_layers.items()
             if layer.format == AWQ_LABEL or f"{name}.weight_correction" in self._shapes
         ]
         self._room = header_room(self._shapes, self.metadata, data_bytes)
@@ -107,7 +107,9 @@ class Output:
         """Of each quantized layer."""
         formats = {name: layer.scheme.variant for name, layer in self.checkpoint.layers.items()}
         return dict(
-            sorted((formats | {name: format_name(each) for name, each in self.checkpoint.foreign.items()}).items())
+            sorted(
+                (formats | {name: format_name(each) for name, each in self.checkpoint.kitchen_layers.items()}).items()
+            )
         )
 
     def keys(self) -> set[str]:
@@ -123,7 +125,7 @@ class Output:
         checkpoint, sizes = self.checkpoint, Counter[str]()
         for name, format in self.formats().items():
             sizes[format] += (
-                _layer_bytes(checkpoint, name) if name in checkpoint.layers else checkpoint.foreign[name].nbytes
+                _layer_bytes(checkpoint, name) if name in checkpoint.layers else checkpoint.kitchen_layers[name].nbytes
             )
         return dict(sizes.most_common())
 
@@ -149,9 +151,9 @@ class Output:
                 suffixes += LOW_RANK_KEYS
             yield from ((f"{name}.{suffix}", shape) for suffix in suffixes)
             yield f"{name}.input_scale", ()
-        for name, foreign in self.checkpoint.foreign.items():
-            yield from ((f"{name}.{suffix}", shape) for suffix, shape in _stored_shapes(foreign).items())
-            yield f"{name}.comfy_quant", foreign.shape
+        for name, kitchen in self.checkpoint.kitchen_layers.items():
+            yield from ((f"{name}.{suffix}", shape) for suffix, shape in _stored_shapes(kitchen).items())
+            yield f"{name}.comfy_quant", kitchen.shape
         yield from ((key, spec.shape) for key, spec in self.checkpoint.tensors.items())
 
     def _layer_tensors(self, name: str) -> dict[str, torch.Tensor]:
@@ -192,11 +194,11 @@ class Output:
             else:
                 self._add_plain(writer, key)
                 yield self.checkpoint.tensors[key].nbytes
-        for name, foreign in sorted(self.checkpoint.foreign.items()):
-            for suffix, tensor in sorted(foreign.stored().items()):
+        for name, kitchen in sorted(self.checkpoint.kitchen_layers.items()):
+            for suffix, tensor in sorted(kitchen.stored().items()):
                 writer.add(f"{name}.{suffix}", tensor)
-            writer.add(f"{name}.comfy_quant", declaration_tensor(foreign.declaration))
-            yield foreign.nbytes
+            writer.add(f"{name}.comfy_quant", declaration_tensor(kitchen.declaration))
+            yield kitchen.nbytes
         for name in sorted(self.checkpoint.layers):
             for key, tensor in self._layer_tensors(name).items():
                 writer.add(key, tensor)

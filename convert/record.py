@@ -99,7 +99,7 @@ def draft_provenance(
         "dialect": dialect,
         "calibration_sha256": None if calibration is None else _hash_of(calibration),
         "calibration_runs": runs,
-        "tuned_layers": len(checkpoint.tensors) + len(checkpoint.layers) + len(checkpoint.foreign),
+        "tuned_layers": len(checkpoint.tensors) + len(checkpoint.layers) + len(checkpoint.kitchen_layers),
         "source_sha256": ["0" * 64] * len(checkpoint.stamps),
         "stock_reads": STOCK_UNKNOWN,
     }

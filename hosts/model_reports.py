@@ -17,10 +17,10 @@ from ..loaders.report import (
     LayerReport,
     Report,
     float_layer,
-    foreign_format,
-    foreign_layer,
     held_bytes,
     kitchen_choice,
+    kitchen_label,
+    kitchen_layer,
     packed_layer,
 )
 from ..ops.select import selector
@@ -53,11 +53,11 @@ def _layer_report(name: str, module: torch.nn.Module, weight: torch.Tensor, devi
         layer = packed_layer(name, packed.scheme, packed.nbytes, selector.describe(packed.scheme, device))
     else:
         # A native model's layer knows both. Elsewhere, the weight does.
-        format = getattr(module, "quant_format", None) or foreign_format(weight)
+        format = getattr(module, "quant_format", None) or kitchen_label(weight)
         reason = getattr(module, "exact_because", "")
         choice = kitchen_choice(device, bool(reason) or is_exact(weight), reason)
         is_rotated = getattr(weight._params, "convrot", False)
-        layer = foreign_layer(name, format, tuple(weight.shape), held_bytes(weight), choice, is_rotated)
+        layer = kitchen_layer(name, format, tuple(weight.shape), held_bytes(weight), choice, is_rotated)
     if getattr(module, "left_kernel", False):
         return _off_kernel(layer, _PATCH_REASON, _PATCH_REMEDY)
     if getattr(module, "multiplied_by_hand", False):

@@ -91,12 +91,13 @@ class Checkpoint:
     metadata: dict[str, str]
     producer: str  # For people: "NVIDIA ModelOpt", "unquantized".
     layers: dict[str, LayerSpec]  # By layer name: the file's own key, without ".weight".
-    foreign: dict[str, KitchenLayerSpec]  # Likewise.
+    kitchen_layers: dict[str, KitchenLayerSpec]  # Likewise.
     tensors: dict[str, TensorSpec]  # By whole key.
     evidence: list[str] = field(default_factory=list)  # Why it is read this way, one sentence each.
     warnings: list[Notice] = field(default_factory=list)
     low_rank: dict[str, LowRankSpec] = field(default_factory=dict)  # By the name of the layer that each belongs to.
     load_warnings: list[Notice] = field(default_factory=list)  # It fills as tensors load, so pass it on uncopied.
+    quantized_on_load: bool = False  # Some layer gets other codes than the file has.
     stamps: tuple[FileStamp, ...] = ()  # For `check_unchanged`. They keep no file open.
     stored_names: dict[str, tuple[str, ...]] = field(default_factory=dict)  # The file's own names for a renamed layer.
 

@@ -73,6 +73,7 @@ class Report:
     evidence: list[str] = field(default_factory=list)
     warnings: list[Notice] = field(default_factory=list)
     provenance: Provenance | None = None  # How our converter made the file, if it did.
+    quantized_on_load: bool = False
 
     @property
     def formats(self) -> dict[str, int]:
@@ -98,6 +99,7 @@ class Report:
         return replace(
             self,
             producer=" and ".join(dict.fromkeys([self.producer, other.producer])),
+            quantized_on_load=self.quantized_on_load or other.quantized_on_load,
             **{name: getattr(self, name) + getattr(other, name) for name in _ADDITIVE},
         )
 
@@ -108,9 +110,7 @@ class Report:
 
     def text(self, layers: bool = False) -> str:
         share = f", {self.loaded_bytes / self.bf16_bytes:.0%} of BF16" if self.bf16_bytes else ""
-        producer = self.producer
-        if producer == UNQUANTIZED and self.formats.keys() - {UNQUANTIZED}:
-            producer = "quantized on load"
+        producer = "quantized on load" if self.quantized_on_load else self.producer
         lines = [f"{os.path.basename(self.path)}: {producer}, {size_text(self.loaded_bytes)}{share}"]
         for group in self.groups:
             name = f"{group.title} ({group.format})" if group.title else group.format
@@ -171,7 +171,7 @@ def kitchen_choice(device: torch.device, is_exact: bool, exact_because: str = ""
     return Choice("host", "comfy-kitchen's own", "it is ComfyUI's format")
 
 
-def foreign_layer(
+def kitchen_layer(
     name: str, format: str, shape: tuple[int, ...], nbytes: int, choice: Choice, is_rotated: bool
 ) -> LayerReport:
     title = format_title(format, is_rotated)
@@ -184,7 +184,7 @@ def held_bytes(weight: QuantizedTensor) -> int:
     return int(weight._qdata.nbytes + sum(scale.nbytes for scale in scales if scale is not None))
 
 
-def foreign_format(weight: QuantizedTensor) -> str:
+def kitchen_label(weight: QuantizedTensor) -> str:
     """ComfyUI's name for the format of a weight in one of kitchen's layouts."""
     return label_of(kitchen_layout(weight), 8 * weight._qdata.nbytes // max(weight.numel(), 1))
 
@@ -208,10 +208,10 @@ def describe(checkpoint: Checkpoint, options: Options, device: torch.device) -> 
                 spec.scheme.with_policy(options.matmul, options.activations), device
             )
         layers.append(packed_layer(name, spec.scheme, spec.nbytes, choices[spec.scheme]))
-    for name, other in checkpoint.foreign.items():
+    for name, other in checkpoint.kitchen_layers.items():
         choice = kitchen_choice(device, other.is_exact(options.matmul))
         is_rotated = bool(flat_fields(other.declaration).get("convrot"))
-        layers.append(foreign_layer(name, other.format, other.shape, other.nbytes, choice, is_rotated))
+        layers.append(kitchen_layer(name, other.format, other.shape, other.nbytes, choice, is_rotated))
     loaded_bytes = sum(layer.nbytes for layer in layers) + sum(map(_loaded_bytes, checkpoint.tensors.values()))
     loaded_bytes += sum(term.nbytes for term in checkpoint.low_rank.values())
     shapes = [layer.shape for layer in layers] + [spec.shape for spec in checkpoint.tensors.values()]
@@ -231,6 +231,7 @@ def describe(checkpoint: Checkpoint, options: Options, device: torch.device) -> 
         layers,
         *notes,
         read_provenance(checkpoint.metadata),
+        checkpoint.quantized_on_load,
     )
 
 

@@ -43,7 +43,7 @@ def materialize(
         tensors[key] = spec.load().to(dtype) if spec.decoded else spec.load()
         if progress:
             progress(len(tensors), total)
-    for name, other in checkpoint.foreign.items():
+    for name, other in checkpoint.kitchen_layers.items():
         weight = other.load(dtype)
         if isinstance(weight, QuantizedTensor) and other.is_exact(options.matmul):
             weight = make_exact(weight)

@@ -122,13 +122,12 @@ def _output(request: ConvertRequest, file_name: Any, report: str, **panel: Any) 
     return io.NodeOutput(file_name, report, ui=shown)
 
 
-def _convert(request: ConvertRequest) -> ConversionResult:
+def _convert(request: ConvertRequest, **changes: Any) -> ConversionResult:
     from ..convert import convert
-    from ..hosts.comfyui.devices import quantizing_device
+    from ..hosts.comfyui.execution import progress_bar, quantizing_device
     from ..hosts.comfyui.lora_merging import merge_as_comfyui
-    from ..hosts.comfyui.progress import progress_bar
 
-    result = convert(
+    return convert(
         request.source(),
         request.destination()[0],
         request.format,
@@ -137,15 +136,27 @@ def _convert(request: ConvertRequest) -> ConversionResult:
         allow_unmatched=True,
         host_merger=merge_as_comfyui,
         reuse=True,
-        **request.options(),
+        **request.options() | changes,
     )
-    logging.info("quantloader: %s", result)
-    for lora, keys in result.unmatched_keys.items():  # The report shows only the first.
-        logging.info("quantloader: These keys of %s matched nothing: %s", lora, printable(", ".join(keys)))
-    return result
+
+
+def _refuse_to_discard_calibration(request: ConvertRequest) -> None:
+    """`overwrite` is often left on, and a bypassed Calibrate node or another format loses the tuning unnoticed."""
+    runs = request.calibrated_runs()
+    if not runs or request.widgets.get("discard_calibration"):
+        return
+    if request.may_tune and (not request.widgets.get("overwrite") or _convert(request, dry_run=True).tuned_layers):
+        return
+    raise FileExistsError(
+        f"{request.destination()[1]} already exists and is tuned to {runs_text(runs)}, while this conversion has no "
+        "calibration that tunes it. Link one, choose another name, or turn on overwrite and discard_calibration."
+    )
 
 
 def _finished(request: ConvertRequest, name: str, result: ConversionResult) -> io.NodeOutput:
+    logging.info("quantloader: %s", result)
+    for lora, keys in result.unmatched_keys.items():  # The report shows only the first.
+        logging.info("quantloader: These keys of %s matched nothing: %s", lora, printable(", ".join(keys)))
     warnings = [(notice.message, notice.remedy) for notice in result.warnings]
     assert result.provenance is not None
     record = result.provenance.lines()
@@ -167,7 +178,7 @@ def _execute(request: ConvertRequest, is_calibrating: bool, wait_for_runs: int) 
         title = f"Waiting until the calibration has {wait_for_runs} runs."
         report = f"{title} It has {runs}."
         return _output(request, ExecutionBlocker(None), report, state="waiting", title=title)
-    request.refuse_to_discard_calibration()
+    _refuse_to_discard_calibration(request)
     try:
         return _finished(request, name, _convert(request))
     except MadeDifferently as refusal:

@@ -9,7 +9,7 @@ import folder_paths
 from ..convert.recipe import NOT_FOR_STOCK, Recipe, parse_layer_formats
 from ..loaders.files.stamps import FileStamp
 from ..loaders.options import Options
-from ..loaders.quantize_formats import DEFAULT_MIX, FORMAT_NOTES
+from ..loaders.quantize_formats import DEFAULT_MIX, EXPANDED, FORMAT_NOTES
 from . import calibrate, folders
 from .messages import error_fields, for_panel
 from .widgets import format_advice
@@ -85,22 +85,15 @@ class ConvertRequest:
             "mixed_with": recipe.mixed_with,
         }
 
-    def discarded_runs(self) -> int:
-        """The runs that the file at the destination is tuned to, if this conversion has no calibration. Else 0."""
+    def calibrated_runs(self) -> int:
+        """Those that the file at the destination is tuned to. 0 for a dry run, which replaces nothing."""
         from ..convert.record import calibrated_runs
 
-        if self.widgets.get("calibration", "").strip() or self.widgets.get("dry_run"):
-            return 0
-        return calibrated_runs(self.destination()[0])
+        return 0 if self.widgets.get("dry_run") else calibrated_runs(self.destination()[0])
 
-    def refuse_to_discard_calibration(self) -> None:
-        """`overwrite` is often left on, and a bypassed Calibrate node takes the calibration away unnoticed."""
-        runs = self.discarded_runs()
-        if runs and not self.widgets.get("discard_calibration"):
-            raise FileExistsError(
-                f"{self.destination()[1]} already exists and is tuned to {runs_text(runs)}, while this conversion has "
-                "no calibration. Link or pick one, choose another name, or turn on overwrite and discard_calibration."
-            )
+    @property
+    def may_tune(self) -> bool:
+        return bool(self.widgets.get("calibration", "").strip()) and self.format != EXPANDED
 
 
 def _check_types(widgets: Mapping[str, Any]) -> None:
@@ -146,7 +139,8 @@ def convert_preview(widgets: Mapping[str, Any]) -> dict[str, Any]:
         if "output_name" in widgets:
             path, answer["file"] = request.destination()
             answer["exists"], answer["stamp"] = path.exists(), request.destination_stamp()
-            answer["discarded_runs"] = request.discarded_runs() if "calibration" in widgets else 0
+            is_plain = request.format == EXPANDED or ("calibration" in widgets and not request.may_tune)
+            answer["discarded_runs"] = request.calibrated_runs() if is_plain else 0
         _read_source(request, answer)
         request.loras()
         if calibration := request.calibration():

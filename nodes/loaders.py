@@ -11,7 +11,7 @@ from comfy_api.latest import io
 from ..loaders.options import Options
 from . import folders
 from .runs import Reporter
-from .widgets import CATEGORY, FORMAT_ALIASES, option_inputs, precise_steps_input
+from .widgets import CATEGORY, FORMAT_ALIASES, option_inputs, precise_steps_input, spare_layers_input
 
 NO_FILE = "none"
 MODEL, WAN_MODEL, CHECKPOINT = "QuantLoaderModel", "QuantLoaderWanVideoModel", "QuantLoaderCheckpoint"
@@ -117,7 +117,12 @@ class ModelLoader(Loader):
             search_aliases=["Load Diffusion Model", "UNET loader", "load quantized model", "GGUF", *FORMAT_ALIASES],
             category=CATEGORY,
             description="Loads an FP8, NVFP4, INT8 or GGUF diffusion model, in place of Load Diffusion Model.",
-            inputs=[_file_input("unet_name", "diffusion_models", tooltip), *option_inputs(), precise_steps_input()],
+            inputs=[
+                _file_input("unet_name", "diffusion_models", tooltip),
+                *option_inputs(),
+                precise_steps_input(),
+                spare_layers_input(),
+            ],
             outputs=[io.Model.Output()],
         )
 
@@ -163,6 +168,7 @@ class TextEncoderLoader(Loader):
                 _further_file_input(
                     "ckpt_name", "checkpoints", "For LTX 2, with type ltxv: the checkpoint that goes with your Gemma."
                 ),
+                spare_layers_input(),
             ],
             outputs=[io.Clip.Output()],
         )
@@ -198,7 +204,12 @@ class CheckpointLoader(Loader):
             search_aliases=["Load Checkpoint", "checkpoint loader", *FORMAT_ALIASES],
             category=CATEGORY,
             description="Loads an all-in-one checkpoint in FP8, NVFP4 or INT8, in place of Load Checkpoint.",
-            inputs=[_file_input("ckpt_name", "checkpoints", tooltip), *option_inputs(), precise_steps_input()],
+            inputs=[
+                _file_input("ckpt_name", "checkpoints", tooltip),
+                *option_inputs(),
+                precise_steps_input(),
+                spare_layers_input(),
+            ],
             outputs=[io.Model.Output(), io.Clip.Output(), io.Vae.Output()],
         )
 

@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import reduce
 from typing import TYPE_CHECKING, Any
 
-from ..hosts.comfyui.devices import model_device, text_encoder_device
+from ..hosts.comfyui.execution import model_device, text_encoder_device
 from ..loaders.errors import CheckpointError, shortened
 from ..loaders.options import Options
 from . import folders
@@ -111,4 +111,4 @@ def preview(type: str, inputs: Mapping[str, Any], node: PanelNode | None = None)
             answer = _loader_answer(type, inputs, options, node)
     except (folders.NotListedError, CheckpointError) as error:
         return {"error": error_fields(error)}
-    return answer | {"quantizes": options.quantize != "none", "notes": option_notes(options)}
+    return answer | {"notes": option_notes(options)}

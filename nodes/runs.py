@@ -118,7 +118,7 @@ def last_run(node: PanelNode) -> dict[str, Any] | None:
 def loader_result(node: PanelNode, inputs: Mapping[str, Any]) -> LoaderResult | None:
     """Of the node's last finished run, if its settings and the files are still the same."""
     finished = (each for each in _prompts_with(node) if not each[0].is_running)
-    _, needed, ids = next(finished, (None, {}, []))
+    prompt, needed, ids = next(finished, (None, {}, []))
     ids = [id for id in ids if all(inputs.get(name, was) == was for name, was in settings_of(needed[id]).items())]
     by_part: dict[str, LoaderResult] = {}
     for (id, part), uses in list(_uses.items()):
@@ -132,6 +132,8 @@ def loader_result(node: PanelNode, inputs: Mapping[str, Any]) -> LoaderResult | 
     reports = [result.report for result in by_part.values() if result.report is not None]
     if not reports:
         return None
+    if prompt is not None and prompt.stop is not None and prompt.stop.message.startswith(reports[0].path):
+        return LoaderResult(error={"cause": for_panel(prompt.stop.message), "remedy": ""})  # A fault in the file.
     layers = [layer for report in reports for layer in report.layers]
     return LoaderResult(replace(reports[0], layers=layers), sum((each.loras for each in by_part.values()), Counter()))
 

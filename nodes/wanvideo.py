@@ -10,7 +10,7 @@ from ..loaders.options import OPTION_NAMES, Options
 from . import folders
 from .loaders import WAN_MODEL, Loader, path_to_load
 from .runs import Reporter
-from .widgets import CATEGORY, FORMAT_ALIASES, option_inputs, precise_steps_input
+from .widgets import CATEGORY, FORMAT_ALIASES, option_inputs, precise_steps_input, spare_layers_input
 
 _MODEL = io.Custom("WANVIDEOMODEL")
 _LINKS = {
@@ -71,6 +71,7 @@ class WanVideoModelLoader(Loader):
                 ),
                 *option_inputs(),
                 precise_steps_input(),
+                spare_layers_input(),
             ],
             outputs=[_MODEL.Output(display_name="model")],
         )

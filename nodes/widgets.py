@@ -8,7 +8,7 @@ from typing import Any
 
 from comfy_api.latest import io
 
-from ..hosts.comfyui.devices import model_device
+from ..hosts.comfyui.execution import model_device
 from ..loaders.options import CHOICES, Options
 from ..loaders.quantize_formats import FORMAT_NOTES, W6A8
 
@@ -89,8 +89,20 @@ def option_inputs(**defaults: str) -> list[Any]:
     ]
 
 
+def spare_layers_input() -> Any:
+    return io.Combo.Input(
+        "spare_layers",
+        options=list(CHOICES["spare_layers"]),
+        default=Options().spare_layers,
+        optional=True,
+        advanced=True,
+        tooltip="For a file with layers that the model has no place for. refuse: stop, and name the layer. leave-out: "
+        "run without them, as ComfyUI's own loader does. The result may then be poor.",
+    )
+
+
 def precise_steps_input() -> Any:
-    """For loaders of diffusion models, after all their other widgets."""
+    """For loaders of diffusion models."""
     return io.Float.Input(
         "precise_steps",
         default=Options().precise_steps,

@@ -7,19 +7,19 @@ export const UNQUANTIZED = "unquantized";
 const MOST_WARNINGS = 3;
 
 /** Who wrote the file, unless the node has changed its format. */
-function origin(report, quantizes) {
+function origin(report) {
   const formats = [...new Set(report.groups.map(({ format }) => format))].filter((format) => format !== UNQUANTIZED);
-  if (!quantizes || !formats.length) return report.producer;
+  if (!report.quantized_on_load || !formats.length) return report.producer;
   return `${formats.join(" + ")}, quantized on load`;
 }
 
-function heading({ report, loaded, quantizes }) {
+function heading({ report, loaded }) {
   const stage = loaded
     ? { textContent: `Last run · ${report.device}`, title: "The model as this node's last run used it, LoRAs included." }
     : { textContent: `Preview · ${report.device}`, title: "Read from the file's header. Nothing has been loaded." };
   const title = [`The file: ${report.producer}`, ...report.evidence].join("\n");
   const badge = el(loaded ? "span.stage.loaded" : "span.stage", stage);
-  return el("div.row", {}, el("b.grow", { title }, origin(report, quantizes)), badge);
+  return el("div.row", {}, el("b.grow", { title }, origin(report)), badge);
 }
 
 /** The track stands for the model in BF16, so its empty part is what quantizing saves. */

@@ -13,8 +13,8 @@ from typing import Any
 import torch
 from comfy.patcher_extension import WrappersMP
 
+from .execution import progress_bar
 from .internals import calling_forward
-from .progress import progress_bar
 
 _KEY = "quantloader.calibration"
 

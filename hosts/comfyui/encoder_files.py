@@ -55,7 +55,7 @@ def is_wans_umt5(state: Mapping[str, Any]) -> bool:
 
 def encoder_part(checkpoint: Checkpoint) -> Checkpoint:
     """An LTX checkpoint holds the end of its text encoder. The rest of it is not to be loaded, quantized or counted."""
-    if not holds_ltx_projection([*checkpoint.tensors, *checkpoint.layers, *checkpoint.foreign]):
+    if not holds_ltx_projection([*checkpoint.tensors, *checkpoint.layers, *checkpoint.kitchen_layers]):
         return checkpoint
 
     def needed(specs: Mapping[str, _Value]) -> dict[str, _Value]:
@@ -65,8 +65,10 @@ def encoder_part(checkpoint: Checkpoint) -> Checkpoint:
             if key.startswith(_LTX_CONNECTORS) or not key.startswith(_NOT_LTX_ENCODER)
         }
 
-    layers, foreign, tensors = needed(checkpoint.layers), needed(checkpoint.foreign), needed(checkpoint.tensors)
-    return replace(checkpoint, layers=layers, foreign=foreign, tensors=tensors, low_rank=needed(checkpoint.low_rank))
+    layers, kitchen, tensors = needed(checkpoint.layers), needed(checkpoint.kitchen_layers), needed(checkpoint.tensors)
+    return replace(
+        checkpoint, layers=layers, kitchen_layers=kitchen, tensors=tensors, low_rank=needed(checkpoint.low_rank)
+    )
 
 
 def _umt5_key(key: str) -> str:

@@ -29,7 +29,7 @@ _CONTROLNET_LAYERS = ("zero_convs.", "controlnet_blocks.")
 def _shapes_only(checkpoint: Checkpoint) -> _State:
     shapes = {key: spec.shape for key, spec in checkpoint.tensors.items()}
     shapes |= {f"{name}.weight": layer.scheme.shape for name, layer in checkpoint.layers.items()}
-    shapes |= {f"{name}.weight": layer.shape for name, layer in checkpoint.foreign.items()}
+    shapes |= {f"{name}.weight": layer.shape for name, layer in checkpoint.kitchen_layers.items()}
     return {key: torch.empty(shape, device="meta") for key, shape in shapes.items()}
 
 
@@ -78,7 +78,7 @@ def unknown_model_error(path: str | Path) -> CheckpointError:
 
 def refuse_controlnet(checkpoint: Checkpoint) -> None:
     """ComfyUI would load it, and sample with empty memory for the model's last layer."""
-    if _is_controlnet([*checkpoint.tensors, *checkpoint.layers, *checkpoint.foreign]):
+    if _is_controlnet([*checkpoint.tensors, *checkpoint.layers, *checkpoint.kitchen_layers]):
         remedy = "Pick a diffusion model here. This file goes in controlnet, for Load ControlNet Model."
         raise CheckpointError(checkpoint.path, "It is a ControlNet, not a diffusion model.", remedy)
 

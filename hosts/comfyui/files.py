@@ -22,11 +22,10 @@ from ...loaders.report import Report, describe
 from ...loaders.state_dict import materialize
 from ...ops.packed import PackedWeight, crop_padding
 from . import encoder_files, internals
-from .devices import quantizing_device
+from .execution import progress_bar, quantizing_device
 from .gguf_mapping import map_gguf
 from .lazy_weights import EXPANDED, LazyWeight
 from .operations import marker
-from .progress import progress_bar
 from .pruned_blocks import placeholders
 
 
@@ -77,9 +76,9 @@ def _load_lazily(checkpoint: Checkpoint, options: Options) -> dict[str, torch.Te
     """A state dict in which each quantized layer, with its corrections, is one `LazyWeight`."""
     loaders: dict[str, Callable[[], Any]]
     loaders = {name: partial(_load_packed, checkpoint, name) for name in checkpoint.layers}
-    loaders |= {name: partial(_load_kitchen, spec) for name, spec in checkpoint.foreign.items()}
+    loaders |= {name: partial(_load_kitchen, spec) for name, spec in checkpoint.kitchen_layers.items()}
     weights = _load_each(loaders)
-    state = materialize(replace(checkpoint, layers={}, foreign={}), torch.float32, options, progress_bar())
+    state = materialize(replace(checkpoint, layers={}, kitchen_layers={}), torch.float32, options, progress_bar())
     for name, weight in weights.items():
         low_rank = checkpoint.low_rank[name].load() if name in checkpoint.low_rank else None
         corrections = Corrections(state.pop(f"{name}.{SMOOTHING}", None), low_rank)

@@ -18,7 +18,7 @@ from torch import nn
 from ...loaders.corrections import LOW_RANK_KEYS, SMOOTHING
 from ...loaders.files.config import CONFIG_KEY
 from ...loaders.kitchen_formats import INTEGER_FORMATS
-from ...loaders.report import foreign_format
+from ...loaders.report import kitchen_label
 from ...loaders.save import OWN_FORMAT, declaration_tensor, declare, layer_tensors
 from ...ops.tensor.kitchen import is_exact
 from ...ops.tensor.layout import is_packed, unwrap
@@ -34,7 +34,7 @@ _WEIGHTS_FILE = re.compile(rf"(?:\w+_)?model{_SHARD}(?:\.(?P<variant>[^.]+?))?{_
 
 
 def _integer_tensors(prefix: str, weight: QuantizedTensor) -> dict[str, torch.Tensor]:
-    label = foreign_format(weight)
+    label = kitchen_label(weight)
     if label not in INTEGER_FORMATS:
         raise ValueError(f"{prefix}weight is in the layout {label}, which quantloader cannot write.")
     declaration = {"format": label} | {name: getattr(weight._params, name) for name in INTEGER_FORMATS[label].settings}

@@ -14,8 +14,7 @@ import torch
 
 from ...loaders.errors import printable
 from ..comfyui.calibration import eagerly
-from ..comfyui.execution import running_node, when_finished
-from ..comfyui.progress import progress_bar
+from ..comfyui.execution import progress_bar, running_node, when_finished
 from .internals import sampler
 from .internals.model import UnderFileNames, correct_widths, transformer_of, unpatched_tensors
 from .internals.passes import Pass, surround_passes

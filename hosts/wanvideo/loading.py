@@ -29,9 +29,9 @@ from ...ops.lora.forms import LowRank
 from ...ops.packed import PackedWeight, crop_padding
 from ...ops.tensor.kitchen import make_exact
 from ...ops.tensor.layout import wrap
+from ..comfyui.execution import progress_bar
 from ..comfyui.file_kinds import check_diffusion_model
 from ..comfyui.files import read_file
-from ..comfyui.progress import progress_bar
 from ..model_reports import model_report, remember
 from ..spare_layers import Leftover, check_leftovers
 from .internals import model as internals
@@ -54,7 +54,7 @@ def load_wan_model(path: str, options: Options, **inputs: Any) -> Any:
             checkpoints[extra] = _read_extra(extra, options)
     files = _Files(checkpoints, options, stock.dtype)
 
-    if any(checkpoint.layers or checkpoint.foreign for checkpoint in checkpoints.values()):
+    if any(checkpoint.layers or checkpoint.kitchen_layers for checkpoint in checkpoints.values()):
         patcher = stock.load_without_merging(path, files.shown)
         report = _take_over(patcher, files, stock.resting_device)
     else:
@@ -68,7 +68,7 @@ def load_wan_model(path: str, options: Options, **inputs: Any) -> Any:
 
 def check_wan_model(checkpoint: Checkpoint) -> None:
     """Refuses, from its header, a file that the wrapper cannot build a model from."""
-    keys = [*checkpoint.tensors, *(f"{name}.weight" for name in (*checkpoint.layers, *checkpoint.foreign))]
+    keys = [*checkpoint.tensors, *(f"{name}.weight" for name in (*checkpoint.layers, *checkpoint.kitchen_layers))]
     if internals.is_whole_model(keys):
         prefix = internals.file_prefix(keys)
         if pruned := pruned_blocks(key.removeprefix(prefix) for key in keys):
@@ -115,7 +115,7 @@ class _Files:
             if not key.endswith(f".{SMOOTHING}"):
                 tensors[key] = spec.load().to(self.dtype) if spec.decoded else spec.load()
         shapes = {name: spec.scheme.shape for name, spec in checkpoint.layers.items()}
-        for name, shape in (shapes | {name: spec.shape for name, spec in checkpoint.foreign.items()}).items():
+        for name, shape in (shapes | {name: spec.shape for name, spec in checkpoint.kitchen_layers.items()}).items():
             tensors[f"{name}.weight"] = torch.empty(shape, dtype=self.dtype, device="meta")
         prefix = internals.file_prefix(tensors)
         for key, others in internals.SIZING_WEIGHTS.items():
@@ -144,7 +144,7 @@ class _Files:
         return layer
 
     def _load_weight(self, checkpoint: Checkpoint, name: str, shape: tuple[int, ...]) -> QuantizedTensor:
-        spec = checkpoint.layers.get(name) or checkpoint.foreign[name]
+        spec = checkpoint.layers.get(name) or checkpoint.kitchen_layers[name]
         if not isinstance(spec, LayerSpec):
             weight = spec.load(self.dtype)
             return make_exact(weight) if spec.is_exact(self.options.matmul) else weight

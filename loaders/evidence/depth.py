@@ -77,7 +77,7 @@ def check_depth(checkpoint: Checkpoint) -> None:
     """Warns if a family's published width comes with fewer blocks than any published model has."""
     shapes = {key: spec.shape for key, spec in checkpoint.tensors.items()}
     shapes |= {f"{name}.weight": spec.scheme.shape for name, spec in checkpoint.layers.items()}
-    shapes |= {f"{name}.weight": spec.shape for name, spec in checkpoint.foreign.items()}
+    shapes |= {f"{name}.weight": spec.shape for name, spec in checkpoint.kitchen_layers.items()}
     if any(map(_ADD_ON.search, shapes)):
         return
     stacks: dict[str, dict[int, dict[str, tuple[int, ...]]]] = defaultdict(lambda: defaultdict(dict))

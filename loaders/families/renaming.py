@@ -35,7 +35,7 @@ class Match:
 def specs_of(checkpoint: Checkpoint) -> dict[str, Spec]:
     """Every tensor by its key."""
     weights: dict[str, Spec] = {
-        f"{name}.weight": spec for name, spec in (checkpoint.layers | checkpoint.foreign).items()
+        f"{name}.weight": spec for name, spec in (checkpoint.layers | checkpoint.kitchen_layers).items()
     }
     return weights | checkpoint.tensors
 
@@ -81,13 +81,13 @@ def pieces_of(checkpoint: Checkpoint) -> dict[str, Piece]:
 
 
 def _with_pieces(checkpoint: Checkpoint, pieces: Mapping[str, Piece]) -> Checkpoint:
-    result = replace(checkpoint, layers={}, foreign={}, tensors={}, low_rank={})
+    result = replace(checkpoint, layers={}, kitchen_layers={}, tensors={}, low_rank={})
     for key, piece in pieces.items():
         layer = key.removesuffix(".weight")
         if isinstance(piece.spec, LayerSpec):
             result.layers[layer] = piece.spec
         elif isinstance(piece.spec, KitchenLayerSpec):
-            result.foreign[layer] = piece.spec
+            result.kitchen_layers[layer] = piece.spec
         else:
             result.tensors[key] = piece.spec
         if isinstance(piece.smoothing, TensorSpec):

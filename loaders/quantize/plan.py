@@ -84,14 +84,14 @@ def conversion_to(
 
 def without_layers(checkpoint: Checkpoint, names: Iterable[str]) -> Checkpoint:
     """A copy that lacks these layers' weights, in whatever form, and has tables of its own."""
-    layers, foreign, tensors = dict(checkpoint.layers), dict(checkpoint.foreign), dict(checkpoint.tensors)
+    layers, kitchen, tensors = dict(checkpoint.layers), dict(checkpoint.kitchen_layers), dict(checkpoint.tensors)
     low_rank = dict(checkpoint.low_rank)
     for name in names:
-        for table in (layers, foreign, low_rank):
+        for table in (layers, kitchen, low_rank):
             table.pop(name, None)
         for suffix in ("weight", "pre_quant_scale"):
             tensors.pop(f"{name}.{suffix}", None)
-    return replace(checkpoint, layers=layers, foreign=foreign, tensors=tensors, low_rank=low_rank)
+    return replace(checkpoint, layers=layers, kitchen_layers=kitchen, tensors=tensors, low_rank=low_rank)
 
 
 def with_conversions(checkpoint: Checkpoint, conversions: Mapping[str, AnyConversion]) -> Checkpoint:
@@ -102,7 +102,7 @@ def with_conversions(checkpoint: Checkpoint, conversions: Mapping[str, AnyConver
         if isinstance(spec, LayerSpec):
             planned.layers[name] = spec
         else:
-            planned.foreign[name] = spec
+            planned.kitchen_layers[name] = spec
         planned.tensors |= {f"{name}.{suffix}": tensor for suffix, tensor in conversion.tensors().items()}
     warnings = list(checkpoint.warnings)
     if again := [name for name, each in conversions.items() if each.source.is_quantized and not each.repacks]:
@@ -138,6 +138,5 @@ def quantized(checkpoint: Checkpoint, format: str, *, device: torch.device | Non
     planned = with_conversions(checkpoint, conversions)
     if not targets:
         planned.warnings.append(Notice("None of its layers is one that can safely be quantized."))
-    return replace(
-        planned, evidence=[*checkpoint.evidence, f"{len(targets)} of its layers become {format} as they load."]
-    )
+    evidence = [*checkpoint.evidence, f"{len(targets)} of its layers become {format} as they load."]
+    return replace(planned, evidence=evidence, quantized_on_load=not all(each.repacks for each in conversions.values()))

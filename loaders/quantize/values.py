@@ -162,7 +162,7 @@ def layer_values(checkpoint: Checkpoint, patches: Mapping[str, RowPatch]) -> dic
         if key.endswith(".weight") and spec.dtype.is_floating_point
     }
     sources = {}
-    for name, spec in sorted((specs | checkpoint.layers | checkpoint.foreign).items()):
+    for name, spec in sorted((specs | checkpoint.layers | checkpoint.kitchen_layers).items()):
         shape = spec.scheme.shape if isinstance(spec, LayerSpec) else spec.shape
         if len(shape) == 2 and all(shape):
             smoothing = checkpoint.tensors.get(f"{name}.pre_quant_scale")

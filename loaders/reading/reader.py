@@ -160,7 +160,7 @@ def _fill(checkpoint: Checkpoint, source: StoredFile, layers: dict[str, StoredLa
             if term := take_low_rank(layers[name], spec):
                 checkpoint.low_rank[name] = term
         elif isinstance(spec, KitchenLayerSpec):
-            checkpoint.foreign[name] = spec
+            checkpoint.kitchen_layers[name] = spec
             quantized[name] = spec.shape, 0
         else:
             checkpoint.tensors[f"{name}.weight"] = spec
@@ -199,7 +199,7 @@ def _read(source: StoredFile, whole: bool, load_warnings: list[Notice]) -> Check
         _model_metadata(files.metadata),
         ", ".join(name for name, _ in source.producers.most_common()) or "unquantized",
         layers={},
-        foreign={},
+        kitchen_layers={},
         tensors={},
         evidence=source.evidence,
         warnings=source.warnings,

@@ -281,15 +281,15 @@ def test_a_bank_of_experts_goes_to_the_host(tmp_path, writer):
     bank = {key: torch.stack([expert[key] for expert in experts]) for key in experts[0] if key != "comfy_quant"}
     format = json.loads(bytes(experts[0]["comfy_quant"].tolist()))["format"]
     layer = read_checkpoint(saved(tmp_path, a=bank | {"comfy_quant": comfy_quant(format=format, num_experts=3)}))
-    assert layer.foreign["a"].shape == (3, 32, 64) and set(layer.foreign["a"].stored()) == set(bank)
-    assert relative_error(layer.foreign["a"].load(torch.float32), torch.stack(values)) < 1e-6
+    assert layer.kitchen_layers["a"].shape == (3, 32, 64) and set(layer.kitchen_layers["a"].stored()) == set(bank)
+    assert relative_error(layer.kitchen_layers["a"].load(torch.float32), torch.stack(values)) < 1e-6
 
 
 def test_a_format_that_only_the_host_knows_goes_to_it_untouched(tmp_path):
     stored = {"weight": torch.ones(4, 2, dtype=torch.uint8), "weight_scale": randn(3), "wscales": randn(2)}
     path = saved(tmp_path, a=stored | {"bias": randn(4), "comfy_quant": comfy_quant(format="int3", extra=1)})
     checkpoint = read_checkpoint(path, host_formats=("int3", "nvfp4"))
-    layer = checkpoint.foreign["a"]
+    layer = checkpoint.kitchen_layers["a"]
     assert layer.declaration == {"format": "int3", "extra": 1} and list(checkpoint.tensors) == ["a.bias"]
     assert all(torch.equal(layer.stored()[key], tensor) for key, tensor in stored.items())
 

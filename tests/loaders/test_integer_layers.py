@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 
 import quantloader
-from quantloader.loaders.report import foreign_format, held_bytes
+from quantloader.loaders.report import held_bytes, kitchen_label
 from support.reading import randn, saved
 from support.reference import comfy_quant, relative_error
 
@@ -40,7 +40,7 @@ def test_the_report_has_the_real_shape_and_size(written):
         [layer] = report.layers
         assert (layer.format, layer.shape, layer.nbytes, layer.route) == (format, (64, 256), nbytes, "host")
         assert (report.loaded_bytes, report.bf16_bytes, report.warnings) == (nbytes, 2 * 64 * 256, [])
-    assert (foreign_format(model.a.weight), held_bytes(model.a.weight)) == (format, nbytes)
+    assert (kitchen_label(model.a.weight), held_bytes(model.a.weight)) == (format, nbytes)
 
 
 def test_by_default_a_layer_runs_kitchens_own_kernel(written):

@@ -60,7 +60,7 @@ def test_fused_layers_split_without_a_second_rounding(tmp_path, kind):
 
     model.save_pretrained(tmp_path / "saved")  # And joined again, from diffusers' names.
     joined = open_checkpoint(tmp_path / "saved", Options(), rename=True)
-    assert bool(joined.warnings) == (kind == "awq") == (len(joined.layers | joined.foreign) < len(fused))
+    assert bool(joined.warnings) == (kind == "awq") == (len(joined.layers | joined.kitchen_layers) < len(fused))
     pieces = pieces_of(joined)
     assert all(
         relative_error(pieces[f"{name}.weight"].load_floats(), values[f"{name}.weight"]) < 1e-5 for name in fused

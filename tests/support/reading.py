@@ -21,7 +21,9 @@ def saved(folder, metadata=None, /, **layers):
 def values_of(checkpoint):
     """Every tensor, with packed weights decoded."""
     values = {f"{name}.weight": decode(spec.load(), torch.float32) for name, spec in checkpoint.layers.items()}
-    values |= {f"{name}.weight": spec.load(torch.float32).dequantize() for name, spec in checkpoint.foreign.items()}
+    values |= {
+        f"{name}.weight": spec.load(torch.float32).dequantize() for name, spec in checkpoint.kitchen_layers.items()
+    }
     return values | {key: spec.load() for key, spec in checkpoint.tensors.items()}
 
 

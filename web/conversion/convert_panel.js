@@ -116,7 +116,7 @@ class ConvertPanel extends RunPanel {
     return [
       ...[note, advice].filter(Boolean).map((text) => line(text, "div.dim")),
       file && line(exists ? `${file} is already in the output folder.` : `Will write ${file}`),
-      runs > 0 && line(`It is tuned to ${counted(runs, "run")}, and this conversion has no calibration.`, "div.slow"),
+      runs > 0 && line(`It is tuned to ${counted(runs, "run")}, and this conversion has no calibration that tunes it.`, "div.slow"),
       ...patterns.map((text) => line(text)),
     ];
   }

@@ -150,7 +150,7 @@ def test_a_bypassed_calibrate_node_shows_no_calibration_and_replacing_its_file_i
     editor.queue()
     expect(converting.locator(".ql-lora")).to_contain_text("1 run")
     editor.toggle_bypass(calibrate)
-    expect(converting).to_contain_text("It is tuned to 1 run, and this conversion has no calibration.")
+    expect(converting).to_contain_text("It is tuned to 1 run, and this conversion has no calibration")
     assert converting.locator(".ql-lora").count() == 0
 
     editor.fail("is tuned to 1 run")
@@ -162,6 +162,16 @@ def test_a_bypassed_calibrate_node_shows_no_calibration_and_replacing_its_file_i
     click(editor, "Replace it without a calibration")
     expect(converting).to_contain_text("Wrote")
     assert runs_in_model(editor, name) == 0 and "Tuned" not in converting.inner_text()
+
+
+@pytest.mark.parametrize("format", ["bf16", "same"])
+def test_so_is_replacing_it_in_a_format_that_the_calibration_cannot_tune(editor, name, format):
+    _, _, convert = add_calibrated_conversion(editor, name, wait_for_runs=1, overwrite=True)
+    editor.queue()
+    editor.set(convert, "format", format)
+    editor.fail("is tuned to 1 run")
+    expect(editor.panel.last).to_contain_text("Replace it with a file that has no calibration?")
+    assert runs_in_model(editor, name) == 1
 
 
 @pytest.mark.parametrize("format", ["bf16", "nvfp4"])

@@ -130,6 +130,18 @@ def test_the_heading_names_the_format_that_ran_and_a_size_over_bf16_is_explained
             assert legend(editor)[format] == 20
 
 
+def test_a_file_that_quantize_leaves_as_it_is_keeps_its_producer_and_one_that_stops_the_run_turns_red(editor):
+    state = reference.quantize_state(models.wan(), [reference.comfy_nvfp4])[0]
+    del state["head.head.bias"]
+    file = editor.server.add_model("web-no-bias.safetensors", state)
+    editor.refresh_lists()
+    editor.add_sampler(editor.add("QuantLoaderModel", unet_name=file, quantize="nvfp4"))
+    expect(editor.panel.locator("b").first).to_have_text("ComfyUI")
+    editor.fail("has no bias")
+    expect(editor.panel.locator(".ql-error")).to_contain_text("web-no-bias.safetensors, layer head.head")
+    assert "Last run" not in editor.panel.inner_text()
+
+
 def test_a_loader_in_a_subgraph_shows_its_last_run(editor):
     loader = editor.add("QuantLoaderModel", unet_name=MIXED)
     editor.add_sampler(loader)
@@ -225,7 +237,7 @@ def test_the_panel_adds_nothing_to_the_workflow_and_comes_back_with_it(editor):
     )
     saved = editor.saved()
     assert saved["nodes"] == before["nodes"]
-    assert saved["nodes"][0]["widgets_values"] == [MIXED, "auto", "auto", "side-branch", "auto", "none", 0.2]
+    assert saved["nodes"][0]["widgets_values"] == [MIXED, "auto", "auto", "side-branch", "auto", "none", 0.2, "refuse"]
     assert list(editor.prompt()[loader]["inputs"]) == [
         "unet_name",
         "matmul",
@@ -234,6 +246,7 @@ def test_the_panel_adds_nothing_to_the_workflow_and_comes_back_with_it(editor):
         "dialect",
         "quantize",
         "precise_steps",
+        "spare_layers",
     ]
 
     name = f"panel-{'vue' if editor.vue else 'classic'}"

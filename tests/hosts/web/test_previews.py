@@ -106,7 +106,7 @@ def test_an_unknown_language_model_is_amber_and_hunyuans_bert_is_not(put):
 def test_no_encoder_that_comfyui_loads_is_refused_or_doubted(name):
     """At their published sizes, so only as headers."""
     states = narrow_encoders.named(ENCODERS[name], narrow_encoders.empty_files(ENCODERS[name]))
-    headers = [SimpleNamespace(path=name, tensors=state, layers={}, foreign={}) for state in states]
+    headers = [SimpleNamespace(path=name, tensors=state, layers={}, kitchen_layers={}) for state in states]
     assert check_text_encoders(headers) == []
 
 
