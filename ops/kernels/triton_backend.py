@@ -153,7 +153,8 @@ def rescale(
 def _change_arguments(change: SideBranch | None) -> dict[str, Any]:
     if change is None:
         return {"down": None, "up": None, "gains": None, "rank": 0}
-    return {name: aligned(tensor) for name, tensor in change._asdict().items()} | {"rank": len(change.up)}
+    down, up, gains = map(aligned, (change.down, change.up, change.gains))
+    return {"down": down, "up": up, "gains": gains, "rank": len(up)}
 
 
 def to_int8(call: Call[PackedWeight], balance: torch.Tensor | None) -> Int8Weight:

@@ -191,7 +191,7 @@ def test_a_model_whose_scales_stock_would_drop_is_flagged(tmp_path, out):
     with pytest.raises(quantloader.CheckpointError, match="CLIP text encoder"):
         convert(clip, out, "fp8-tensor", for_stock=True)
     result = convert(clip, out, "fp8-tensor")
-    assert result.stock_reads != "yes" and "drops without an error" in str(result)
+    assert result.stock_reads != "yes" and "stop with an error" in str(result)
 
 
 def test_smoothing_that_stock_would_ignore_is_folded_into_the_weight(tmp_path, out):

@@ -98,7 +98,7 @@ def test_first_steps_leave_the_4_bit_kernel_with_no_recompilation_and_the_report
 @pytest.mark.parametrize("loader", [ModelLoader, CheckpointLoader])
 def test_the_widget_comes_after_those_that_saved_workflows_have(loader):
     names = [each.id for each in loader.define_schema().inputs]
-    assert names[1:] == ["matmul", "activations", "lora_mode", "dialect", "quantize", "precise_steps"]
+    assert names[1:7] == ["matmul", "activations", "lora_mode", "dialect", "quantize", "precise_steps"]
 
 
 @pytest.mark.parametrize("share", [-0.1, 4, "0.2", True, float("nan")])

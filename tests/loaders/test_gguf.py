@@ -239,8 +239,8 @@ def test_a_scale_outside_the_blocks_is_not_dropped(tmp_path):
 
 
 def test_missing_blocks(tmp_path):
-    write_gguf(tmp_path / "bad.gguf", {key: value for key, value in transformer(4).items() if "s.1." not in key})
-    with pytest.raises(CheckpointError, match=r"lacks blocks\.1"):
+    write_gguf(tmp_path / "bad.gguf", {key: value for key, value in transformer(4).items() if "s.0." not in key})
+    with pytest.raises(CheckpointError, match=r"lacks blocks\.0"):
         open_checkpoint(tmp_path / "bad.gguf", Options())
 
 

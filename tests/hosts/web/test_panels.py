@@ -9,7 +9,7 @@ import torch
 
 from quantloader import inspect
 from quantloader.convert import convert
-from support import models
+from support import models, reference
 from support.browser import MARKUP, expect, served_text
 
 MIXED, FLOAT = "web-mixed.safetensors", "web-float.safetensors"
@@ -196,8 +196,8 @@ def test_loaders_saved_by_the_first_release_open_and_run(editor):
             saved.pop("widgets_values_named", None)
     editor.load(workflow)
     prompt = editor.prompt()
-    assert list(prompt[model]["inputs"].values()) == [*released[model], 0.2]
-    assert list(prompt[encoder]["inputs"].values()) == [*released[encoder], "none", "none", "none"]
+    assert list(prompt[model]["inputs"].values()) == [*released[model], 0.2, "refuse"]
+    assert list(prompt[encoder]["inputs"].values()) == [*released[encoder], "none", "none", "none", "refuse"]
     assert editor.queue()
 
 
