@@ -11,6 +11,7 @@ from support import models, native, newer_host
 from support.architectures import narrow
 from support.conversion import decibels, saved
 from support.integer_layers import HOST_WRITERS
+from support.probe_nodes import ProbeInputs
 
 pytestmark = pytest.mark.usefixtures("like_a_prompt")
 
@@ -98,3 +99,11 @@ def test_a_repeat_is_known_however_comfyui_batches_it(tmp_path, monkeypatch):
     monkeypatch.setattr(model.model, "memory_required", lambda shape, **_: 1e15 * (shape[0] - 1))
     assert runs_after() == 1 and set(batches) == {1, 2}
     assert runs_after(seed=5) == 2
+    make = ProbeInputs.make
+
+    def another_prompt(*inputs):
+        ((context, extras),), latent = make(*inputs)
+        return [[context.flip(1), extras]], latent
+
+    monkeypatch.setattr(ProbeInputs, "make", another_prompt)
+    assert runs_after(seed=5) == 3

@@ -171,7 +171,8 @@ def test_layers_keep_nothing_that_they_allocate_during_a_call(tmp_path):
 @pytest.mark.parametrize("writer", WRITERS)
 def test_a_weight_that_is_multiplied_by_hand_is_whole(tmp_path, monkeypatch, little_vram, writer, memory):
     ours, twin, state = pair(tmp_path, writer, matmul="exact")
-    loras = [{}, lora_file("LoKr with DoRA", state, ["blocks.0.self_attn.o"]), {}]
+    patched = (lora_file(kind, state, ["blocks.0.self_attn.o"]) for kind in ("LoKr with DoRA", "DoRA by columns"))
+    loras = [{}, *patched, {}]
     expected = [sample(with_lora(twin, lora)) for lora in loras]
     if memory == "dynamic":
         dynamic_vram.install(monkeypatch)

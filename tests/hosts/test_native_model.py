@@ -116,6 +116,7 @@ def test_a_file_that_was_written_over_stops_the_run_and_makes_the_node_load_agai
     assert ModelLoader.fingerprint_inputs(**inputs) == before
     os.utime(path, (1, 1))
     assert ModelLoader.fingerprint_inputs(**inputs) != before
+    ours.model.diffusion_model.register_forward_pre_hook(lambda *_: pytest.fail("It read the changed file."))
     with pytest.raises(CheckpointError, match="written over"):
         sample(ours)
 

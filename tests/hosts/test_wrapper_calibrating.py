@@ -77,14 +77,17 @@ def test_a_compiled_model_is_seen_whole(wrapper_server, pair, blocks_only):
     assert set(calibration) == LINEAR and calibration["blocks.1.ffn.2"].tokens == 32 * 2
 
 
-def test_runs_add_up_and_a_cancelled_one_does_not_count(wrapper_server, pair):
+def test_new_seeds_and_prompts_add_up_and_a_cancelled_or_repeated_run_does_not_count(wrapper_server, pair):
     graph = short_graph(our_loader(pair[0]), node("ProbeWanCancel", block=0), calibrate("runs", rank_layers=False))
     with pytest.raises(PromptFailed, match="interrupted"):
         wrapper_server.sample(graph)
-    for runs in (1, 2):
-        graph["sampler"]["inputs"]["seed"] = runs
+    for seed, runs in ((1, 1), (2, 2), (1, 2)):
+        graph["sampler"]["inputs"]["seed"] = seed
         wrapper_server.sample(graph)
         assert recorded(wrapper_server, "runs").runs == runs
+    graph["text"] = value({"prompt_embeds": [randn(9, 64)], "negative_prompt_embeds": None})
+    wrapper_server.sample(graph)
+    assert recorded(wrapper_server, "runs").runs == 3
 
 
 def test_one_workflow_calibrates_animate_and_converts_it(wrapper_server):

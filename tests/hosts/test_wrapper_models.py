@@ -271,6 +271,12 @@ def test_refusals_give_the_reason(wrapper_server):
         wrapper_server.sample(short_graph(our_loader(quantized), blocks=3))
 
 
+def test_a_file_that_is_written_over_during_the_run_stops_it(wrapper_server):
+    name = wrapper_server.add_model("touched.safetensors", quantize_state(wan_variants.t2v(1))[0])
+    with pytest.raises(PromptFailed, match="written over"):
+        wrapper_server.sample(short_graph(our_loader(name), node("ProbeWanTouchFile"), blocks=1, steps=1))
+
+
 def test_what_finds_no_place_in_the_model_fails_the_load_or_is_named(wrapper_server):
     state, square = wan_variants.t2v(1), torch.eye(192)
 

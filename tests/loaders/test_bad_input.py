@@ -214,6 +214,8 @@ def test_an_embedding_that_lost_its_scale_is_refused_and_a_large_one_reported(tm
 def test_a_model_that_lost_all_its_scales_is_refused_and_a_lone_layer_reported(tmp_path):
     layers = {f"l{seed}": {"weight": reference.comfy_fp8(randn(64, 64, seed=seed))[0]["weight"]} for seed in range(5)}
     refusal(saved(tmp_path, **layers), "lost all its scales")
+    halved = {name: {"weight": (each["weight"].float() / 2).to(torch.float8_e4m3fn)} for name, each in layers.items()}
+    refusal(saved(tmp_path, **halved), "lost all its scales")  # As under scales that are powers of two.
     path = saved(tmp_path, a={"weight": reference.comfy_fp8(randn(64, 64))[0]["weight"]})
     assert "scales were lost" in read_checkpoint(path).warnings[0].remedy
 

@@ -4,6 +4,7 @@ import contextlib
 import gc
 import hashlib
 import json
+import os
 import sys
 from collections import Counter
 from functools import cache
@@ -143,6 +144,15 @@ class ProbeWanCancel(OnModel):
         return (model,)
 
 
+class ProbeWanTouchFile(OnModel):
+    """Changes the model's file while the model runs."""
+
+    def arrange(self, model):
+        path = model.model["base_path"]
+        model.model.diffusion_model.head.register_forward_pre_hook(lambda *_: os.utime(path, (1, 1)))
+        return (model,)
+
+
 class ProbeWanReload(OnModel):
     """Between steps, does what the MultiTalk and Animate loops do between windows: offload, then load again."""
 
@@ -229,6 +239,7 @@ NODE_CLASS_MAPPINGS = {
         ProbeWanRealSwap,
         ProbeWanCancel,
         ProbeWanReload,
+        ProbeWanTouchFile,
         ProbeWanByHand,
         ProbeWanState,
     )
