@@ -123,8 +123,9 @@ class Watched(PackedLayer):
         if not torch.compiler.is_compiling():
             return weight if self.weight_use is None else _StandIn.of(self, weight)
         # A stand-in cannot be traced. The compiler drops these floats if only their shape or dtype is used.
-        is_whole = not self.is_more_than_its_weight or internals.is_streamed(self)
-        return weight if is_whole else self.whole_weight(weight, weight.dtype)
+        if self.is_more_than_its_weight and not internals.is_streamed(self):  # Dynamic VRAM needs the codes.
+            return self.whole_weight(weight, weight.dtype)
+        return weight
 
     def register_parameter(self, name: str, param: Any) -> None:
         """Offloading code may assign the stand-in that it has moved."""

@@ -85,9 +85,8 @@ def in_slices(
     if len(x) * width <= most_values:
         return multiply(x)
     y = x.new_empty((len(x), outputs))
-    step = roundup(
-        max(1, min(most_values, MOST_ELEMENTS // 8) // width), 128
-    )  # Each product is held beside the result.
+    slice_values = min(most_values, MOST_ELEMENTS // 8)  # Each product is held beside the result.
+    step = roundup(max(1, slice_values // width), 128)
     for start in range(0, len(x), step):
         y[start : start + step] = multiply(x[start : start + step])
     return y
