@@ -149,7 +149,7 @@ class SideBranchPatcher(_Host):
         left_kernel: Counter[str] = Counter()
         for key, layer in quantized_modules(self.model).items():
             had_left, patches = layer.left_kernel, self._patches_of(key, layer)
-            layer.loaded_in, layer.activation_dtype = weakref.ref(self.model), self._compute_dtype(layer)
+            layer.activation_dtype = self._compute_dtype(layer)
             attach(layer, key, patches, tuple(layer.weight.shape), self.load_device, layer.activation_dtype)
             layer.guard_weight()
             is_merged = key in self.patches and not self._is_diverted(key, layer)
@@ -349,6 +349,8 @@ def _sample(executor: Any, *args: Any, **kwargs: Any) -> Any:
 def adopt(patcher: Any, stamps: Sequence[FileStamp] = ()) -> None:
     internals.check_patcher(patcher)
     ModelState.of(patcher.model).stamps = tuple(stamps)
+    for layer in quantized_modules(patcher.model).values():
+        layer.loaded_in = weakref.ref(patcher.model)
     patcher.size = 0  # It may have been measured before the weights arrived.
     with state_dicts_for(FOR_SIZING, quantized_modules(patcher.model).values()):
         patcher.model_size()  # It keeps the result.

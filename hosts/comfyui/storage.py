@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -11,11 +10,13 @@ from typing import Any
 import torch
 from comfy_kitchen.tensor import QuantizedTensor
 
+from ...loaders.checkpoint import Notice
 from ...loaders.corrections import LOW_RANK_KEYS, Corrections
 from ...loaders.options import Options
 from ...loaders.save import declaration_tensor, layer_tensors
 from ...ops.lora.forms import LowRank
 from ...ops.tensor.layout import as_parameter, is_packed, unwrap
+from .. import model_reports
 from . import internals
 from .stand_ins import Watched, is_whole_weight
 
@@ -24,6 +25,11 @@ LOADED_BY_US = "quantloader"
 
 # What a module's `state_dict` is asked for.
 FOR_SAVING, FOR_SIZING, FOR_COPYING = "saving", "sizing", "copying"
+
+_MERGED_BY_OTHERS = Notice(
+    "Another node had ComfyUI merge the LoRAs into the quantized weights, where rounding buries much of them in noise.",
+    "Remove nodes that rebuild the model or bake patches into it.",
+)
 
 
 def parameter(tensor: torch.Tensor) -> torch.Tensor:
@@ -81,8 +87,8 @@ class QuantizedModule(Watched):
     built_shape: tuple[int, int]  # A control LoRA can widen the weight.
     declaration: dict[str, Any]  # The `comfy_quant` of a weight in kitchen's layouts.
     kept_exact_because = ""  # Why we keep such a weight off its kernel, if we do.
-    loaded_in: weakref.ref[torch.nn.Module] | None = None  # The model, once our patcher has loaded it.
-    activation_dtype: torch.dtype | None = None  # The model's, as of that load.
+    loaded_in: weakref.ref[torch.nn.Module] | None = None  # The model, once our patcher has adopted it.
+    activation_dtype: torch.dtype | None = None  # The model's, as of its last load.
     merged_patches: Any = None  # The `patches_uuid` of that load, if it had ComfyUI merge patches into this weight.
     state_dict_use = FOR_SAVING
     _has_whole_weight = False
@@ -176,6 +182,8 @@ class QuantizedModule(Watched):
             new = moved  # Dynamic VRAM moves small layers by converting and setting them, with no patch between.
         else:
             new = self.requantize(weight, moved)
+            if self.options.lora_mode != "merge" and self.loaded_in is not None and (model := self.loaded_in()):
+                model_reports.warn(model, _MERGED_BY_OTHERS, once=True)
         if return_weight:
             return new
         if new is moved:
@@ -217,7 +225,6 @@ def _drop_patches_if_taken_over(model: Any) -> None:
     """A patcher that another pack built knows nothing of side branches, and applies its own patches."""
     if model is None or internals.loaded_patches(model) == LOADED_BY_US:
         return
-    logging.warning("quantloader: Another pack's patcher has taken over the model. It will merge any LoRAs, with loss.")
     for module in quantized_modules(model).values():
         module.drop_patches()
         module.lora_note, module.left_kernel = "", False

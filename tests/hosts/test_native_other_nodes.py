@@ -13,6 +13,8 @@ from comfy.model_patcher import ModelPatcher
 from comfy_extras.nodes_lora_extract import LORAType, calc_lora_model
 from comfy_extras.nodes_model_merging import ModelMergeSimple, ModelSubtract
 
+from quantloader.hosts.model_reports import latest_report
+from quantloader.loaders.options import Options
 from support import dynamic_vram, models, reference
 from support.native import STEPS, effect_error, load, load_pair, sample, with_lora
 from support.reference import MIXED, block_layers, relative_error
@@ -124,6 +126,15 @@ def test_a_patcher_that_another_pack_built_gets_no_lora_of_ours(pair):
     theirs = ModelPatcher(ours.model, ours.load_device, ours.offload_device)
     assert relative_error(sample(theirs), sample(twin)) < 1e-5
     assert torch.equal(sample(patched), expected)
+
+
+def test_the_report_says_when_such_a_patcher_merges_its_own_loras(tmp_path):
+    ours, _, state = load_pair(tmp_path, writers=[reference.comfy_fp8])
+    report = latest_report(str(tmp_path / "quantized.safetensors"), Options())
+    sample(with_lora(ours, models.lora(state)))
+    assert not report.warnings
+    sample(with_lora(ModelPatcher(ours.model, ours.load_device, ours.offload_device), models.lora(state)))
+    assert ["merge the LoRAs into the quantized weights" in each.message for each in report.warnings] == [True]
 
 
 @pytest.mark.parametrize("budget", [1e9, 0.1])
