@@ -36,9 +36,14 @@ NAMED_MODELS = [
     *(f"{name}, {names}" for names in ("own names", "prefixed") for name in narrow.MODELS),
     *(f"{name}, diffusers" for name in DIFFUSERS_TABLES),
 ]
-# In CI, each architecture comes once under its own names, and every other set of names in an integer format.
+SLOW = ("anima", "wan_humo", "wan_animate", "ltx2.3")
+# In CI, each other architecture comes once under its own names, and every other set of names in an integer format.
 IN_CI = [
-    *((f"{name}, own names", FORMATS[index % len(FORMATS)]) for index, name in enumerate(narrow.MODELS)),
+    *(
+        (f"{name}, own names", FORMATS[index % len(FORMATS)])
+        for index, name in enumerate(narrow.MODELS)
+        if name not in SLOW
+    ),
     *((f"{name}, diffusers", "int8-convrot") for name in DIFFUSERS_TABLES),
     ("z_image, diffusers", "w4a4"),
     ("flux, diffusers", "nvfp4"),

@@ -65,6 +65,7 @@ def test_the_stock_compile_node(pair, kernel_calls, backend):
     assert counters["stats"]["unique_graphs"] > 0 and not counters["graph_break"]
 
 
+@pytest.mark.release
 def test_a_compiled_model_follows_changes_of_lora(pair):
     ours, twin, state = pair
     (compiled,) = TorchCompileModel.execute(ours, "eager").result

@@ -16,6 +16,7 @@ from support import dynamic_vram, models
 from support.architectures import narrow
 from support.native import STEPS, load, sample, with_lora
 from support.reference import quantize_state, relative_error
+from support.wrapper import sweep
 
 pytestmark = pytest.mark.usefixtures("like_a_prompt")
 
@@ -60,7 +61,7 @@ def pruned_and_zeroed(state, *blocks):
     return pruned, {key: value if key in pruned else torch.zeros_like(value) for key, value in state.items()}
 
 
-@pytest.mark.parametrize("name", STACKS)
+@pytest.mark.parametrize("name", sweep(STACKS, "flux", "qwen_image", "z_image"))
 def test_each_kind_of_block_hands_its_input_on(tmp_path, monkeypatch, name):
     monkeypatch.setitem(narrow.MODELS, name, three_deep(name))
     with narrow.narrowed(name):

@@ -121,6 +121,7 @@ def test_three_prompts_give_one_model_and_the_calibration_grows_until_it_is_rese
     assert runs_in_model(editor, f"{name}-early") == 1
 
 
+@pytest.mark.release
 def test_convert_follows_its_calibrate_node_and_recovers_from_a_refused_button(editor, name):
     calibrate, sampler, convert = add_calibrated_conversion(editor, name)
     editor.queue()
@@ -256,6 +257,7 @@ def test_mixed_with_is_ignored_by_other_formats(editor, name):
     expect(editor.panel).to_contain_text("nvfp4: 12 layers")
 
 
+@pytest.mark.release
 def test_a_calibration_is_picked_from_a_list_in_another_workflow(editor, name):
     add_calibration(editor, name)
     editor.queue()
@@ -324,6 +326,7 @@ def test_convert_shows_its_present_state_even_after_a_reload(editor, name, reloa
     expect(editor.panel).to_contain_text("is no longer there")
 
 
+@pytest.mark.release
 def test_a_copy_of_a_workflow_has_no_result_of_its_own_and_leaves_the_originals(editor, name):
     add_convert(editor, add_model(editor, name))
     editor.notice_changes()
@@ -337,6 +340,7 @@ def test_a_copy_of_a_workflow_has_no_result_of_its_own_and_leaves_the_originals(
     expect(editor.panel).to_contain_text("Wrote")
 
 
+@pytest.mark.release
 def test_a_cancelled_conversion_leaves_no_progress_behind(editor, name):
     # Calibrated rounding of wide layers is slow, which leaves time to cancel.
     layer = LayerStatistics(torch.ones(4096), 1.0, 0.0, torch.full((1, 4096), 0.5).half(), 1)
@@ -431,6 +435,7 @@ SLOW_TO_READ_REPLIES = """() => {
 }"""
 
 
+@pytest.mark.release
 def test_a_workflow_that_comfyui_refuses_to_queue_leaves_no_old_result(editor):
     compare, frames = editor.add("QuantLoaderCompare"), add_frames(editor, 0x101010)
     editor.connect(add_frames(editor, 0), 0, compare, "reference")

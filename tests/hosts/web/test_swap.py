@@ -332,6 +332,7 @@ def test_every_fp8_and_fp4_loader_of_comfyuis_templates_is_replaced_and_nothing_
     assert faults == {}
 
 
+@pytest.mark.release
 def test_the_wan_image_to_video_template_has_no_new_overlap_in_its_subgraph(editor):
     editor.load(templates()["video_wan2_2_14B_i2v"])
     editor.js(
