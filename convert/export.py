@@ -106,11 +106,8 @@ class Output:
     def formats(self) -> dict[str, str]:
         """Of each quantized layer."""
         formats = {name: layer.scheme.variant for name, layer in self.checkpoint.layers.items()}
-        return dict(
-            sorted(
-                (formats | {name: format_name(each) for name, each in self.checkpoint.kitchen_layers.items()}).items()
-            )
-        )
+        formats |= {name: format_name(each) for name, each in self.checkpoint.kitchen_layers.items()}
+        return dict(sorted(formats.items()))
 
     def keys(self) -> set[str]:
         """Without those of scales and markers."""

@@ -34,6 +34,10 @@ class Corrections:
             return cls(smoothing)
         return cls(smoothing, LowRank(tensors[UP], smooth(tensors[DOWN], smoothing)))
 
+    @property
+    def is_empty(self) -> bool:
+        return self.smoothing is None and self.low_rank is None
+
     def stored(self) -> dict[str, torch.Tensor]:
         tensors = {} if self.smoothing is None else {SMOOTHING: self.smoothing}
         if self.low_rank is None:

@@ -33,7 +33,7 @@ def format_advice() -> str:
     from ..ops.devices import identify, indexed
 
     gpu = identify(indexed(model_device()))
-    has_fast_int8 = gpu.capability[0] in (8, 12) and gpu.kitchen_cuda  # As for the table's `int8` kernel.
+    has_fast_int8 = gpu.prefers_int8 and gpu.kitchen_cuda
     if not (has_fast_int8 or gpu.family):
         return f"On {gpu.name}, quantizing mainly saves memory: pick fp8-tensor, or nvfp4 if memory is short."
     closest = "int8-convrot" if has_fast_int8 else "fp8-tensor"

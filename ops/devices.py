@@ -45,6 +45,11 @@ class DeviceInfo:
         return self.kind == "amd" or self.capability >= (8, 0)
 
     @property
+    def prefers_int8(self) -> bool:
+        """Ampere, Ada and the RTX 50 multiply INT8 faster than FP8. An H100 or a B200 does not."""
+        return self.capability[0] in (8, 12)
+
+    @property
     def family(self) -> str:
         """Which FP8 tensor cores it has, if any. AMD's gfx942 has them for another encoding than the files'."""
         if self.kind == "amd":

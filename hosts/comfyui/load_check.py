@@ -35,9 +35,8 @@ def unloaded_weights(model: torch.nn.Module) -> list[str]:
 
 def partial_model_error(path: str, missing: list[str], advice: str = "") -> CheckpointError:
     cause = f"It is only a part of a model. Weights that were not found: {list_briefly(missing)}."
-    return CheckpointError(
-        path, cause, f"Check that you have all its parts in one folder, under their own names{advice}."
-    )
+    remedy = f"Check that you have all its parts in one folder, under their own names{advice}."
+    return CheckpointError(path, cause, remedy)
 
 
 def refuse_call(path: str, key: str, *_: object) -> None:
@@ -68,7 +67,7 @@ def check_quantized_model(file: LoadedFile, model: torch.nn.Module) -> list[Noti
     """Raises for a layer that is lost or not whole."""
     path, prefix, (missing, unexpected) = file.path, file.model_prefix, take_key_lists(model)
     unused = [f"{each.layer}.weight" for each in file.weights if not each.uses]
-    stored = [*unused, *(key for key in file.state if key.startswith(prefix))]
+    stored = dict.fromkeys([*unused, *(key for key in file.state if key.startswith(prefix))])
     leftovers = {key.removeprefix(prefix): Leftover(path, key) for key in stored}
     leftovers |= {key: Leftover(path, prefix + key) for key in unexpected}
     # Text and indices. The reader has refused any codes that it does not know.

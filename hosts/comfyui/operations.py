@@ -174,7 +174,7 @@ def _linear_class(stock: type, options: Options, disabled: frozenset[str]) -> ty
 
 def _decodes_rows(weight: LazyWeight) -> bool:
     """Whether single rows of this weight can be looked up without decoding the rest."""
-    if weight.corrections.stored():
+    if not weight.corrections.is_empty:
         return False
     return isinstance(weight.stored, PackedWeight) or weight.stored.format == "int8_tensorwise"
 
@@ -222,7 +222,7 @@ def _experts_class(stock: type) -> type:
         def _load_from_state_dict(self, state_dict: StateDict, prefix: str, *args: Any) -> None:
             if (weight := _find_packed(state_dict, prefix)) is not None:
                 spec = weight.stored
-                is_plain = not weight.corrections.stored()
+                is_plain = weight.corrections.is_empty
                 if is_plain and isinstance(spec, KitchenLayerSpec) and spec.format in internals.host_formats():
                     _unfold_for_host(spec, state_dict, prefix)
                     weight.uses.add(PACKED)

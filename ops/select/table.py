@@ -79,8 +79,7 @@ def _fits_int8(length: Length) -> Fits:
     def fits(case: Case, gpu: DeviceInfo) -> bool:
         if _fits_mxfp8(case, gpu) and not gpu.triton:  # Torch decodes MXFP8 too slowly to beat its own GEMM.
             return False
-        # Ampere, Ada and the RTX 50 multiply INT8 faster than FP8. An H100 or a B200 does not.
-        return case.length is length and gpu.capability[0] in (8, 12)
+        return case.length is length and gpu.prefers_int8
 
     return fits
 
