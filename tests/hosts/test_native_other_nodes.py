@@ -138,7 +138,7 @@ def test_the_report_says_when_such_a_patcher_merges_its_own_loras(tmp_path):
 
 
 @pytest.mark.parametrize("budget", [1e9, 0.1])
-def test_a_clone_of_another_packs_class_keeps_the_side_branch(tmp_path, little_vram, budget):
+def test_a_clone_of_another_packs_class_keeps_the_side_branch(tmp_path, little_vram, kernel_calls, budget):
     ours, twin, state = load_pair(tmp_path, writers=[reference.comfy_fp8])
     lora = models.lora(state, 0.5)
     base, expected = sample(twin), sample(with_lora(twin, lora))
@@ -148,6 +148,7 @@ def test_a_clone_of_another_packs_class_keeps_the_side_branch(tmp_path, little_v
     for model, vram in ((patched, budget), (theirs, 1e9), (patched, 1e9)):
         little_vram(vram)
         assert relative_error(sample(model) - base, expected - base) < 1e-3
+        assert kernel_calls() == {"cpu": LAYERS * STEPS}
 
 
 def test_a_pack_that_patches_weights_one_by_one_applies_a_lora_once(pair):
